@@ -1,0 +1,55 @@
+"""PyTorch data loading in flat and bounded memory.
+
+The names in `__all__` are the public interface; every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from flatload._errors import FlatloadError, FlatloadWarning, MemoryBudgetError, WorkerCrashError
+
+if TYPE_CHECKING:
+    from flatload.containers.shared_dict import SharedDict
+    from flatload.containers.shared_list import SharedList
+    from flatload.containers.shared_set import SharedSet
+    from flatload.loader.array_dataset import ArrayDataset
+    from flatload.loader.data_loader import DataLoader
+    from flatload.loader.shuffle_sampler import ShuffleSampler
+    from flatload.sharing.explicit import share
+
+__all__ = [
+    "ArrayDataset",
+    "DataLoader",
+    "FlatloadError",
+    "FlatloadWarning",
+    "MemoryBudgetError",
+    "SharedDict",
+    "SharedList",
+    "SharedSet",
+    "ShuffleSampler",
+    "WorkerCrashError",
+    "share",
+]
+
+# Imported on first use, because importing torch takes seconds.
+_MODULES = {
+    "ArrayDataset": "loader.array_dataset",
+    "DataLoader": "loader.data_loader",
+    "SharedDict": "containers.shared_dict",
+    "SharedList": "containers.shared_list",
+    "SharedSet": "containers.shared_set",
+    "ShuffleSampler": "loader.shuffle_sampler",
+    "share": "sharing.explicit",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'flatload' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"flatload.{_MODULES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

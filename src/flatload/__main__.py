@@ -1,0 +1,7 @@
+"""`python -m flatload`."""
+
+import sys
+
+from flatload.cli import main
+
+sys.exit(main())

@@ -1,0 +1,60 @@
+"""Every use of torch's private names. tests/test_torch_names.py checks each against the installed version."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data import DataLoader, _utils
+
+collate_functions: dict[Any, Callable[..., Any]] = _utils.collate.default_collate_fn_map
+stack_tensors: Callable[..., Any] = _utils.collate.collate_tensor_fn
+pin: Callable[[Any], Any] = _utils.pin_memory.pin_memory
+is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+
+
+def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
+    """Read as torch's iterators read it, since subclasses and look-alikes override these."""
+    return loader._index_sampler  # type: ignore[no-any-return]
+
+
+def is_batched(loader: DataLoader[Any]) -> bool:
+    return bool(loader._auto_collation)
+
+
+def is_iterable(loader: DataLoader[Any]) -> bool:
+    return bool(loader._dataset_kind == torch.utils.data._DatasetKind.Iterable)
+
+
+def reported_length(loader: DataLoader[Any]) -> int | None:
+    """What an iterable dataset said when `len(loader)` was last called."""
+    return loader._IterableDataset_len_called
+
+
+def kept_iterator(loader: DataLoader[Any]) -> Any:
+    """Where persistent workers live. Lightning clears this attribute to stop them."""
+    return getattr(loader, "_iterator", None)
+
+
+def keep_iterator(loader: DataLoader[Any], iterator: Any) -> None:
+    vars(loader)["_iterator"] = iterator  # Lightning replays ordinary assignments on its copy of the loader.
+
+
+def become_worker(id: int, num_workers: int, seed: int, dataset: Any) -> None:
+    """Make `get_worker_info()` answer."""
+    _utils.worker._worker_info = _utils.worker.WorkerInfo(id=id, num_workers=num_workers, seed=seed, dataset=dataset)
+
+
+def capture_error(where: str) -> Any:
+    """The exception being handled, in a form that can be sent to another process."""
+    return ExceptionWrapper(where=where)
+
+
+def rebuild_error(captured: Any) -> BaseException:
+    """The exception that torch would raise for it."""
+    try:
+        captured.reraise()
+    except BaseException as error:
+        # Its frames would form a cycle, and keep the caller's frames and batches until the next collection.
+        return error.with_traceback(None)
+    raise AssertionError("reraise() returned")

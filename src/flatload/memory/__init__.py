@@ -1,0 +1,1 @@
+"""Shared segments and their handles; usage and limits as the kernel reports them."""

@@ -1,0 +1,60 @@
+"""Keeping the interpreter and the allocator from holding, or copying, more than they must."""
+
+import ctypes
+import gc
+import multiprocessing
+import os
+import weakref
+
+from flatload.memory.segment import SUPPORTED
+from flatload.memory.usage import kernel_fields
+
+# Python 3.12 starts with a few hundred objects frozen. Far more than that is the program's own doing.
+_FROZEN_BY_PROGRAM = 5000
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def trim() -> None:
+    """Return the allocator's free pages to the system. Only glibc holds on to them, and only it has the call."""
+    if SUPPORTED and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def reuse_freed_memory() -> None:
+    """For a worker, which frees a batch's samples only to allocate as much again.
+
+    By default glibc hands those pages back each time, and they cost more to fault in than the samples cost to copy.
+    """
+    if SUPPORTED and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it accepts.
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def is_shared(at_least: int) -> bool:
+    """Whether forked relatives share this many bytes of the heap, which a write here would therefore copy."""
+    if not multiprocessing.active_children() and multiprocessing.parent_process() is None:
+        return False
+    fields = kernel_fields(os.getpid(), "smaps_rollup")
+    # A page that two processes share counts half in each one's proportional size.
+    return 2 * (fields.get("Anonymous", 0) - fields.get("Pss_Anon", 0)) > at_least
+
+
+class Freeze:
+    """Hides existing objects from the collector for as long as anyone holds the result of `hold()`.
+
+    A full collection writes to every container, which copies the heap while forked workers share it. Freezing also
+    holds back garbage, so a second holder doesn't freeze again, and a program's own freeze is left as it is.
+    """
+
+    _current: "weakref.ref[Freeze] | None" = None
+
+    @classmethod
+    def hold(cls) -> "Freeze":
+        freeze = cls._current() if cls._current else None
+        if freeze is None:
+            freeze = cls()
+            cls._current = weakref.ref(freeze)
+            if gc.get_freeze_count() < _FROZEN_BY_PROGRAM:
+                gc.freeze()
+                weakref.finalize(freeze, gc.unfreeze)
+        return freeze

@@ -1,0 +1,45 @@
+"""A process's private memory, cheaply enough to ask after every batch."""
+
+import mmap
+import os
+import resource
+import time
+
+from flatload.memory.segment import Descriptor
+from flatload.memory.usage import private_bytes
+
+_OVERHEAD = 0.02
+_FEW_FAULTS = 256
+
+
+class Meter:
+    """Follows allocation through `statm`, which takes microseconds but can't see pages being copied after a fork.
+
+    Only `smaps` shows those, and takes milliseconds. Each copy is a page fault, though, so the count of faults says
+    when `smaps` could have news.
+    """
+
+    def __init__(self, *, forked: bool = False) -> None:
+        self._statm = Descriptor(os.open("/proc/self/statm", os.O_RDONLY))
+        self._unseen = -self.anonymous() if forked else 0
+        self._faults = self._anonymous = 0
+        self._affordable_at = 0.0
+
+    def anonymous(self) -> int:
+        fields = os.pread(self._statm.fd, 128, 0).split()
+        return (int(fields[1]) - int(fields[2])) * mmap.PAGESIZE
+
+    def estimate(self) -> int:
+        return max(self.anonymous() + self._unseen, 0)
+
+    def measure(self, limit: float) -> int:
+        """Like `estimate`, but it includes copied pages, and is never far below the truth when that is near `limit`."""
+        anonymous, faults = self.anonymous(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        maybe_copied = (faults - self._faults) * mmap.PAGESIZE - max(anonymous - self._anonymous, 0)
+        if maybe_copied > _FEW_FAULTS * mmap.PAGESIZE or not self._affordable_at:
+            started = time.monotonic()
+            if started >= self._affordable_at or anonymous + self._unseen + maybe_copied > limit:
+                self._unseen = private_bytes(os.getpid()) - anonymous
+                self._faults, self._anonymous = faults, anonymous
+                self._affordable_at = started + (time.monotonic() - started) / _OVERHEAD
+        return max(anonymous + self._unseen, 0)

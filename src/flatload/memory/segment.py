@@ -1,0 +1,141 @@
+"""Anonymous shared memory.
+
+A `Segment` owns one memfd descriptor and a `Mapping` owns one range of addresses. Either keeps the memory alive, and
+the kernel frees it with the last of them in any process, so nothing is left behind even after SIGKILL.
+
+Mappings are made through libc because before Python 3.13 every `mmap.mmap` holds a descriptor of its own, and a
+consumer may keep thousands of batches.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+from multiprocessing import reduction
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+
+SUPPORTED = sys.platform == "linux"
+
+if SUPPORTED:
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_void_p
+    _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+def round_up(size: int, multiple: int = mmap.PAGESIZE) -> int:
+    return -(-size // multiple) * multiple
+
+
+def array_interface(address: int, size: int) -> dict[str, Any]:
+    """What `__array_interface__` must be for numpy to view raw bytes. The view keeps the object that offers it."""
+    return {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, False)}
+
+
+class Mapping:
+    """A segment's bytes in this process, until the mapping and every array made from it are gone."""
+
+    address = 0
+
+    def __init__(self, fd: int, size: int, flags: int) -> None:
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+        if address == _MAP_FAILED:
+            code = ctypes.get_errno()
+            raise OSError(code, f"could not map {size} bytes of shared memory: {os.strerror(code)}")
+        self._unmap = _libc.munmap  # Module globals may be gone by the time of __del__.
+        self.size = size
+        self.address = address
+        self.__array_interface__ = array_interface(address, size)
+
+    def array(self) -> npt.NDArray[np.uint8]:
+        return np.asarray(self)
+
+    def discard(self, start: int = 0, stop: int | None = None) -> None:
+        """Free the whole pages in a range, for every process. They read as zeros afterwards."""
+        start = round_up(start)
+        stop = round_up(self.size) if stop is None else stop - stop % mmap.PAGESIZE
+        if stop > start:
+            _libc.madvise(self.address + start, stop - start, mmap.MADV_REMOVE)
+
+    def __del__(self) -> None:
+        if self.address:
+            self._unmap(self.address, self.size)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a mapping belongs to one process; send its segment instead")
+
+
+class Descriptor:
+    """Owns an open file. Multiprocessing sends it to another process as a handle; plain pickle refuses it."""
+
+    fd = -1
+
+    def __init__(self, fd: int) -> None:
+        self._close = os.close
+        self.fd = fd
+
+    def detach(self) -> int:
+        """Hand the descriptor over to another owner."""
+        fd, self.fd = self.fd, -1
+        return fd
+
+    def close(self) -> None:
+        if (fd := self.detach()) >= 0:
+            self._close(fd)
+
+    __del__ = close
+
+    def __reduce__(self) -> Any:
+        raise TypeError("shared memory can be sent to a child process, but not saved")
+
+
+class Segment(Descriptor):
+    """A memfd."""
+
+    @classmethod
+    def create(cls, purpose: str, size: int = 0) -> Self:
+        """A new segment, whose pages take memory only once they are written."""
+        segment = cls(os.memfd_create(f"flatload-{purpose}"))
+        os.fchmod(segment.fd, 0o600)
+        os.ftruncate(segment.fd, size)
+        return segment
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    @property
+    def allocated(self) -> int:
+        return os.fstat(self.fd).st_blocks * 512
+
+    def write(self, data: bytes | bytearray | memoryview, offset: int) -> None:
+        """Write at an offset, growing the segment if need be."""
+        rest = memoryview(data)
+        while rest:
+            written = os.pwrite(self.fd, rest, offset)
+            rest, offset = rest[written:], offset + written
+
+    def map(self, *, private: bool = False, populate: bool = False) -> Mapping:
+        """Map all of it. Writes to a `private` mapping stay in this process; `populate` faults it in at once."""
+        flags = (mmap.MAP_PRIVATE if private else mmap.MAP_SHARED) | (mmap.MAP_POPULATE if populate else 0)
+        return Mapping(self.fd, self.size, flags)
+
+
+def _attach(kind: type[Descriptor], handle: Any) -> Descriptor:
+    fd = handle.detach()
+    os.set_inheritable(fd, False)
+    return kind(fd)
+
+
+def _as_handle(descriptor: Descriptor) -> tuple[Any, ...]:
+    return _attach, (type(descriptor), reduction.DupFd(descriptor.fd))
+
+
+reduction.register(Descriptor, _as_handle)
+reduction.register(Segment, _as_handle)

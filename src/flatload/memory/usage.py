@@ -1,0 +1,90 @@
+"""What processes really use.
+
+The footprint of a process tree is its `Pss_Anon` plus the allocated size of each shared segment, once. Summed RSS
+would count shared pages many times, and PSS alone misses shared memory that nobody has touched through a mapping.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_FIELD = re.compile(r"^(\w+):\s+(\d+) kB$", re.MULTILINE)
+_SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s \w+ (\w+):(\w+) (\d+) +(.*)$", re.MULTILINE)
+_PRIVATE_DIRTY = re.compile(rb" ...p \w+ \w+:\w+ .*\n(?:.*\n)+?Private_Dirty: +(\d+)")
+_SHARED_MEMORY = ("/memfd:", "/dev/shm/", "/dev/zero", "/SYSV")
+_GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    anonymous: dict[int, int]
+    """Each process's proportional share of anonymous memory, by pid."""
+    shared: int
+    file_cache: int
+    """Mapped files. The kernel can drop these, so they are not part of the total."""
+
+    @property
+    def total(self) -> int:
+        return sum(self.anonymous.values()) + self.shared
+
+
+def process_tree(pid: int) -> list[int]:
+    try:
+        return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def footprint(pid: int | None = None) -> Footprint:
+    """Measure a process and its descendants. It costs about 7 ms per resident GiB, so never do it per batch."""
+    pids = process_tree(pid or os.getpid())
+    rollups = {pid: kernel_fields(pid, "smaps_rollup") for pid in pids}
+    return Footprint(
+        anonymous={pid: fields.get("Pss_Anon", 0) for pid, fields in rollups.items() if fields},
+        shared=sum(shared_segments(pids).values()),
+        file_cache=sum(fields.get("Pss_File", 0) for fields in rollups.values()),
+    )
+
+
+def kernel_fields(pid: int, file: str) -> dict[str, int]:
+    """The sizes in /proc/PID/`file`, in bytes. Empty if the process has gone or the kernel has no such file."""
+    try:
+        text = Path(f"/proc/{pid}/{file}").read_text(errors="replace")
+    except _GONE:
+        return {}
+    return {name: int(size) * 1024 for name, size in _FIELD.findall(text)}
+
+
+def shared_segments(pids: Iterable[int]) -> dict[tuple[int, int], int]:
+    """The bytes in each piece of shared memory that these processes hold, by device and inode.
+
+    One that is mapped, but open nowhere, can't be asked for its allocated size and counts at its mapped length.
+    """
+    mapped: dict[tuple[int, int], int] = {}
+    opened: dict[tuple[int, int], int] = {}
+    for pid in pids:
+        with contextlib.suppress(*_GONE):
+            for link in os.scandir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(*_GONE):
+                    if os.readlink(link).startswith(_SHARED_MEMORY):
+                        stat = os.stat(link)
+                        opened[stat.st_dev, stat.st_ino] = stat.st_blocks * 512
+            maps = Path(f"/proc/{pid}/maps").read_text(errors="replace")
+            for start, stop, major, minor, inode, name in _SHARED_MAPPING.findall(maps):
+                if name.startswith(_SHARED_MEMORY):
+                    key = os.makedev(int(major, 16), int(minor, 16)), int(inode)
+                    mapped[key] = max(mapped.get(key, 0), int(stop, 16) - int(start, 16))
+    return mapped | opened
+
+
+def private_bytes(pid: int) -> int:
+    """What ending a process would free, apart from shared segments: the pages that it allocated or copied."""
+    try:
+        return sum(map(int, _PRIVATE_DIRTY.findall(Path(f"/proc/{pid}/smaps").read_bytes()))) * 1024
+    except _GONE:
+        return 0
