@@ -1,0 +1,1 @@
+"""Packed lists, dicts and sets. Nothing here imports torch."""

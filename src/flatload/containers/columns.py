@@ -1,0 +1,161 @@
+"""Read-only sequences over an arena.
+
+A column holds offsets, not views, so it travels to another process as the arena's handle. Its `read` function is made
+on first use and takes any integer index, negative ones too. Every read decodes a fresh object.
+"""
+
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from flatload.containers import codec
+from flatload.containers.codec import Chunk
+from flatload.memory.arena import Arena
+
+Reader = Callable[[int], Any]
+_CHUNK_ITEMS = 16384
+
+
+@dataclass(eq=False)
+class Column(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _reader(self) -> Reader: ...
+
+    @cached_property
+    def read(self) -> Reader:
+        return self._reader()
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.read, range(len(self)))
+
+    def chunks(self) -> Iterator[Chunk]:
+        """The items by value, in the form that a ColumnWriter takes."""
+        for start in range(0, len(self), _CHUNK_ITEMS):
+            yield self._chunk(start, min(start + _CHUNK_ITEMS, len(self)))
+
+    def _chunk(self, start: int, stop: int) -> Chunk:
+        return codec.encode(list(map(self.read, range(start, stop))), codec.CompactPickler().dumps)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
+
+@dataclass(eq=False)
+class Numbers(Column):
+    arena: Arena
+    offset: int
+    count: int
+    kind: str
+
+    @classmethod
+    def of_indices(cls, arena: Arena, indices: npt.NDArray[Any]) -> Self:
+        """Store non-negative integers, in four bytes each if they fit."""
+        kind = "<u4" if indices.max(initial=0) < 1 << 32 else "<i8"
+        return cls(arena, arena.append_array(indices.astype(kind, copy=False)), len(indices), kind)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def array(self) -> npt.NDArray[Any]:
+        stop = self.offset + self.count * np.dtype(self.kind).itemsize
+        return np.frombuffer(self.arena.view(self.offset, stop), self.kind)
+
+    def view(self) -> memoryview:
+        """Indexing this gives Python numbers, three times as fast as the array gives numpy's."""
+        return self.array().data
+
+    def _reader(self) -> Reader:
+        return self.view().__getitem__
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.view())
+
+    def _chunk(self, start: int, stop: int) -> Chunk:
+        return Chunk(self.kind, self.array()[start:stop].tobytes())
+
+
+@dataclass(eq=False)
+class Blobs(Column):
+    """Strings or pickles, end to end. Item i lies between bounds i and i + 1."""
+
+    offset: int
+    bounds: Numbers
+    kind: str
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def _views(self) -> tuple[memoryview, memoryview, memoryview]:
+        bounds = self.bounds.view()
+        return self.bounds.arena.view(self.offset, self.offset + bounds[-1]), bounds[:-1], bounds[1:]
+
+    @cached_property
+    def raw(self) -> Callable[[int], bytes]:
+        data, starts, ends = self._views()
+        return lambda i: data[starts[i] : ends[i]].tobytes()
+
+    def _reader(self) -> Reader:
+        data, starts, ends = self._views()
+        if self.kind == codec.TEXT:
+            return lambda i: str(data[starts[i] : ends[i]], "utf-8", "surrogatepass")
+        loads = pickle.loads
+        return lambda i: loads(data[starts[i] : ends[i]])
+
+    def _chunk(self, start: int, stop: int) -> Chunk:
+        return codec.join(self.kind, map(self.raw, range(start, stop)))
+
+
+@dataclass(eq=False)
+class Picked(Column):
+    """Chosen rows of another column: how several containers hold the same records without storing them twice."""
+
+    source: Column
+    rows: Numbers | range
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def row(self) -> Reader:
+        return self.rows.__getitem__ if isinstance(self.rows, range) else self.rows.read
+
+    def _reader(self) -> Reader:
+        if self.rows == range(len(self.source)):
+            return self.source.read
+        read, row = self.source.read, self.row
+        return lambda i: read(row(i))
+
+    def _chunk(self, start: int, stop: int) -> Chunk:
+        if isinstance(self.source, Blobs):
+            return codec.join(self.source.kind, map(self.source.raw, map(self.row, range(start, stop))))
+        return super()._chunk(start, stop)
+
+
+@dataclass(eq=False)
+class Groups(Column):
+    """Lists of records, such as the annotations of each image. List i has the members between bounds i and i + 1."""
+
+    members: Picked
+    bounds: Numbers
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    @cached_property
+    def span(self) -> Callable[[int], range]:
+        bounds = self.bounds.view()
+        starts, ends = bounds[:-1], bounds[1:]
+        return lambda i: range(starts[i], ends[i])
+
+    def _reader(self) -> Reader:
+        read, span = self.members.read, self.span
+        return lambda i: list(map(read, span(i)))

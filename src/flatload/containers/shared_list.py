@@ -1,0 +1,141 @@
+"""A read-only list in shared memory."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self, SupportsIndex, TypeVar, overload
+
+from flatload.containers.base import SharedContainer, brief, preview, refuse
+from flatload.containers.columns import Column
+from flatload.containers.writer import stream, write_column
+from flatload.memory.arena import Arena
+
+T = TypeVar("T")
+
+
+def _ordering(compare: Callable[[Any, Any], Any]) -> Callable[["SharedList[Any]", object], Any]:
+    def method(self: "SharedList[Any]", other: object) -> Any:
+        if not isinstance(other, list | SharedList):
+            return NotImplemented
+        for mine, theirs in zip(self, other, strict=False):
+            if mine != theirs:
+                return compare(mine, theirs)
+        return compare(len(self), len(other))
+
+    return method
+
+
+class SharedList(SharedContainer, Sequence[T]):
+    """A read-only list that all workers read from one copy.
+
+    It takes any picklable items, from any iterable. Each read gives a fresh copy of the item, so writing to that
+    changes nothing here. Slices, `+`, `*` and `copy()` give ordinary lists.
+    """
+
+    def __init__(self, iterable: Iterable[T] = (), /) -> None:
+        self._attach(write_column(stream(iterable), Arena()))
+
+    def _attach(self, *parts: Any) -> None:
+        self._parts = parts
+        self._column: Column = parts[0]
+        self._read: Callable[[Any], T] = self._column.read
+
+    def _saved(self) -> tuple[list[Column], tuple[Any, ...]]:
+        return [self._column], ()
+
+    @classmethod
+    def _restored(cls, *columns: Any) -> Self:
+        return cls._over(*columns)
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: Any) -> T | list[T]:
+        if type(index) is not int:
+            if type(index) is slice:
+                return list(map(self._read, range(len(self))[index]))
+            if not hasattr(index, "__index__"):
+                raise TypeError(f"list indices must be integers or slices, not {type(index).__name__}")
+            index = operator.index(index)
+        try:
+            return self._read(index)
+        except IndexError:
+            if -len(self) <= index < len(self):
+                raise
+            raise IndexError("list index out of range") from None
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._column)
+
+    def __reversed__(self) -> Iterator[T]:
+        return map(self._read, reversed(range(len(self))))
+
+    def index(self, value: Any, start: SupportsIndex = 0, stop: SupportsIndex = sys.maxsize) -> int:
+        for position in range(len(self))[start:stop]:
+            if self._read(position) == value:
+                return position
+        raise ValueError(f"{value!r} is not in list")
+
+    def copy(self) -> list[T]:
+        return list(self)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, list | SharedList):
+            return NotImplemented
+        return self is other or (len(self) == len(other) and all(map(operator.eq, self, other)))
+
+    __lt__ = _ordering(operator.lt)
+    __le__ = _ordering(operator.le)
+    __gt__ = _ordering(operator.gt)
+    __ge__ = _ordering(operator.ge)
+
+    def __add__(self, other: "list[T] | SharedList[T]") -> list[T]:
+        return [*self, *other] if isinstance(other, list | SharedList) else NotImplemented
+
+    def __radd__(self, other: list[T]) -> list[T]:
+        return [*other, *self] if isinstance(other, list) else NotImplemented
+
+    def __mul__(self, times: SupportsIndex) -> list[T]:
+        return list(self) * times
+
+    __rmul__ = __mul__
+
+    def __repr__(self) -> str:
+        return preview(self, map(brief, self), "[]")
+
+    __setitem__ = refuse("item assignment", "list")
+    __delitem__ = refuse("item deletion", "list")
+    __iadd__ = refuse("+=", "list")
+    __imul__ = refuse("*=", "list")
+    append = refuse("append()", "list")
+    clear = refuse("clear()", "list")
+    extend = refuse("extend()", "list")
+    insert = refuse("insert()", "list")
+    pop = refuse("pop()", "list")
+    remove = refuse("remove()", "list")
+    reverse = refuse("reverse()", "list")
+    sort = refuse("sort()", "list")
+
+
+class SharedTuple(SharedList[T]):
+    """What `share()` makes of a tuple: it equals tuples, and its slices and sums are tuples."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return tuple(found) if type(index) is slice else found
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(list(other)) if isinstance(other, tuple | SharedTuple) else False
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __add__(self, other: Any) -> Any:
+        return (*self, *other) if isinstance(other, tuple | SharedTuple) else NotImplemented
+
+    def __radd__(self, other: Any) -> Any:
+        return (*other, *self) if isinstance(other, tuple) else NotImplemented
