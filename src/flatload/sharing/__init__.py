@@ -1,0 +1,1 @@
+"""Finding and converting what a dataset holds."""

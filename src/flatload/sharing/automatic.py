@@ -1,0 +1,132 @@
+"""Automatic sharing as the loader sees it: what to pack for one set of workers, and how they get it.
+
+The user's own objects never change. Stand-ins are put in place inside each worker.
+"""
+
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from flatload.containers import codec
+from flatload.memory import heap
+from flatload.memory.parcel import Parcel
+from flatload.sharing import plain, travel, walk
+from flatload.sharing.pack import Pack, Packer
+from flatload.sharing.session import Description, Session
+from flatload.sharing.survey import PACKABLE, Shape, Source, Survey, survey
+
+_LEAST_ITEMS = 256
+_LEAST_BYTES = 32 * 1024
+_LEAST_TOTAL_BYTES = 1024 * 1024
+_NEGLIGIBLE_BYTES = 32 * 1024 * 1024
+# A read copies a few pages, each with dozens of other records on it. By the time that one sample in a hundred has
+# been read, the copies take about as much memory as the pack would.
+_SAMPLES_PER_READ = 100
+
+
+@dataclass(frozen=True)
+class SharedPart:
+    """A container that workers read from shared memory."""
+
+    path: str
+    items: int
+
+
+class AutoShare:
+    def __init__(self, roots: Mapping[str, Any], workers: int, *, forked: bool) -> None:
+        """Choose what is worth packing. That takes only a look at a few items of each container."""
+        self.pack: Pack | None = None
+        self._survey: Survey = survey(roots, _LEAST_ITEMS, lambda source: plain.obstacle(source.sample) is not None)
+        self._chosen = [source for source in self._survey.sources if _worth_packing(source, workers, forked)]
+        if sum(source.heap + 8 * len(source.container) for source in self._chosen) < _LEAST_TOTAL_BYTES:
+            self._chosen = []
+
+    def __bool__(self) -> bool:
+        return bool(self._chosen)
+
+    def break_even(self, dataset: Any) -> int:
+        """How many samples an epoch must read for packing to save memory."""
+        nodes = self._survey.nodes.values()
+        samples = max(map(_length, [dataset, *(n.value for n in nodes if issubclass(type(n.value), Dataset))]))
+        items = sum(len(source.container) for source in self._chosen)
+        return min(samples or items, items) // _SAMPLES_PER_READ
+
+    def make_pack(self, *, isolated: bool = False) -> Pack:
+        isolated = isolated or heap.is_shared(sum(source.heap for source in self._chosen) // 2 + _NEGLIGIBLE_BYTES)
+        others = [source for source in self._survey.sources if source not in self._chosen]
+        self.pack = Packer(self._chosen, others, self._survey.nodes, cautious=True).pack(isolated=isolated)
+        heap.trim()
+        return self.pack
+
+    def parts(self) -> tuple[SharedPart, ...]:
+        return tuple(SharedPart(source.node.path, len(source.container)) for source in self._packed())
+
+    def _packed(self) -> list[Source]:
+        return [source for source in self._chosen if self.pack and id(source.container) in self.pack.containers]
+
+    def _held(self, pack: Pack | None) -> dict[int, Any]:
+        return {row: self._survey.nodes[key].value for row, key in pack.held_rows.items()} if pack else {}
+
+    def install(self, session: Session) -> None:
+        """In a forked worker: put stand-ins wherever the containers are."""
+        sources = self._packed() if self.pack else self._chosen
+        stand_ins = {}
+        for source in sources:
+            stand_ins[id(source.container)] = session.stand_in(_describe(source), self.pack, source.container)
+        session.keep(self._held(self.pack))
+        # A global may be another name for one of them, and a write through it must reach the dataset.
+        for namespace in walk.namespaces(self._survey.nodes).values():
+            namespace.update({name: stand_ins[id(v)] for name, v in list(namespace.items()) if id(v) in stand_ins})
+        for source in sources:
+            walk.replace(source.node, stand_ins[id(source.container)])
+
+    def adopt(self, session: Session, pack: Pack) -> None:
+        """In a forked worker that began without a pack."""
+        session.adopt(pack)
+        session.keep(self._held(pack))
+
+    def wrap(self, value: Any) -> list[Parcel]:
+        """For spawned workers, which pass the result to `unwrap`."""
+        packed = {id(source.container): _describe(source) for source in self._packed()}
+        return travel.wrap((value, self._held(self.pack)), self.pack, packed, share_arrays=True)
+
+
+def wrap_unshared(value: Any) -> list[Parcel]:
+    return travel.wrap((value, {}), None, {}, share_arrays=False)
+
+
+def unwrap(parcels: list[Parcel], session: Session) -> Any:
+    value, held = travel.unwrap(parcels, session)
+    session.keep(held)
+    return value
+
+
+def _length(dataset: Any) -> int:
+    try:
+        return len(dataset) if isinstance(dataset, Sized) else 0
+    except Exception:  # torch never asks an inner dataset for its length, so that may well raise.
+        return 0
+
+
+def _describe(source: Source) -> Description:
+    container = source.container
+    default_factory = getattr(container, "default_factory", None)
+    return Description(id(container), type(container), default_factory, source.heap, source.shape is Shape.GROUPS)
+
+
+def _worth_packing(source: Source, workers: int, forked: bool) -> bool:
+    container = source.container
+    if type(container) not in PACKABLE or walk.instance_dict(container) or source.entangled:
+        return False
+    if (forked and not walk.replaceable(source.node)) or plain.obstacle(source.sample):
+        return False
+    try:
+        sample_bytes = len(codec.encode(source.sample, codec.dumps_plain).data)
+    except Exception:  # Such as a dataclass that was defined inside a function.
+        return False
+    packed = sample_bytes * len(container) / len(source.sample)
+    # A forked worker copies the pages that it touches, and a spawned one is sent everything.
+    copied = source.touched if forked else source.heap + 8 * len(container)
+    return copied >= _LEAST_BYTES and packed < 0.75 * workers * copied

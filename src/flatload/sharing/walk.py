@@ -1,0 +1,164 @@
+"""One walk over the objects that a dataset holds, with every place that refers to each.
+
+It reads instance dicts, slots and builtin containers directly, and so runs none of the user's properties.
+"""
+
+import contextlib
+import enum
+import functools
+import logging
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+CONTAINERS = (list, tuple, dict, set, frozenset)
+
+_OPAQUE = (type, types.ModuleType, torch.Tensor, np.ndarray, np.generic, logging.Logger, enum.Enum, set, frozenset)
+# Their insides are their own business, and partly read by C code.
+_OPAQUE_PACKAGES = ("flatload.containers.", "flatload.sharing.", "flatload.cache.", "pandas", "threading")
+# A dataset may refer to the whole program, through a trainer or a callback.
+_MOST_NODES = 100_000
+
+
+@dataclass(eq=False)
+class Node:
+    value: Any
+    path: str
+    """The shortest way to it, such as `dataset.coco.anns`."""
+    references: list["Reference"] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """A place that refers to an object."""
+
+    holder: Node
+    label: str
+    store: Any
+    """The dict, list or tuple that has it at `key`, a slot's descriptor, or None if it can't be assigned."""
+    key: Any = None
+
+
+def walk(roots: Mapping[str, Any], enter: Callable[[Node], bool], *, avoid: Any = None) -> dict[int, Node]:
+    """Every object reached from the roots, by id, nearest first. `enter` says which containers to look inside."""
+    nodes: dict[int, Node] = {}
+    for name, root in roots.items():
+        if type(root) not in ATOMS:
+            nodes.setdefault(id(root), Node(root, name))
+    queue = deque(nodes.values())
+    while queue and len(nodes) < _MOST_NODES:
+        holder = queue.popleft()
+        for label, store, key, value in _children(holder, enter):
+            if type(value) in ATOMS or value is avoid:
+                continue
+            node = nodes.get(id(value))
+            if node is None:
+                node = nodes[id(value)] = Node(value, holder.path + label)
+                queue.append(node)
+            node.references.append(Reference(holder, label, store, key))
+    return nodes
+
+
+def _children(node: Node, enter: Callable[[Node], bool]) -> Iterator[tuple[str, Any, Any, Any]]:
+    value, kind = node.value, type(node.value)
+    if issubclass(kind, CONTAINERS) and enter(node):
+        if issubclass(kind, dict):
+            for position, (key, item) in enumerate(list(dict.items(value))):
+                if type(item) not in ATOMS:
+                    yield f"[{key!r}]" if type(key) in ATOMS else f"[<key {position}>]", value, key, item
+        elif issubclass(kind, list | tuple):
+            items = list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
+            yield from ((f"[{i}]", value, i, item) for i, item in enumerate(items) if type(item) not in ATOMS)
+    if kind in CONTAINERS or issubclass(kind, _OPAQUE) or str(kind.__module__).startswith(_OPAQUE_PACKAGES):
+        return
+    for name in _FIXED.get(kind, ()):
+        yield f".{name}", None, None, getattr(value, name)
+    if kind is types.FunctionType:
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                yield f".<{name}>", types.CellType.cell_contents, cell, cell.cell_contents
+    attributes = instance_dict(value)
+    for name, item in list(attributes.items()):
+        yield f".{name}", attributes, name, item
+    for name, slot in slots(kind):
+        with contextlib.suppress(AttributeError):  # The slot is empty.
+            yield f".{name}", slot, value, slot.__get__(value)
+
+
+_FIXED: dict[type, tuple[str, ...]] = {
+    types.FunctionType: ("__defaults__", "__kwdefaults__"),
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+}
+
+
+def instance_dict(value: Any) -> dict[str, Any]:
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes if issubclass(type(attributes), dict) else {}
+
+
+def slots(kind: type) -> list[tuple[str, Any]]:
+    declaring = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    members = (member for base in declaring for member in vars(base).items())
+    return [(name, member) for name, member in members if type(member) is types.MemberDescriptorType]
+
+
+def namespaces(nodes: Mapping[int, Node]) -> dict[str, dict[str, Any]]:
+    """The globals of the modules that define these objects' classes and functions, by module name."""
+    found: dict[str, dict[str, Any]] = {}
+    kinds = {type(node.value) for node in nodes.values()}
+    for name in {base.__module__ for kind in kinds for base in kind.__mro__}:
+        if name != "builtins" and name in sys.modules:
+            found[name] = vars(sys.modules[name])
+    for node in nodes.values():
+        if type(node.value) is types.FunctionType:
+            found[node.value.__module__] = node.value.__globals__
+    # A spawned process has the main module under another name.
+    return {"__main__" if name == "__mp_main__" else name: namespace for name, namespace in found.items()}
+
+
+def replaceable(node: Node) -> bool:
+    """Whether every place that refers to the object can be given another one."""
+    return bool(node.references) and all(
+        _rebuildable(reference.holder) if isinstance(reference.store, tuple) else reference.store is not None
+        for reference in node.references
+    )
+
+
+def _rebuildable(node: Node) -> bool:
+    kind = type(node.value)
+    return (kind is tuple or (hasattr(kind, "_make") and not instance_dict(node.value))) and replaceable(node)
+
+
+def replace(node: Node, value: Any) -> None:
+    """Put `value` wherever the node's object was. A tuple that held it is rebuilt, and replaced in its turn."""
+    node.value = value
+    for reference in node.references:
+        if isinstance(reference.store, tuple):
+            old = reference.holder.value
+            items = (*old[: reference.key], value, *old[reference.key + 1 :])
+            replace(reference.holder, items if type(old) is tuple else old._make(items))
+        else:
+            assign(reference.store, reference.key, value)
+
+
+def assign(store: Any, key: Any, value: Any) -> None:
+    """Write past any `__setattr__` or `__setitem__` of the user's, as a frozen dataclass needs."""
+    if isinstance(store, dict):
+        dict.__setitem__(store, key, value)
+    elif isinstance(store, list):
+        list.__setitem__(store, key, value)
+    else:
+        store.__set__(key, value)
