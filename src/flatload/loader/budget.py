@@ -1,0 +1,91 @@
+"""The budget's policy, as plain functions on plain data. Sizes are in bytes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flatload.memory.limits import Headroom
+
+MIB = 1024 * 1024
+# A worker needs some room to grow, or it would be replaced after every batch.
+_LEAST_SLACK = 4 * MIB
+# The consumer's current batch and the one before. They don't count, but room is left for them where there is any.
+_HELD_BATCHES = 2
+_SHORT = 0.3
+_RESERVE = 0.1
+
+
+@dataclass(frozen=True)
+class WorkerUse:
+    baseline: int
+    """Private memory at its first batch: what a replacement would need too."""
+    current: int
+
+
+@dataclass(frozen=True)
+class Allotment:
+    window: int
+    """How many batches may be under way or waiting."""
+    limits: tuple[float, ...]
+    """The private memory at which each worker is replaced."""
+    spare: float
+    """What blocks that wait to be reused may take."""
+
+
+def least_budget(batch: int, workers: Sequence[WorkerUse]) -> int:
+    return batch + sum(worker.baseline + _LEAST_SLACK for worker in workers)
+
+
+def allot(budget: int, batch: int, workers: Sequence[WorkerUse], depth: int) -> Allotment:
+    """Prefetch gives way first, down to one batch for each worker. What is left then is the workers' to grow into."""
+    batch = max(batch, 1)
+
+    def window_within(room: int, most: int) -> int:
+        return max(1, min(room // batch - _HELD_BATCHES, most))
+
+    room_at_first = budget - sum(worker.baseline + _LEAST_SLACK for worker in workers)
+    floor = window_within(room_at_first, min(len(workers), depth))
+    slack = _LEAST_SLACK + max(room_at_first - (floor + _HELD_BATCHES) * batch, 0) // len(workers)
+    room = budget - sum(max(worker.current, worker.baseline) + _LEAST_SLACK for worker in workers)
+    window = max(window_within(room, depth), floor)
+    limits = tuple(float(worker.baseline + slack) for worker in workers)
+    return Allotment(window, limits, max(room - (window + _HELD_BATCHES) * batch, 0))
+
+
+def is_short(memory: Headroom) -> bool:
+    return memory.available < _SHORT * memory.limit
+
+
+def automatic_budget(memory: Headroom, in_use: int, workers: Sequence[WorkerUse], ranks: int) -> int:
+    """What the loader has, plus its part of what is free beyond a reserve, which may be less than nothing.
+
+    There is a floor: on a machine that others have filled, starving the loader would cost much and save little.
+    """
+    share = (memory.available - _RESERVE * memory.limit) / ranks
+    floor = sum(worker.baseline for worker in workers) + max(0.02 * memory.limit / ranks, 32 * MIB * len(workers))
+    return int(max(in_use + share, floor))
+
+
+@dataclass(frozen=True)
+class Reading:
+    time: float
+    main: int
+    workers: int
+
+
+def growth(history: Sequence[Reading], limit: int) -> tuple[str, float] | None:
+    """The part that has been growing steadily, "main" or "workers", and its bytes per second."""
+    if len(history) < 5:
+        return None
+    first, middle, last = history[0], history[len(history) // 2], history[-1]
+    part = max(("main", "workers"), key=lambda name: int(getattr(last, name) - getattr(first, name)))
+    early, late = getattr(middle, part) - getattr(first, part), getattr(last, part) - getattr(middle, part)
+    # One step up, or a warm-up that has levelled off, is not growth.
+    if early + late < max(0.01 * limit, 32 * MIB) or min(early, late) < (early + late) / 5:
+        return None
+    return part, (early + late) / (last.time - first.time)
+
+
+def suggest(needed: int) -> int:
+    """A round figure with a margin, since workers never need quite the same twice."""
+    return math.ceil(needed * 1.2 / (16 * MIB)) * 16 * MIB

@@ -1,0 +1,137 @@
+"""Applying the budget: gathers what workers and the machine report, and keeps the current allotment."""
+
+import math
+import os
+import time
+
+from flatload._errors import MemoryBudgetError, warn
+from flatload.loader import batches, budget, ranks
+from flatload.loader.budget import Allotment, Reading, WorkerUse
+from flatload.loader.history import History
+from flatload.loader.settings import AUTO, Settings
+from flatload.loader.tasks import Task
+from flatload.memory.limits import Headroom, headroom
+from flatload.memory.sizes import format_size
+from flatload.memory.usage import kernel_fields
+
+_LOOK_SECONDS = 0.1
+_TORCH_PREFETCH = 2
+_MOST_READINGS = 64
+
+
+class Governor:
+    def __init__(self, settings: Settings, history: History, *, workers: int) -> None:
+        """`workers` is how many will really run."""
+        self.batch = 0
+        """The size to expect of a batch: the largest of late."""
+        self._depth = max(settings.depth, 1)
+        self._history = history
+        self._explicit = settings.options.budget_bytes() if workers else None
+        self._automatic = settings.options.memory_budget == AUTO
+        self._cast = bool(settings.work.cast)
+        self._uses: list[WorkerUse | None] = [None] * workers
+        self._short = False
+        self._next_look = 0.0
+        self._next_allotment = 0.0
+        # Until a batch has been seen, nothing is known of their size.
+        window = self._depth
+        if self._explicit:
+            window = 1
+        elif self._automatic and workers:
+            window = min(window, _TORCH_PREFETCH * workers)
+        self.allotment = Allotment(window, (math.inf,) * workers, math.inf)
+
+    def limit(self, lane: int) -> float | None:
+        """What to tell a worker. None spares it the measuring."""
+        return self.allotment.limits[lane] if self._explicit or self._short else None
+
+    def memory(self, lane: int) -> int | None:
+        use = self._uses[lane]
+        return use.current if use else None
+
+    def note(self, task: Task, memory: int | None, *, first: bool) -> None:
+        """A task is done. `first` says that its worker is new, and so `memory` is what any worker needs."""
+        larger = task.size > self.batch * 1.05
+        self.batch = max(task.size, self.batch - self.batch // 64)
+        use = self._uses[task.lane]
+        if memory is not None:
+            self._uses[task.lane] = WorkerUse(memory if first or use is None else use.baseline, memory)
+        if self._explicit:
+            if larger or first:
+                self._check(task)
+            # Small batches come too fast to reconsider after each.
+            if larger or first or time.monotonic() >= self._next_allotment:
+                self._allot(self._explicit)
+        elif larger or use is None:
+            self._next_look = 0.0
+
+    def replaced(self, lane: int) -> None:
+        if use := self._uses[lane]:
+            self._uses[lane] = WorkerUse(use.baseline, use.baseline)
+
+    def _workers(self) -> list[WorkerUse]:
+        """Those that haven't reported are taken to be like the largest that has."""
+        baseline = max((use.baseline for use in self._uses if use), default=0)
+        return [use or WorkerUse(baseline, baseline) for use in self._uses]
+
+    def _allot(self, total: int) -> None:
+        self.allotment = budget.allot(total, self.batch, self._workers(), self._depth)
+        self._next_allotment = time.monotonic() + 0.005
+
+    def _check(self, task: Task) -> None:
+        assert self._explicit is not None
+        workers = self._workers()
+        needed = budget.least_budget(self.batch, workers)
+        if needed <= self._explicit:
+            return
+        shape = batches.describe(task.batch)
+        remedies = f"lower batch_size{' or num_workers' if len(workers) > 1 else ''}"
+        if shape.endswith(("float32", "float64")) and not self._cast:
+            remedies += ", or pass cast= to send that field as torch.float16"
+        raise MemoryBudgetError(
+            f"memory_budget is {format_size(self._explicit)}, but one batch takes {format_size(self.batch)}"
+            f"{f' ({shape})' if shape else ''} and the {len(workers)} worker(s) need "
+            f"{format_size(needed - self.batch)} to make it. "
+            f"Raise memory_budget to at least {budget.suggest(needed) // budget.MIB} MiB, {remedies}."
+        )
+
+    def watch(self, now: float, under_way: int) -> None:
+        """For "auto": follow the free memory. `under_way` counts the batches that are dispatched but not delivered."""
+        if now < self._next_look or not self._automatic:
+            return
+        self._next_look = now + _LOOK_SECONDS
+        memory = headroom()
+        self._short = budget.is_short(memory)
+        workers = self._workers()
+        in_workers = sum(worker.current for worker in workers)
+        if any(self._uses) or self.batch:
+            in_use = in_workers + under_way * self.batch
+            self._allot(budget.automatic_budget(memory, in_use, workers, ranks.local_ranks()))
+        if not self._short:
+            self._history.readings.clear()
+        elif "growth" not in self._history.warned:
+            self._look_for_growth(now, memory, in_workers)
+
+    def _look_for_growth(self, now: float, memory: Headroom, in_workers: int) -> None:
+        readings = self._history.readings
+        # Readings thin out as they age, so that a slow leak shows as well as a fast one.
+        if readings and now - readings[-1].time < (now - readings[0].time) / _MOST_READINGS:
+            return
+        readings.append(Reading(now, kernel_fields(os.getpid(), "status").get("RssAnon", 0), in_workers))
+        if len(readings) > 2 * _MOST_READINGS:
+            del readings[1::2]
+        found = budget.growth(readings, memory.limit) or budget.growth(readings[-8:], memory.limit)
+        if found is None:
+            return
+        part, rate = found
+        self._history.warned.add("growth")
+        who = "the loader's workers are" if part == "workers" else "the training process is"
+        remedy = (
+            "flatload replaces workers as memory runs short; look for a cache or a leak in the dataset"
+            if part == "workers"
+            else "No loader can stop that: look for batches, losses or outputs that the training loop keeps"
+        )
+        warn(
+            f"Only {format_size(memory.available)} of {format_size(memory.limit)} of memory is free, and {who} "
+            f"growing by {format_size(rate * 60)} a minute. {remedy}."
+        )

@@ -1,0 +1,51 @@
+"""Saved state in the types that `torch.load(weights_only=True)` accepts, and torchdata's protocol for having any."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+_NUMPY = "flatload.numpy"
+_AS_THEY_ARE = frozenset({type(None), bool, int, float, str, bytes})
+
+
+def is_stateful(value: Any) -> bool:
+    kind = type(value)
+    return callable(getattr(kind, "state_dict", None)) and callable(getattr(kind, "load_state_dict", None))
+
+
+def state_of(value: Any) -> Any:
+    return value.state_dict() if is_stateful(value) else None
+
+
+def load_into(value: Any, state: Any) -> None:
+    if state is not None and is_stateful(value):
+        value.load_state_dict(state)
+
+
+def to_portable(value: Any) -> Any:
+    """A deep copy, with numpy's values spelled out. Objects of the user's own classes stay what they are."""
+    kind = type(value)
+    if kind in _AS_THEY_ARE:
+        return value
+    if kind in (list, tuple):
+        return kind(value if set(map(type, value)) <= _AS_THEY_ARE else map(to_portable, value))
+    if kind is dict:
+        return {key: to_portable(item) for key, item in value.items()}
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
+        # weights_only refuses empty bytes.
+        return {_NUMPY: (value.dtype.str, value.shape if kind is np.ndarray else None, value.tobytes() or None)}
+    return copy.deepcopy(value)
+
+
+def from_portable(value: Any) -> Any:
+    kind = type(value)
+    if kind in (list, tuple):
+        return kind(value if set(map(type, value)) <= _AS_THEY_ARE else map(from_portable, value))
+    if kind is not dict:
+        return copy.deepcopy(value)
+    if _NUMPY not in value:
+        return {key: from_portable(item) for key, item in value.items()}
+    dtype, shape, data = value[_NUMPY]
+    array = np.ndarray(shape or (), dtype, bytearray(data or b""))
+    return array[()] if shape is None else array

@@ -1,0 +1,125 @@
+"""What the engine needs to know, read from any torch DataLoader at the moment that an iterator is built."""
+
+import multiprocessing
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch.utils.data import DataLoader
+
+from flatload import _torch
+from flatload._errors import BadTypeError, BadValueError
+from flatload.memory.sizes import parse_size
+
+AUTO = "auto"
+Cast = Mapping[Any, torch.dtype]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Our own arguments. They are checked as they are gathered."""
+
+    memory_budget: int | float | str | None = AUTO
+    auto_share: bool = True
+    worker_method: str = "multiprocessing"
+    cast: Cast | None = None
+
+    def __post_init__(self) -> None:
+        self.budget_bytes()
+        if self.worker_method not in ("multiprocessing", "thread"):
+            raise BadValueError(f'worker_method must be "multiprocessing" or "thread", not {self.worker_method!r}.')
+        if not isinstance(self.auto_share, bool):
+            raise BadTypeError(f"auto_share must be True or False, not {self.auto_share!r}.")
+        cast = self.cast
+        if cast is not None and not (isinstance(cast, Mapping) and all(type(t) is torch.dtype for t in cast.values())):
+            raise BadTypeError(
+                f"cast must map a batch's keys or positions to torch dtypes, as in "
+                f'{{"image": torch.float16}} or {{0: torch.float16}}, not {cast!r}.'
+            )
+
+    @property
+    def threaded(self) -> bool:
+        return self.worker_method == "thread"
+
+    def budget_bytes(self) -> int | None:
+        """The explicit budget, if there is one."""
+        if self.memory_budget is None or self.memory_budget == AUTO:
+            return None
+        return parse_size(self.memory_budget, "memory_budget")
+
+    def asked_by_name(self) -> list[str]:
+        """The features that must work or fail, and not just switch off."""
+        asked = {"memory_budget": self.budget_bytes(), "worker_method": self.threaded, "cast": self.cast}
+        return [name for name, value in asked.items() if value]
+
+
+@dataclass
+class Work:
+    """What turns indices into a batch. Each worker process has its own copy."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+    iterable: bool
+    batched: bool
+    drop_last: bool
+    cast: Cast | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    work: Work
+    options: Options
+    index_sampler: Iterable[Any]
+    sampler: Any
+    batch_size: int | None
+    generator: torch.Generator | None
+    num_workers: int
+    prefetch_factor: int
+    persistent: bool
+    in_order: bool
+    timeout: float
+    pin_memory: bool
+    pin_memory_device: str
+    context: Any
+
+    @classmethod
+    def read(cls, loader: DataLoader[Any], options: Options) -> Self:
+        workers = int(loader.num_workers)
+        work = Work(
+            loader.dataset,
+            loader.collate_fn,
+            loader.worker_init_fn,
+            iterable=_torch.is_iterable(loader),
+            batched=_torch.is_batched(loader),
+            drop_last=loader.drop_last,
+            cast=dict(options.cast) if options.cast else None,
+        )
+        # A loader that was built without workers, and given some later, has no prefetch_factor.
+        prefetch_factor = 2 if loader.prefetch_factor is None else loader.prefetch_factor
+        if loader.timeout and not workers:
+            raise AssertionError("timeout needs workers: set num_workers above 0, or timeout to 0")
+        if workers and prefetch_factor <= 0:
+            raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
+        return cls(
+            work,
+            options,
+            index_sampler=_torch.index_sampler(loader),
+            sampler=loader.sampler,
+            batch_size=loader.batch_size,
+            generator=loader.generator,
+            num_workers=workers,
+            prefetch_factor=prefetch_factor,
+            persistent=loader.persistent_workers and workers > 0,
+            in_order=loader.in_order,
+            timeout=loader.timeout,
+            pin_memory=loader.pin_memory,
+            pin_memory_device=loader.pin_memory_device,
+            context=loader.multiprocessing_context or multiprocessing,
+        )
+
+    @property
+    def depth(self) -> int:
+        """How many index batches torch draws ahead of the consumer."""
+        return self.num_workers * self.prefetch_factor
