@@ -1,0 +1,76 @@
+"""Running our code at the start of an unchanged script, and of every Python process that it launches.
+
+The environment carries it: PYTHONPATH leads to a `sitecustomize` module, and FLATLOAD_STARTUP says what that calls.
+"""
+
+import importlib
+import importlib.abc
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_VARIABLE = "FLATLOAD_STARTUP"
+_SITE = os.path.join(os.path.dirname(__file__), "site")
+
+
+def environment(function: str, argument: Any) -> dict[str, str]:
+    """This process's environment, changed so that Python first calls "module:name" with a JSON value."""
+    calls = json.loads(os.environ.get(_VARIABLE, "{}")) | {function: argument}
+    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != _SITE]
+    return {**os.environ, _VARIABLE: json.dumps(calls), "PYTHONPATH": os.pathsep.join([_SITE, *paths])}
+
+
+def call_requested() -> None:
+    for function, argument in json.loads(os.environ.get(_VARIABLE, "{}")).items():
+        module, name = function.split(":")
+        getattr(importlib.import_module(module), name)(argument)
+
+
+def when_imported(name: str, callback: Callable[[ModuleType], None]) -> Callable[[], None]:
+    """Call back now if the module is imported, and otherwise right after it is. Returns a function that cancels.
+
+    Importing it ourselves would come before the script's own settings, such as thread counts and visible devices.
+    """
+    watcher = _Watcher(name, callback)
+    if name in sys.modules:
+        callback(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, watcher)
+    return watcher.cancel
+
+
+class _Watcher(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self._name, self._callback = name, callback
+        self._searching = False
+
+    def cancel(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if fullname != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(fullname)
+        finally:
+            self._searching = False
+        # A spec may be asked for only to see whether the module exists, so keep watching until it has run.
+        if spec is not None and spec.loader is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_and_call_back(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == self._name and self in sys.meta_path:
+                    self.cancel()
+                    self._callback(module)
+
+            loader.exec_module = execute_and_call_back
+        return spec

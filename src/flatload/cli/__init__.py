@@ -1,0 +1,30 @@
+"""The `flatload` command. Each subcommand is a module with `configure(parser)` and `run(arguments)`.
+
+Those modules import what is slow inside `run`, so that `--help` answers at once.
+"""
+
+import argparse
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+
+from flatload._errors import FlatloadError
+from flatload.cli import demo
+
+_COMMANDS = {"demo": demo}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="flatload", description="PyTorch data loading in flat and bounded memory.")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("flatload"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    arguments = parser.parse_args(argv)
+    try:
+        return int(_COMMANDS[arguments.command].run(arguments))
+    except FlatloadError as error:
+        print(f"flatload {arguments.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
