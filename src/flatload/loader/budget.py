@@ -13,6 +13,7 @@ _LEAST_SLACK = 4 * MIB
 _HELD_BATCHES = 2
 _SHORT = 0.3
 _RESERVE = 0.1
+_FASTEST_GROWTH = 8192 * MIB  # A second.
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ def allot(budget: int, batch: int, workers: Sequence[WorkerUse], depth: int) -> 
 
 def is_short(memory: Headroom) -> bool:
     return memory.available < _SHORT * memory.limit
+
+
+def seconds_until_next_look(memory: Headroom) -> float:
+    """A look takes a millisecond of the training loop's time, so look no sooner than memory could have run short."""
+    return min(max((memory.available - _SHORT * memory.limit) / _FASTEST_GROWTH, 0.1), 1.0)
 
 
 def automatic_budget(memory: Headroom, in_use: int, workers: Sequence[WorkerUse], ranks: int) -> int:

@@ -58,6 +58,8 @@ class Channel:
         self.fd = end.detach()
         self._socket = socket.socket(fileno=self.fd)
         self._socket.setblocking(True)
+        self._poller = select.poll()
+        self._poller.register(self.fd, select.POLLIN)
         self._dumps = CompactPickler().dumps
         self._buffer = memoryview(bytearray(_LARGEST_PACKET))
         self._room = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
@@ -109,10 +111,8 @@ class Channel:
             return pickle.loads(enclosed.pop().map().array()), enclosed
         return pickle.loads(self._buffer[:size]), enclosed
 
-    def readable(self, seconds: float = 0) -> bool:
-        poller = select.poll()
-        poller.register(self.fd, select.POLLIN)
-        return bool(poller.poll(seconds * 1000))
+    def readable(self) -> bool:
+        return bool(self._poller.poll(0))
 
     @property
     def closed(self) -> bool:

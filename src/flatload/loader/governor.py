@@ -14,7 +14,6 @@ from flatload.memory.limits import Headroom, headroom
 from flatload.memory.sizes import format_size
 from flatload.memory.usage import kernel_fields
 
-_LOOK_SECONDS = 0.1
 _TORCH_PREFETCH = 2
 _MOST_READINGS = 64
 
@@ -99,8 +98,8 @@ class Governor:
         """For "auto": follow the free memory. `under_way` counts the batches that are dispatched but not delivered."""
         if now < self._next_look or not self._automatic:
             return
-        self._next_look = now + _LOOK_SECONDS
         memory = headroom()
+        self._next_look = now + budget.seconds_until_next_look(memory)
         self._short = budget.is_short(memory)
         workers = self._workers()
         in_workers = sum(worker.current for worker in workers)

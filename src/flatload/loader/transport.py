@@ -25,7 +25,10 @@ from flatload.memory.segment import Segment
 
 _LARGE = 64 * 1024
 _IN_MESSAGE = 32 * 1024
-_TENSOR, _STORAGE, _ARRAY = range(3)
+_TENSOR, _SMALL_TENSOR, _STORAGE, _ARRAY = range(4)
+_DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
+
+_CPU = torch.device("cpu")
 
 _decoding = threading.local()
 
@@ -73,8 +76,8 @@ class Encoder:
         size = math.prod(shape) * dtype.itemsize
         memory = self._pool.take(size) if size >= _LARGE else None
         if memory is None:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        return torch.empty(0, dtype=dtype, device="cpu").set_(_as_storage(memory), 0, shape)
+            return torch.empty(shape, dtype=dtype, device=_CPU)
+        return torch.empty(0, dtype=dtype, device=_CPU).set_(_as_storage(memory), 0, shape)
 
     def serve_default_collate(self) -> None:
         """Have `default_collate` stack into blocks, whoever calls it. The rules for everything else stay torch's."""
@@ -157,7 +160,7 @@ class Encoder:
 
 
 def _lay_out(found: list[Any]) -> tuple[list[tuple[int, int]], list[Any]]:
-    """The address and size of each part, and how to make each leaf from its part. It may add to `found`."""
+    """The address and size of each part, and how to make each leaf from its part. The addresses hold while `found` does."""
     spans: list[tuple[int, int]] = []
     leaves: list[Any] = [None] * len(found)
     sharing: dict[int, tuple[Any, list[int]]] = {}
@@ -171,6 +174,11 @@ def _lay_out(found: list[Any]) -> tuple[list[tuple[int, int]], list[Any]]:
 
     for storage, positions in sharing.values():
         size = storage.nbytes()
+        only = found[positions[0]]
+        if size < _LARGE and len(positions) == 1 and only is not storage and only.nbytes == size and only.is_contiguous():
+            leaves[positions[0]] = _SMALL_TENSOR, len(spans), str(only.dtype), tuple(only.shape), only.stride()
+            spans.append((storage.data_ptr(), size))
+            continue
         whole = size < 4096 or size <= 2 * sum(_size(found[position]) for position in positions)
         for start, stop, views in [(0, size, positions)] if whole else _runs(found, positions):
             address = storage.data_ptr() + start
@@ -182,11 +190,10 @@ def _lay_out(found: list[Any]) -> tuple[list[tuple[int, int]], list[Any]]:
                 view = found[position]
                 if type(view) is torch.Tensor:
                     offset = max(view.storage_offset() - start // view.itemsize, 0)
-                    leaves[position] = _TENSOR, len(spans), view.dtype, offset, tuple(view.shape), view.stride()
+                    leaves[position] = _TENSOR, len(spans), str(view.dtype), offset, tuple(view.shape), view.stride()
                 else:
                     leaves[position] = _STORAGE, len(spans)
             spans.append((address, stop - start))
-    found += [storage for storage, _ in sharing.values()]
     return spans, leaves
 
 
@@ -223,27 +230,33 @@ def decode(wire: Wire, new: list[Segment], borrowed: Borrowed) -> Any:
         borrowed.add(number, segment)
     rest = borrowed.lease(wire.rest, wire.rest_size) if type(wire.rest) is int else wire.rest
     start = ctypes.addressof(ctypes.c_char.from_buffer(rest))
-    borrowed.expect(1 + sum(block is not None for block, _, _ in wire.parts))
-    parts = []
-    for block, offset, size in wire.parts:
-        if block is None:
-            part = torch.empty(size, dtype=torch.uint8, device="cpu")
-            ctypes.memmove(part.data_ptr(), start + offset, size)
-        else:
-            part = torch.from_numpy(borrowed.lease(block, size))
-        parts.append(part)
-
+    parts: dict[int, torch.Tensor] = {}
     leaves: list[Any] = []
     for kind, number, *layout in wire.leaves:
-        part = parts[number]
-        if kind == _TENSOR:
-            leaves.append(torch.empty(0, dtype=layout[0], device="cpu").set_(part.untyped_storage(), *layout[1:]))
-        elif kind == _STORAGE:
-            leaves.append(part.untyped_storage())
-        else:
-            leaves.append(np.ndarray(layout[1], layout[0], part.numpy(), 0, layout[2]))
+        block, offset, size = wire.parts[number]
+        if kind == _SMALL_TENSOR:  # It is all of its part, and needs just one call to torch.
+            leaves.append(torch.empty_strided(layout[1], layout[2], dtype=_DTYPES[layout[0]], device=_CPU))
+            ctypes.memmove(leaves[-1].data_ptr(), start + offset, size)
+            continue
+        if number not in parts and block is None:
+            parts[number] = torch.empty(size, dtype=torch.uint8, device=_CPU)
+            ctypes.memmove(parts[number].data_ptr(), start + offset, size)
+        elif number not in parts and block is not None:
+            parts[number] = torch.from_numpy(borrowed.lease(block, size))
+        leaves.append(_view_of(parts[number], kind, layout))
+    borrowed.expect(len(parts) + 1)
     _decoding.leaves = leaves
     try:
         return pickle.loads(memoryview(rest)[: wire.pickle_size])
     finally:
         _decoding.leaves = None
+
+
+def _view_of(part: torch.Tensor, kind: int, layout: list[Any]) -> Any:
+    if kind == _ARRAY:
+        dtype, shape, strides = layout
+        return np.ndarray(shape, dtype, part.numpy(), 0, strides)
+    if kind == _STORAGE:
+        return part.untyped_storage()
+    # Unlike view(), set_() makes a tensor that autograd doesn't regard as a view of another.
+    return torch.empty(0, dtype=_DTYPES[layout[0]], device=_CPU).set_(part.untyped_storage(), *layout[1:])

@@ -5,6 +5,7 @@ import faulthandler
 import gc
 import itertools
 import math
+import os
 import pickle
 import sys
 import time
@@ -35,6 +36,7 @@ FETCH, RESTART, ADOPT = range(3)
 BATCH, FAILED, FINISHED, RESTARTED = range(4)
 # What a worker's status cell says when it isn't the number of the task in hand.
 STARTING, IDLE = 0, -1
+_ALERT_SECONDS = 0.0005
 
 
 class Request(NamedTuple):
@@ -105,7 +107,7 @@ class _Worker:
         self._encoder = Encoder(self._blocks)
         self._dumps = CompactPickler().dumps
         self._failure: Any = None
-        self._unsaveable = False
+        self._unsaveable = self._in_demand = False
         self._limit: float | None = None
         self._peak = 0
         self._last_peak: int | None = None
@@ -155,7 +157,7 @@ class _Worker:
     def serve(self) -> None:
         while True:
             self._status[0] = IDLE
-            message, enclosed = self._channel.receive()
+            message, enclosed = self._next_request()
             request = Request._make(message)
             self._status[0] = request.number
             if request.kind == ADOPT:
@@ -165,6 +167,15 @@ class _Worker:
                 self._restart()
             elif not self._answer(request):
                 return
+
+    def _next_request(self) -> tuple[Any, list[Segment]]:
+        """Waking a sleeping process costs the consumer more than a tiny batch does, so stay up while they come fast."""
+        started = time.monotonic()
+        while self._in_demand and not self._channel.readable() and time.monotonic() - started < _ALERT_SECONDS:
+            os.sched_yield()
+        request = self._channel.receive()
+        self._in_demand = time.monotonic() - started < _ALERT_SECONDS
+        return request
 
     def _restart(self) -> None:
         snapshot, self._failure = self._snapshot(begun=False), None

@@ -12,11 +12,12 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
 
-from flatload.containers.codec import dumps_plain
+from flatload.containers.codec import PROTOCOL
 from flatload.containers.columns import Blobs, Column, Groups, Picked, Reader
 from flatload.sharing import plain
 from flatload.sharing.walk import ATOMS
@@ -31,9 +32,9 @@ class LiveRecords:
     def __init__(self, stored: Blobs) -> None:
         self.held: dict[int, Any] = {}
         self.lists: dict[tuple[Groups, int], list[Any]] = {}
-        self._stored = stored
-        self._decode = stored.read
-        self._new_rows: list[int] = []
+        self._raw = stored.raw
+        self._new_rows: dict[int, bytes] = {}
+        """With what each was decoded from."""
         self._new_lists: list[tuple[Groups, int]] = []
         self._busy_rows: list[int] = []
         self._busy_lists: list[tuple[Groups, int]] = []
@@ -43,12 +44,13 @@ class LiveRecords:
     def record(self, row: int) -> Any:
         item = self.held.get(row, _MISSING)
         if item is _MISSING:
-            fresh = self._decode(row)
+            stored = self._raw(row)
+            fresh = pickle.loads(stored)
             if type(fresh) in ATOMS:
                 return fresh
             item = self.held.setdefault(row, fresh)  # The dataset may read from several threads.
             if item is fresh:
-                self._new_rows.append(row)
+                self._new_rows[row] = stored
                 if len(self._new_rows) > _MOST_UNCHECKED:
                     self.sweep()
         return item
@@ -70,17 +72,20 @@ class LiveRecords:
 
     def sweep(self) -> None:
         """Drop what is idle and unchanged."""
-        rows, self._new_rows = self._new_rows, []
+        rows, self._new_rows = self._new_rows, {}
         lists, self._new_lists = self._new_lists, []
         # A dataset may hold on to everything, so what was busy is looked at again only once there is twice as much.
         recheck = len(self._busy_rows) + len(self._busy_lists) > self._recheck_at
         if recheck:
-            rows, self._busy_rows = rows + self._busy_rows, []
+            rows.update((row, self._raw(row)) for row in self._busy_rows)
+            self._busy_rows = []
             lists, self._busy_lists = lists + self._busy_lists, []
         if lists:
             self._sweep_lists(lists)
+        for row in rows.keys() & self._permanent:
+            del rows[row]
         if rows:
-            self._sweep_rows([row for row in rows if row not in self._permanent] if self._permanent else rows)
+            self._sweep_rows(rows)
         if recheck:
             self._recheck_at = 256 + 2 * (len(self._busy_rows) + len(self._busy_lists))
 
@@ -93,15 +98,20 @@ class LiveRecords:
             if len(members) == len(rows) and all(map(operator.is_, members, map(self.held.get, rows))):
                 del self.lists[key]
 
-    def _sweep_rows(self, rows: list[int]) -> None:
-        held, raw = self.held, self._stored.raw
+    def _sweep_rows(self, rows: dict[int, bytes]) -> None:
+        held = self.held
         busy = _referenced(held, rows)
-        parts_in_use = _any_part_referenced([held[row] for row, taken in zip(rows, busy, strict=True) if not taken])
-        for row, taken in zip(rows, busy, strict=True):
+        items = list(map(held.__getitem__, rows))
+        parts_in_use = _any_part_referenced(list(compress(items, map(operator.not_, busy))))
+        if not parts_in_use and not any(busy) and _pickles(items) == list(rows.values()):
+            for row in rows:
+                del held[row]
+            return
+        for (row, stored), taken in zip(rows.items(), busy, strict=True):
             item = held[row]
             if (taken and _can_change(item)) or (parts_in_use and _part_referenced(item)):
                 self._busy_rows.append(row)
-            elif _unchanged(item, raw(row)):
+            elif _unchanged(item, stored):
                 del held[row]
 
 
@@ -119,11 +129,10 @@ def _can_change(item: Any) -> bool:
 
 
 def _inner(level: list[Any]) -> list[Any]:
-    return [part for part in gc.get_referents(*level) if type(part) not in ATOMS and _is_part(part)]
-
-
-def _is_part(part: Any) -> bool:
-    return type(part) in (list, dict, np.ndarray) or _can_change(part)
+    parts = gc.get_referents(*level)
+    kinds = set(map(type, parts)) - ATOMS
+    parts = list(compress(parts, map(kinds.__contains__, map(type, parts)))) if kinds else []
+    return parts if kinds <= {list, dict} else list(filter(_can_change, parts))
 
 
 def _any_part_referenced(level: list[Any]) -> bool:
@@ -151,13 +160,17 @@ def _part_referenced(item: Any) -> bool:
     return any(count > 2 + inside[key] for key, count in zip(parts, map(sys.getrefcount, parts.values()), strict=True))
 
 
+def _pickles(items: list[Any]) -> list[bytes] | None:
+    try:
+        return list(map(pickle.dumps, items, repeat(PROTOCOL)))
+    except Exception:  # One has been given something that can't be pickled.
+        return None
+
+
 def _unchanged(item: Any, stored: bytes) -> bool:
     """`==` would miss 1 becoming 1.0. Equal objects can pickle differently, so a fresh copy has the last word."""
-    try:
-        now = dumps_plain(item)
-    except Exception:  # It has been given something that can't be pickled.
-        return False
-    return now == stored or now == dumps_plain(pickle.loads(stored))
+    now = _pickles([item])
+    return now == [stored] or now == _pickles([pickle.loads(stored)])
 
 
 @dataclass(eq=False)
