@@ -1,0 +1,89 @@
+"""Running the demo's two jobs, measuring them from outside, and showing the result."""
+
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import plotext
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from flatload._errors import FlatloadError
+from flatload.memory.sizes import format_size
+from flatload.memory.usage import footprint
+
+_SECONDS_BETWEEN_READINGS = 0.4
+_STYLES = {"torch": ("x", "red"), "flatload": ("o", "green")}
+
+
+@dataclass(frozen=True)
+class _Job:
+    results: dict[str, Any]
+    curve: list[tuple[float, int]]
+    """Seconds into the epoch, and the footprint then."""
+
+    @property
+    def seconds(self) -> float:
+        return float(self.results["ended"] - self.results["started"])
+
+    @property
+    def peak(self) -> int:
+        return max(size for _, size in self.curve)
+
+
+def _measure(loader: str, records: int, workers: int) -> _Job:
+    command = [sys.executable, "-m", "flatload.cli.demo_job", loader, str(records), str(workers)]
+    readings = []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        while process.poll() is None:
+            readings.append((time.monotonic(), footprint(process.pid).total))
+            time.sleep(_SECONDS_BETWEEN_READINGS)
+        output, _ = process.communicate()
+    if process.returncode:
+        raise FlatloadError(
+            f"The run with {loader}'s loader ended with status {process.returncode}. If memory ran out, lower --records."
+        )
+    results = json.loads(output.splitlines()[-1])
+    # The curve starts from the last reading before the epoch.
+    first = max(position for position, (moment, _) in enumerate(readings) if moment <= results["started"])
+    during = [(moment, size) for moment, size in readings[first:] if moment <= results["ended"]]
+    return _Job(results, [(max(moment - results["started"], 0), size) for moment, size in during])
+
+
+def _chart(jobs: dict[str, _Job], width: int) -> Text:
+    figure = plotext.figure
+    figure.clear()
+    figure.theme("colorless")
+    figure.plot_size(width, 18)
+    for name, job in jobs.items():
+        symbol, colour = _STYLES[name]
+        seconds, sizes = zip(*job.curve, strict=True)
+        marker = plotext.marker(symbol, pixel=plotext.pixel(foreground=colour))
+        figure.draw(figure.signal(seconds, [size / 2**20 for size in sizes], marker=marker).lines())
+    figure.ruler("y").lim(0, max(job.peak for job in jobs.values()) / 2**20)
+    figure.title("Footprint in MiB: " + ", ".join(f"{_STYLES[name][0]} {name}" for name in jobs))
+    figure.label("seconds into the epoch", "x")
+    return Text.from_ansi(figure.build().string())
+
+
+def compare(records: int, workers: int) -> int:
+    """Returns the exit status."""
+    console = Console()
+    console.print(f"One epoch over {records:,} annotated boxes with {workers} workers, once with each loader.")
+    jobs = {}
+    for name in _STYLES:
+        with console.status(f"Training with {name}'s loader"):
+            jobs[name] = _measure(name, records, workers)
+
+    console.print(_chart(jobs, min(console.width, 100)))
+    table = Table("Loader", "Peak footprint", "Samples/s", "Final loss")
+    for name, job in jobs.items():
+        table.add_row(name, format_size(job.peak), f"{records / job.seconds:,.0f}", f"{job.results['loss']:.6f}")
+    console.print(table)
+    same = jobs["torch"].results["digest"] == jobs["flatload"].results["digest"]
+    console.print(f"Losses identical at all {jobs['torch'].results['steps']:,} steps: {'yes' if same else 'NO'}")
+    return 0 if same else 1
