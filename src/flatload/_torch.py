@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, _utils
 collate_functions: dict[Any, Callable[..., Any]] = _utils.collate.default_collate_fn_map
 stack_tensors: Callable[..., Any] = _utils.collate.collate_tensor_fn
 pin: Callable[[Any], Any] = _utils.pin_memory.pin_memory
-is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 
 def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:

@@ -45,7 +45,8 @@ def _measure(loader: str, records: int, workers: int) -> _Job:
         output, _ = process.communicate()
     if process.returncode:
         raise FlatloadError(
-            f"The run with {loader}'s loader ended with status {process.returncode}. If memory ran out, lower --records."
+            f"The run with {loader}'s loader ended with status {process.returncode}. "
+            f"If memory ran out, lower --records."
         )
     results = json.loads(output.splitlines()[-1])
     # The curve starts from the last reading before the epoch.
@@ -63,9 +64,9 @@ def _chart(jobs: dict[str, _Job], width: int) -> Text:
         symbol, colour = _STYLES[name]
         seconds, sizes = zip(*job.curve, strict=True)
         marker = plotext.marker(symbol, pixel=plotext.pixel(foreground=colour))
-        figure.draw(figure.signal(seconds, [size / 2**20 for size in sizes], marker=marker).lines())
-    figure.ruler("y").lim(0, max(job.peak for job in jobs.values()) / 2**20)
-    figure.title("Footprint in MiB: " + ", ".join(f"{_STYLES[name][0]} {name}" for name in jobs))
+        figure.draw(figure.signal(seconds, [size / 2**30 for size in sizes], marker=marker).lines())
+    figure.ruler("y").lim(0, max(job.peak for job in jobs.values()) / 2**30)
+    figure.title("Footprint in GiB: " + ", ".join(f"{_STYLES[name][0]} {name}" for name in jobs))
     figure.label("seconds into the epoch", "x")
     return Text.from_ansi(figure.build().string())
 

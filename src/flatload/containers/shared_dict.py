@@ -28,6 +28,7 @@ class SharedDict(SharedContainer, Mapping[K, V]):
         source: Any = mapping_or_pairs
         arena = Arena()
         keys = ColumnWriter(arena)
+        pairs: Iterable[tuple[K, V]]
         if isinstance(source, Mapping):
             pairs = source.items()
         else:
@@ -40,7 +41,7 @@ class SharedDict(SharedContainer, Mapping[K, V]):
         self._index: KeyIndex = parts[0]
         self._column: Column = parts[1]
         self._default: Callable[[], V] | None = parts[2]
-        self._find = self._index.find
+        self._find: Callable[[Any], int] = self._index.find
         self._read: Callable[[int], V] = self._column.read
 
     def _saved(self) -> tuple[list[Column], tuple[Any, ...]]:
@@ -135,14 +136,14 @@ class Keys(KeysView[K]):
 
     _mapping: Any
 
-    def __reversed__(self) -> Iterator[K]:
+    def __reversed__(self) -> Any:
         return reversed(self._mapping)
 
 
 class Values(ValuesView[V]):
     _mapping: Any
 
-    def __iter__(self) -> Iterator[V]:
+    def __iter__(self) -> Any:
         return iter(self._mapping._values())
 
     def __reversed__(self) -> Iterator[V]:

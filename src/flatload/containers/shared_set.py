@@ -1,6 +1,6 @@
 """A read-only set in shared memory."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any, Self, TypeVar
 
 from flatload.containers.base import SharedContainer, brief, preview, refuse
@@ -26,7 +26,7 @@ class SharedSet(SharedContainer, Set[T]):
     def _attach(self, *parts: Any) -> None:
         self._parts = parts
         self._index: KeyIndex = parts[0]
-        self._find = self._index.find
+        self._find: Callable[[Any], int] = self._index.find
 
     def _saved(self) -> tuple[list[Column], tuple[Any, ...]]:
         return [self._index.keys], ()

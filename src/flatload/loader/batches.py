@@ -76,7 +76,7 @@ def cast_fields(batch: Any, cast: Mapping[Any, torch.dtype], allocate: Allocate 
 
 def _cast(value: Any, dtype: torch.dtype, allocate: Allocate | None) -> Any:
     if isinstance(value, np.ndarray):
-        value = torch.from_numpy(np.require(value, requirements="CW"))
+        value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
     if not isinstance(value, torch.Tensor):
         return map_children(value, lambda item: _cast(item, dtype, allocate))
     if allocate and type(value) is torch.Tensor and value.dtype != dtype and is_plain(value) and value.is_contiguous():

@@ -132,6 +132,7 @@ class BlockPool:
         return numbers
 
 
+_leases: "weakref.WeakSet[Lease]" = weakref.WeakSet()
 _forks = 0
 
 
@@ -144,12 +145,10 @@ os.register_at_fork(before=_count_fork)
 
 
 class Lease(_View):
-    alive: "weakref.WeakSet[Lease]" = weakref.WeakSet()
-
     def __init__(self, borrowed: "Borrowed", number: int, mapping: Mapping, size: int) -> None:
         super().__init__(mapping, size)
         self._borrowed, self._number, self._forks = borrowed, number, _forks
-        self.alive.add(self)
+        _leases.add(self)
 
     def __del__(self) -> None:
         # The consumer may hold a view of this block anywhere, so only this finalizer may give it up. And a process
@@ -176,7 +175,7 @@ class Borrowed:
         mapping = self._mappings[number]
         self.leased[number] = mapping.size
         array = np.asarray(Lease(self, number, mapping, size))
-        return array.copy() if len(Lease.alive) > _MOST_LEASES else array
+        return array.copy() if len(_leases) > _MOST_LEASES else array
 
     def expect(self, blocks_per_batch: int) -> None:
         self._most_idle = _IDLE_BATCHES * max(blocks_per_batch, 1)

@@ -46,7 +46,9 @@ def allot(budget: int, batch: int, workers: Sequence[WorkerUse], depth: int) -> 
 
     room_at_first = budget - sum(worker.baseline + _LEAST_SLACK for worker in workers)
     floor = window_within(room_at_first, min(len(workers), depth))
-    slack = _LEAST_SLACK + max(room_at_first - (floor + _HELD_BATCHES) * batch, 0) // len(workers)
+    # A healthy worker's heap settles a little above its first batch's, and that comes before room for held batches.
+    settling = min(room_at_first - floor * batch, sum(worker.baseline for worker in workers) // 2)
+    slack = _LEAST_SLACK + max(room_at_first - (floor + _HELD_BATCHES) * batch, settling, 0) // len(workers)
     room = budget - sum(max(worker.current, worker.baseline) + _LEAST_SLACK for worker in workers)
     window = max(window_within(room, depth), floor)
     limits = tuple(float(worker.baseline + slack) for worker in workers)
@@ -92,6 +94,12 @@ def growth(history: Sequence[Reading], limit: int) -> tuple[str, float] | None:
     return part, (early + late) / (last.time - first.time)
 
 
+def recent_growth(history: Sequence[Reading], limit: int) -> tuple[str, float] | None:
+    """The same, over the shortest stretch up to now that shows any."""
+    stretches = (history[-(5 << power) :] for power in range(len(history).bit_length()))
+    return next(filter(None, (growth(stretch, limit) for stretch in stretches)), None)
+
+
 def suggest(needed: int) -> int:
     """A round figure with a margin, since workers never need quite the same twice."""
-    return math.ceil(needed * 1.2 / (16 * MIB)) * 16 * MIB
+    return math.ceil(needed * 1.3 / (16 * MIB)) * 16 * MIB

@@ -108,7 +108,7 @@ class Channel:
                 "The process has too many open files to receive a batch. Close some, or raise the limit with ulimit -n."
             )
         if size == len(_SPILLED):
-            return pickle.loads(enclosed.pop().map().array()), enclosed
+            return pickle.loads(enclosed.pop().map().array().data), enclosed
         return pickle.loads(self._buffer[:size]), enclosed
 
     def readable(self) -> bool:

@@ -85,13 +85,13 @@ def _as_rows(index: Any) -> Rows | None:
         index = np.array(index)
     if index.ndim != 1 or index.dtype.kind not in "iu" or not len(index):
         return None
-    return np.require(index, np.int64, "CW")
+    return np.require(index, np.int64, ["C", "W"])
 
 
 def _as_collated(batch: Any) -> Any:
     """What collating the rows of a transformed batch would give: tensors for arrays, and lists for tuples."""
     if isinstance(batch, np.ndarray):
-        return torch.from_numpy(np.require(batch, requirements="CW"))
+        return torch.from_numpy(np.require(batch, requirements=["C", "W"]))
     if isinstance(batch, torch.Tensor):
         return batch.contiguous()
     converted = batches.map_children(batch, _as_collated)

@@ -44,13 +44,17 @@ def globals_kept() -> Iterator[None]:
         set_globals(states)
 
 
+def _bits(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
+
+
 def _get(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        return getattr(generator, "bit_generator", generator).state
+        return _bits(generator).state
     version, words, gauss = generator.getstate()
     return version, array.array("I", words).tobytes(), gauss
 
@@ -61,7 +65,7 @@ def _set(generator: Any, state: Any) -> None:
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        getattr(generator, "bit_generator", generator).state = state
+        _bits(generator).state = state
     else:
         generator.setstate((state[0], tuple(array.array("I", state[1])), state[2]))
 

@@ -15,7 +15,7 @@ from flatload.memory.sizes import format_size
 from flatload.memory.usage import kernel_fields
 
 _TORCH_PREFETCH = 2
-_MOST_READINGS = 64
+_MOST_READINGS = 256
 
 
 class Governor:
@@ -106,20 +106,20 @@ class Governor:
         if any(self._uses) or self.batch:
             in_use = in_workers + under_way * self.batch
             self._allot(budget.automatic_budget(memory, in_use, workers, ranks.local_ranks()))
-        if not self._short:
-            self._history.readings.clear()
-        elif "growth" not in self._history.warned:
-            self._look_for_growth(now, memory, in_workers)
+        if "growth" not in self._history.warned:
+            self._take_reading(now, in_workers)
+            if self._short:
+                self._look_for_growth(memory)
 
-    def _look_for_growth(self, now: float, memory: Headroom, in_workers: int) -> None:
+    def _take_reading(self, now: float, in_workers: int) -> None:
         readings = self._history.readings
-        # Readings thin out as they age, so that a slow leak shows as well as a fast one.
-        if readings and now - readings[-1].time < (now - readings[0].time) / _MOST_READINGS:
-            return
         readings.append(Reading(now, kernel_fields(os.getpid(), "status").get("RssAnon", 0), in_workers))
-        if len(readings) > 2 * _MOST_READINGS:
-            del readings[1::2]
-        found = budget.growth(readings, memory.limit) or budget.growth(readings[-8:], memory.limit)
+        # The older ones thin out, so that a slow leak shows as well as a fast one.
+        if len(readings) > _MOST_READINGS:
+            del readings[1 : _MOST_READINGS // 2 : 2]
+
+    def _look_for_growth(self, memory: Headroom) -> None:
+        found = budget.recent_growth(self._history.readings, memory.limit)
         if found is None:
             return
         part, rate = found

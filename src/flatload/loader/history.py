@@ -18,6 +18,8 @@ class History:
     samples_read: int | None = None
     """In the latest epoch."""
     shared: tuple[SharedPart, ...] = ()
+    stand_ins: bool = True
+    """False once the dataset has shown that it needs its real containers."""
     readings: list[Reading] = field(default_factory=list)
     warned: set[str] = field(default_factory=set)
 

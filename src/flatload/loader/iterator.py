@@ -78,8 +78,9 @@ class BatchIterator:
             self._history.batches += task.error is None
             if self._reported_length is not None and run.delivered > self._reported_length:
                 warnings.warn(
-                    f"Length of IterableDataset {run.settings.work.dataset} was reported to be {self._reported_length}, "
-                    f"but {run.delivered} batches have been fetched. Each worker iterates its own full copy.",
+                    f"Length of IterableDataset {run.settings.work.dataset} was reported to be "
+                    f"{self._reported_length}, but {run.delivered} batches have been fetched. "
+                    f"Each worker iterates its own full copy.",
                     stacklevel=3,
                 )
         self._account(started)

@@ -37,9 +37,14 @@ class WorkerHandle:
         """The number of the task that it is working on, or was when it died."""
         return self._status[0]
 
+    def close(self) -> None:
+        self.channel.close()
+        self.borrowed.close()
+        self._status = memoryview(bytes(self._status)).cast("q")  # A copy, so that the segment is freed.
+
 
 class Launcher:
-    def __init__(self, settings: Settings, expected_samples: int | None) -> None:
+    def __init__(self, settings: Settings, expected_samples: int | None, *, share: bool) -> None:
         """`expected_samples` is how many the workers will probably read, if there is a way to guess."""
         self._context = settings.context
         self._forked = self._context.get_start_method() == "fork"
@@ -53,8 +58,8 @@ class Launcher:
 
         work = dataclasses.replace(settings.work)  # The walk's root, whose fields a worker may replace.
         self.sharing: AutoShare | None = None
-        if settings.options.auto_share:
-            self.sharing = AutoShare({"loader": work}, settings.num_workers, forked=self._forked)
+        if share:
+            self.sharing = AutoShare(work, settings.num_workers, forked=self._forked)
         if self.sharing:
             break_even = self.sharing.break_even(work.dataset)
             if self._forked and expected_samples is not None and expected_samples < break_even:
@@ -120,8 +125,7 @@ class Launcher:
 
     def dismiss(self, handle: WorkerHandle) -> None:
         """For a worker that has died or is leaving by itself. Its replacement needn't wait for it."""
-        handle.channel.close()
-        handle.borrowed.close()
+        handle.close()
         self._handles.remove(handle)
         for earlier in self._leaving:
             _end(earlier, time.monotonic() + GRACE_SECONDS)
@@ -145,7 +149,7 @@ class Launcher:
             for link in links:
                 link.cut()
             for handle in handles:
-                handle.borrowed.close()
+                handle.close()
             self._source = self.sharing = self._freeze = None
 
 

@@ -50,7 +50,10 @@ class Pinner:
 
     def finish(self, started: Any) -> tuple[Any, BaseException | None]:
         if self._thread is None:
-            return _torch.pin(started), None
+            try:
+                return _torch.pin(started), None
+            except Exception as error:
+                return None, error
         future: Future[tuple[Any, Any]] = started
         batch, failure = future.result()
         return batch, failure and _torch.rebuild_error(failure)

@@ -66,7 +66,7 @@ class ProcessPool(Pool):
         self._poller = select.poll()
         self._by_fd: dict[int, _Lane] = {}
         self._lanes = [_Lane(i, Progress.load(saved[i]) if saved else Progress()) for i in range(settings.num_workers)]
-        self._launcher = Launcher(settings, expected_samples)
+        self._launcher = Launcher(settings, expected_samples, share=settings.options.auto_share and history.stand_ins)
         try:
             for lane in self._lanes:
                 self._start(lane, lane.progress.copy())
@@ -78,7 +78,9 @@ class ProcessPool(Pool):
 
     def _start(self, lane: _Lane, progress: Progress) -> None:
         settings = self._settings
-        role = Role(lane.id, settings.num_workers, self._base_seed, settings.prefetch_factor, progress)
+        role = Role(
+            lane.id, settings.num_workers, self._base_seed, settings.prefetch_factor, progress, self._history.stand_ins
+        )
         lane.handle = self._launcher.start(role)
         # What a worker has after fetching batches again is more than any worker needs.
         lane.is_new = not progress.count
@@ -149,7 +151,25 @@ class ProcessPool(Pool):
         except ClosedError:
             self._recover(lane)
             return
-        done.append(self._accept(lane, Reply._make(message), enclosed))
+        reply = Reply._make(message)
+        if reply.kind == worker.REFUSED and self._is_replayable(lane):
+            self._stop_sharing(lane)
+        else:
+            done.append(self._accept(lane, reply, enclosed))
+
+    def _is_replayable(self, lane: _Lane) -> bool:
+        return not self._iterable or lane.resumable or not self._front(lane).count
+
+    def _stop_sharing(self, lane: _Lane) -> None:
+        """Have a worker with the real containers make the batch again."""
+        self._history.stand_ins = False
+        self._replace(lane)
+        self._history.warn_once(
+            "refused",
+            "The dataset passes a large container to code that needs a real list or dict, such as json.dumps. So this "
+            "loader's workers no longer share its containers, and their memory may grow. To keep it flat, pass that "
+            "code only the items that it needs. To silence this, pass auto_share=False.",
+        )
 
     def _accept(self, lane: _Lane, reply: Reply, enclosed: list[Any]) -> Task:
         task, borrowed = lane.unanswered.popleft(), lane.handle.borrowed
@@ -163,7 +183,7 @@ class ProcessPool(Pool):
                 wire = transport.Wire._make(reply.content)
                 task.size = wire.size
                 task.batch = transport.decode(wire, enclosed, borrowed)
-            elif reply.kind == worker.FAILED:
+            elif reply.kind in (worker.FAILED, worker.REFUSED):
                 task.error = _torch.rebuild_error(pickle.loads(reply.content))
         except Exception as error:  # Unpickling runs the user's code.
             task.error = error.with_traceback(None)
@@ -198,8 +218,7 @@ class ProcessPool(Pool):
         status = handle.status if index is not _RESTART or handle.status == worker.STARTING else worker.IDLE
         memory = self._governor.memory(lane.id)
         death = recovery.Death(lane.id, handle.process.pid, handle.process.exitcode, status, index, memory)
-        replayable = not self._iterable or lane.resumable or not self._front(lane).count
-        recovery.judge(death, lane.strikes, replayable=replayable)
+        recovery.judge(death, lane.strikes, replayable=self._is_replayable(lane))
         self._replace(lane)
         self._history.crashes += 1
         self._history.warn_once(

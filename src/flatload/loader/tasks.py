@@ -58,4 +58,4 @@ class Pool(ABC):
 
 
 def samples_in(index: Any) -> int:
-    return len(index) if isinstance(index, list | tuple) or getattr(index, "ndim", 0) else 1
+    return len(index) if isinstance(index, list | tuple) or getattr(index, "ndim", None) else 1

@@ -62,9 +62,9 @@ class Encoder:
         self._found: list[Any] = []
         self._file = io.BytesIO()
         # torch's own reducers still serve sparse and CUDA tensors and the like, and hand their storages to ours.
-        table = dict(ForkingPickler(self._file).dispatch_table)  # type: ignore[attr-defined]
+        table = dict(ForkingPickler(self._file).dispatch_table)
         self._reduce_other_tensor = table[torch.Tensor]
-        self._table = table | {
+        self._table: dict[type, Any] = table | {
             torch.Tensor: self._reduce_tensor,
             torch.UntypedStorage: self._reduce_storage,
             np.ndarray: self._reduce_array,
@@ -77,7 +77,7 @@ class Encoder:
         memory = self._pool.take(size) if size >= _LARGE else None
         if memory is None:
             return torch.empty(shape, dtype=dtype, device=_CPU)
-        return torch.empty(0, dtype=dtype, device=_CPU).set_(_as_storage(memory), 0, shape)
+        return torch.empty(0, dtype=dtype, device=_CPU).set_(_as_storage(memory)).resize_(shape)
 
     def serve_default_collate(self) -> None:
         """Have `default_collate` stack into blocks, whoever calls it. The rules for everything else stay torch's."""
@@ -111,7 +111,7 @@ class Encoder:
         if self._registered != len(copyreg.dispatch_table):  # The dataset may import a library that registers types.
             self._registered = len(copyreg.dispatch_table)
             self._pickler = pickle.Pickler(self._file, 4)
-            self._pickler.dispatch_table = {**ForkingPickler(self._file).dispatch_table, **self._table}  # type: ignore[attr-defined]
+            self._pickler.dispatch_table = {**ForkingPickler(self._file).dispatch_table, **self._table}
         try:
             self._pickler.dump(batch)
             return self._file.getvalue()
@@ -160,7 +160,7 @@ class Encoder:
 
 
 def _lay_out(found: list[Any]) -> tuple[list[tuple[int, int]], list[Any]]:
-    """The address and size of each part, and how to make each leaf from its part. The addresses hold while `found` does."""
+    """Each part's address and size, and how to make each leaf from its part. The addresses hold while `found` does."""
     spans: list[tuple[int, int]] = []
     leaves: list[Any] = [None] * len(found)
     sharing: dict[int, tuple[Any, list[int]]] = {}
@@ -175,7 +175,13 @@ def _lay_out(found: list[Any]) -> tuple[list[tuple[int, int]], list[Any]]:
     for storage, positions in sharing.values():
         size = storage.nbytes()
         only = found[positions[0]]
-        if size < _LARGE and len(positions) == 1 and only is not storage and only.nbytes == size and only.is_contiguous():
+        if (
+            size < _LARGE
+            and len(positions) == 1
+            and only is not storage
+            and only.nbytes == size
+            and only.is_contiguous()
+        ):
             leaves[positions[0]] = _SMALL_TENSOR, len(spans), str(only.dtype), tuple(only.shape), only.stride()
             spans.append((storage.data_ptr(), size))
             continue
@@ -228,7 +234,7 @@ def decode(wire: Wire, new: list[Segment], borrowed: Borrowed) -> Any:
     """The main process's side."""
     for number, segment in zip(wire.new_blocks, new, strict=True):
         borrowed.add(number, segment)
-    rest = borrowed.lease(wire.rest, wire.rest_size) if type(wire.rest) is int else wire.rest
+    rest: Any = borrowed.lease(wire.rest, wire.rest_size) if type(wire.rest) is int else wire.rest
     start = ctypes.addressof(ctypes.c_char.from_buffer(rest))
     parts: dict[int, torch.Tensor] = {}
     leaves: list[Any] = []

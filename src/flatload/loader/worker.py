@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import gc
 import itertools
-import math
 import os
 import pickle
 import sys
@@ -33,10 +32,12 @@ from flatload.sharing.automatic import AutoShare
 from flatload.sharing.session import Session
 
 FETCH, RESTART, ADOPT = range(3)
-BATCH, FAILED, FINISHED, RESTARTED = range(4)
+# REFUSED is a failure for which a stand-in may be to blame.
+BATCH, FAILED, REFUSED, FINISHED, RESTARTED = range(5)
 # What a worker's status cell says when it isn't the number of the task in hand.
 STARTING, IDLE = 0, -1
 _ALERT_SECONDS = 0.0005
+_REPORT_SECONDS = 0.05
 
 
 class Request(NamedTuple):
@@ -70,6 +71,7 @@ class Role:
     base_seed: int
     prefetch_factor: int
     progress: Progress
+    stand_ins: bool
 
 
 @dataclass(frozen=True)
@@ -81,35 +83,35 @@ class Inheritance:
 
 
 def run(source: Inheritance | list[Parcel], role: Role, ends: Sequence[Descriptor]) -> None:
-    forked = isinstance(source, Inheritance)
-    if forked:
+    if isinstance(source, Inheritance):
         gc.freeze()  # A collection would copy every inherited container, and finalise the parent's garbage.
     channel = connect(ends[:2])
     if not faulthandler.is_enabled():
         with contextlib.suppress(RuntimeError, OSError, ValueError, AttributeError):  # There is no real stderr.
             faulthandler.enable(sys.__stderr__ or 2)
     with contextlib.suppress(ClosedError):
-        _Worker(source, role, channel, Segment(ends[2].detach()), Meter(forked=forked)).serve()
+        _Worker(source, role, channel, Segment(ends[2].detach())).serve()
 
 
 class _Worker:
-    def __init__(
-        self, source: Inheritance | list[Parcel], role: Role, channel: Channel, cell: Segment, meter: Meter
-    ) -> None:
-        self._role, self._channel, self._meter = role, channel, meter
+    def __init__(self, source: Inheritance | list[Parcel], role: Role, channel: Channel, cell: Segment) -> None:
+        self._role, self._channel, self._meter = role, channel, Meter()
         self._status = cell.map().array().data.cast("q")
         self._session = Session()
-        self._sharing = source.sharing if isinstance(source, Inheritance) else None
+        self._sharing = source.sharing if isinstance(source, Inheritance) and role.stand_ins else None
         self._work: Work = source.work if isinstance(source, Inheritance) else automatic.unwrap(source, self._session)
         if self._sharing:
             self._sharing.install(self._session)
+        elif not role.stand_ins and not isinstance(source, Inheritance):
+            self._session.withdraw(self._work)
         self._blocks = BlockPool()
         self._encoder = Encoder(self._blocks)
         self._dumps = CompactPickler().dumps
-        self._failure: Any = None
+        self._failure: tuple[int, bytes] | None = None
         self._unsaveable = self._in_demand = False
         self._limit: float | None = None
         self._peak = 0
+        self._next_report = 0.0
         self._last_peak: int | None = None
         self._set_up()
 
@@ -143,11 +145,14 @@ class _Worker:
             self._session.end_batch()
             self._snapshots.due(time.monotonic() - started)
 
-    def _capture(self, error: Exception) -> Any:
-        self._session.explain(error)
+    def _capture(self, error: Exception) -> tuple[int, bytes]:
+        """The kind of reply, and its content."""
+        refused = self._role.stand_ins and self._session.is_refusal(error)
+        if refused:
+            error.add_note("flatload: this code may need a real list or dict. Pass auto_share=False to the loader.")
         captured = _torch.capture_error(f"in DataLoader worker process {self._role.id}")
         try:
-            return pickle.dumps(captured)
+            return REFUSED if refused else FAILED, pickle.dumps(captured)
         except Exception:  # Its class was defined inside a function.
             try:
                 raise RuntimeError(f"{type(error).__name__}: {error}") from error
@@ -161,8 +166,8 @@ class _Worker:
             request = Request._make(message)
             self._status[0] = request.number
             if request.kind == ADOPT:
-                assert self._sharing is not None
-                self._sharing.adopt(self._session, Parcel(enclosed).open())
+                if self._sharing is not None:
+                    self._sharing.adopt(self._session, Parcel(enclosed).open())
             elif request.kind == RESTART:
                 self._restart()
             elif not self._answer(request):
@@ -202,9 +207,19 @@ class _Worker:
 
     def _note_memory(self) -> None:
         if self._limit is not None:
-            self._peak = max(self._peak, self._meter.measure(self._limit))
+            memory = self._meter.measure(self._limit)
+            if self._would_outgrow(memory):
+                heap.trim()  # What the allocator merely holds on to is no reason to be replaced.
+                memory = self._meter.exact()
+            self._peak = max(self._peak, memory)
         elif self._last_peak is None:
             self._peak = max(self._peak, self._meter.estimate())
+
+    def _would_outgrow(self, memory: int) -> bool:
+        """It must stop one batch early. A first batch shows no growth, and a replacement would do no better."""
+        if self._limit is None or self._last_peak is None:
+            return False
+        return memory + max(memory - self._last_peak, 0) > self._limit
 
     def _answer(self, request: Request) -> bool:
         """Returns False if this worker is retiring."""
@@ -216,11 +231,10 @@ class _Worker:
 
         due = self._snapshots.due(time.monotonic() - started) or kind == FINISHED
         memory, outgrown = None, False
-        if self._peak or due:
+        if self._peak or started >= self._next_report:
+            self._next_report = started + _REPORT_SECONDS
             memory = (self._peak or self._meter.estimate()) + self._blocks.scratch_bytes()
-            # It must stop one batch early. A first batch shows no growth, and a replacement would do no better.
-            growth = -math.inf if self._last_peak is None else max(memory - self._last_peak, 0)
-            outgrown, self._last_peak = self._limit is not None and memory + growth > self._limit, memory
+            outgrown, self._last_peak = self._would_outgrow(memory), memory
         last = outgrown and self._resumable
         snapshot = self._snapshot(last=last) if (due or last) and self._failure is None else None
         outgrown = outgrown and (snapshot is not None or not self._resumable)
@@ -232,7 +246,7 @@ class _Worker:
 
     def _make_batch(self, index: Any) -> tuple[int, Any, list[Segment]]:
         if self._failure is not None:
-            return FAILED, self._failure, []
+            return *self._failure, []
         try:
             batch = self._fetcher.fetch(index)
             if batch is ENDED:
@@ -240,5 +254,5 @@ class _Worker:
             self._note_memory()
             wire, new = self._encoder.encode(batch)
         except Exception as error:
-            return FAILED, self._capture(error), []
+            return *self._capture(error), []
         return BATCH, tuple(wire), new

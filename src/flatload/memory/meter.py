@@ -19,10 +19,9 @@ class Meter:
     when `smaps` could have news.
     """
 
-    def __init__(self, *, forked: bool = False) -> None:
+    def __init__(self) -> None:
         self._statm = Descriptor(os.open("/proc/self/statm", os.O_RDONLY))
-        self._unseen = -self.anonymous() if forked else 0
-        self._faults = self._anonymous = 0
+        self._unseen = self._faults = self._anonymous = 0
         self._affordable_at = 0.0
 
     def anonymous(self) -> int:
@@ -30,16 +29,25 @@ class Meter:
         return (int(fields[1]) - int(fields[2])) * mmap.PAGESIZE
 
     def estimate(self) -> int:
-        return max(self.anonymous() + self._unseen, 0)
+        return max(self.anonymous() + self._unseen, 0) if self._affordable_at else self.exact()
 
     def measure(self, limit: float) -> int:
         """Like `estimate`, but it includes copied pages, and is never far below the truth when that is near `limit`."""
-        anonymous, faults = self.anonymous(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        maybe_copied = (faults - self._faults) * mmap.PAGESIZE - max(anonymous - self._anonymous, 0)
+        anonymous = self.anonymous()
+        maybe_copied = (_faults() - self._faults) * mmap.PAGESIZE - max(anonymous - self._anonymous, 0)
         if maybe_copied > _FEW_FAULTS * mmap.PAGESIZE or not self._affordable_at:
-            started = time.monotonic()
-            if started >= self._affordable_at or anonymous + self._unseen + maybe_copied > limit:
-                self._unseen = private_bytes(os.getpid()) - anonymous
-                self._faults, self._anonymous = faults, anonymous
-                self._affordable_at = started + (time.monotonic() - started) / _OVERHEAD
+            urgent = anonymous + self._unseen + maybe_copied > limit
+            if urgent or time.monotonic() >= self._affordable_at:
+                return self.exact()
         return max(anonymous + self._unseen, 0)
+
+    def exact(self) -> int:
+        started, private = time.monotonic(), private_bytes(os.getpid())
+        self._faults, self._anonymous = _faults(), self.anonymous()
+        self._unseen = private - self._anonymous
+        self._affordable_at = started + (time.monotonic() - started) / _OVERHEAD
+        return private
+
+
+def _faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -3,7 +3,7 @@
 The user's own objects never change. Stand-ins are put in place inside each worker.
 """
 
-from collections.abc import Mapping, Sized
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from flatload.sharing.pack import Pack, Packer
 from flatload.sharing.session import Description, Session
 from flatload.sharing.survey import PACKABLE, Shape, Source, Survey, survey
 
+_ROOT = "loader"
 _LEAST_ITEMS = 256
 _LEAST_BYTES = 32 * 1024
 _LEAST_TOTAL_BYTES = 1024 * 1024
@@ -35,10 +36,10 @@ class SharedPart:
 
 
 class AutoShare:
-    def __init__(self, roots: Mapping[str, Any], workers: int, *, forked: bool) -> None:
-        """Choose what is worth packing. That takes only a look at a few items of each container."""
+    def __init__(self, root: Any, workers: int, *, forked: bool) -> None:
+        """Choose what is worth packing, of all that `root` holds. That takes a look at a few items of each."""
         self.pack: Pack | None = None
-        self._survey: Survey = survey(roots, _LEAST_ITEMS, lambda source: plain.obstacle(source.sample) is not None)
+        self._survey: Survey = survey({_ROOT: root}, _LEAST_ITEMS, lambda s: plain.obstacle(s.sample) is not None)
         self._chosen = [source for source in self._survey.sources if _worth_packing(source, workers, forked)]
         if sum(source.heap + 8 * len(source.container) for source in self._chosen) < _LEAST_TOTAL_BYTES:
             self._chosen = []
@@ -61,7 +62,7 @@ class AutoShare:
         return self.pack
 
     def parts(self) -> tuple[SharedPart, ...]:
-        return tuple(SharedPart(source.node.path, len(source.container)) for source in self._packed())
+        return tuple(SharedPart(s.node.path.removeprefix(f"{_ROOT}."), len(s.container)) for s in self._packed())
 
     def _packed(self) -> list[Source]:
         return [source for source in self._chosen if self.pack and id(source.container) in self.pack.containers]

@@ -83,10 +83,10 @@ class Watched:
     def __len__(self) -> int:
         return len(self._original)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Any:
         return iter(self._original)
 
-    def __reversed__(self) -> Iterator[Any]:
+    def __reversed__(self) -> Any:
         return reversed(self._original)
 
     def index(self, *args: Any) -> Any:

@@ -153,9 +153,9 @@ def _left_alone(node: Node, reason: str) -> None:
 def _renew_survivors(found: Survey) -> None:
     """Give the small containers fresh copies of their numbers and strings.
 
-    Python returns memory in 1 MiB arenas, and one live object keeps an arena. An index of a few thousand ids, taken from
-    records all over the heap, would keep nearly all of it. The copies are made before the originals are freed, so that
-    they don't settle in the same arenas.
+    Python returns memory in 1 MiB arenas, and one live object keeps an arena. An index of a few thousand ids, taken
+    from records all over the heap, would keep nearly all of it. The copies are made before the originals are freed, so
+    that they don't settle in the same arenas.
     """
     for node in found.nodes.values():
         container = node.value

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import pandas as pd
 from pandas.api.extensions import ExtensionArray, ExtensionDtype, take
 from pandas.api.indexers import check_array_indexer
-from pandas.api.types import is_list_like
+from pandas.api.types import infer_dtype, is_list_like
 
 from flatload._errors import BadTypeError
 from flatload.containers.base import refuse
@@ -134,6 +134,21 @@ for _name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__add
     setattr(SharedColumn, _name, _operator(_name))
 
 
+class SharedTextDtype(SharedDtype):
+    """pandas offers `.str` only on a dtype whose values are strings."""
+
+    name = "shared[str]"
+    type = str
+
+    @classmethod
+    def construct_array_type(cls) -> Any:
+        return SharedTextColumn
+
+
+class SharedTextColumn(SharedColumn):
+    dtype = SharedTextDtype()
+
+
 def _holds_objects(dtype: Any) -> bool:
     """Strings that pyarrow stores are no Python objects, and are never copied."""
     return bool(dtype == np.dtype(object) or (isinstance(dtype, pd.StringDtype) and dtype.storage == "python"))
@@ -148,7 +163,9 @@ def with_shared_columns(table: Any, left_alone: Callable[[str], None]) -> Any:
     for position, dtype in enumerate(table.dtypes):
         if _holds_objects(dtype):
             try:
-                columns[position] = SharedColumn(SharedList(table.iloc[:, position].array))
+                column = table.iloc[:, position]
+                kind = SharedTextColumn if infer_dtype(column) == "string" else SharedColumn
+                columns[position] = kind(SharedList(column.array))
             except BadTypeError as error:
                 left_alone(f"in the column {table.columns[position]!r}, {error}")
     if not columns:

@@ -156,7 +156,7 @@ class Packer:
                     raise _UnfitError("its records are also in a container that can't be packed")
 
     def _write_records(self, pack: Pack) -> Mapping[Source, Packed]:
-        # Flat containers go first, so that the main list of records is stored in its own order and needs no row numbers.
+        # Flat containers go first, so that the main list of records keeps its own order and needs no row numbers.
         scans = dict(sorted(self._scans.items(), key=lambda item: item[1].bounds is not None))
         ids = np.concatenate([scan.ids for scan in scans.values()])
         first, rows, repeated = _number_rows(ids)
@@ -229,7 +229,7 @@ def _ids(items: Iterable[Any]) -> Ids:
 
 def _repeated(ids: Ids) -> Ids:
     ordered = np.sort(ids)
-    return ordered[1:][ordered[1:] == ordered[:-1]]
+    return ordered[1:].compress(ordered[1:] == ordered[:-1])
 
 
 def _number_rows(ids: Ids) -> tuple[npt.NDArray[np.bool_], Ids | None, npt.NDArray[np.bool_]]:

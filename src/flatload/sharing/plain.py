@@ -30,15 +30,15 @@ def is_leaf(kind: type) -> bool:
     return kind in ATOMS or issubclass(kind, enum.Enum | type)
 
 
-def _is_tree(kind: type) -> bool:
+def _is_tree(kind: Any) -> bool:
     if kind in _TREES:
         return True
     if issubclass(kind, tuple):
         base = next((base for base in kind.__mro__ if "_fields" in vars(base)), None)
-        plain = base is not None and kind.__new__ is base.__new__
+        plain = base is not None and getattr(kind, "__new__", None) is base.__new__
     else:
         # Without `eq` an instance is its identity, which a copy doesn't have.
-        plain = dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__  # type: ignore[comparison-overlap]
+        plain = dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__
     hooks = (vars(base).get(name) for base in kind.__mro__[:-1] for name in _PICKLE_HOOKS)
     return plain and all(hook is None or getattr(hook, "__module__", "") == "dataclasses" for hook in hooks)
 

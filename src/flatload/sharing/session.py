@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flatload.containers.columns import Groups, Picked
+from flatload.sharing import walk
 from flatload.sharing.backings import Defaulting, Watched, container_over
 from flatload.sharing.live import LiveColumn, LiveRecords
 from flatload.sharing.pack import Pack, Packed
@@ -70,21 +71,27 @@ class Session:
         if self.live is not None:
             self.live.sweep()
 
-    def explain(self, error: BaseException) -> None:
-        """C code that insists on a real list or dict refuses a stand-in, in words that would puzzle its user."""
+    def is_refusal(self, error: BaseException) -> bool:
+        """Whether this may be C code, such as json's, refusing a stand-in because it needs a real list or dict."""
         if not self._keepers or not isinstance(error, TypeError):
-            return
-        values = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values())
-        if "StandIn" in str(error) or any(issubclass(type(value), StandIn) for value in values):
-            error.add_note(
-                "flatload: in workers, a stand-in takes the place of each large list, tuple, dict and set. If this "
-                "code needs the real type, give it copy.copy(container), or pass auto_share=False to the loader."
-            )
+            return False
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if frames[-1].f_globals.get("__name__", "").startswith(("flatload.sharing.", "flatload.containers.")):
+            return False  # The real container would have raised it too.
+        values = (value for frame in frames for value in frame.f_locals.values())
+        return "StandIn" in str(error) or any(issubclass(type(value), StandIn) for value in values)
+
+    def withdraw(self, root: Any) -> None:
+        """Put real containers wherever `root` holds a stand-in."""
+        stand_ins = {id(keeper.stand_in): keeper for keeper in self._keepers.values()}
+        for key, node in walk.walk({"root": root}, lambda node: True).items():
+            if key in stand_ins and walk.replaceable(node):
+                walk.replace(node, stand_ins[key].real())
 
 
 class _Keeper:
     def __init__(self, session: Session, description: Description, original: Any) -> None:
-        self.kind = description.kind
+        self.kind: Any = description.kind
         self.is_real = False
         self._session = session
         self._description = description

@@ -146,10 +146,10 @@ class ListStandIn(TupleStandIn):
 class DictStandIn(_Subscripted):
     __slots__ = ()
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Any:
         return iter(self._backing)
 
-    def __reversed__(self) -> Iterator[Any]:
+    def __reversed__(self) -> Any:
         return reversed(self._backing)
 
     def get(self, key: Any, default: Any = None) -> Any:
@@ -162,13 +162,13 @@ class DictStandIn(_Subscripted):
         return (self._backing[key] for key in self)
 
     def keys(self) -> Any:
-        return Keys(self)  # type: ignore[arg-type]
+        return Keys(self)
 
     def values(self) -> Any:
-        return Values(self)  # type: ignore[arg-type]
+        return Values(self)
 
     def items(self) -> Any:
-        return Items(self)  # type: ignore[arg-type]
+        return Items(self)
 
     copy = StandIn.__copy__
     __or__ = _on_copy(operator.or_)
@@ -190,7 +190,7 @@ class FrozenSetStandIn(StandIn):
 
     __slots__ = ()
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Any:
         return iter(self._keeper.real())
 
     __and__, __or__, __sub__, __xor__ = map(_set_operator, ("__and__", "__or__", "__sub__", "__xor__"))

@@ -67,7 +67,7 @@ def survey(roots: Mapping[str, Any], least: int, look_inside: Callable[[Source],
 
     def enter(node: Node) -> bool:
         base = next(kind for kind in (list, tuple, dict, set, frozenset) if issubclass(type(node.value), kind))
-        length = base.__len__(node.value)  # type: ignore[attr-defined]
+        length = base.__len__(node.value)
         if length < least:
             return True
         source = _judge(node, length)
@@ -86,7 +86,7 @@ def values_of(container: Any) -> Iterable[Any]:
     if issubclass(type(container), dict):
         return dict.values(container)
     base = next(kind for kind in (list, tuple, set, frozenset) if issubclass(type(container), kind))
-    return base.__iter__(container)  # type: ignore[attr-defined, no-any-return]
+    return base.__iter__(container)
 
 
 def _judge(node: Node, length: int) -> Source:

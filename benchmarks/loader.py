@@ -1,0 +1,185 @@
+"""The loader beside torch's, on unchanged datasets."""
+
+import hashlib
+import itertools
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from harness import MIB, case, loader_class, main, medians, own_footprint, run, table
+from workloads import COCO_SAMPLE, Records, coco_dataset, coco_file, keep_as_list
+
+RECORDS = 2_000_000
+BOTH = ("torch", "flatload")
+
+
+@case
+def records_epoch(name, workers, style):
+    loader = loader_class(name)(Records(RECORDS, style), 256, shuffle=True, num_workers=workers)
+    started = time.monotonic()
+    batches = iter(loader)
+    next(batches)
+    first = time.monotonic()
+    for _ in batches:
+        pass
+    return {"started": started, "first": first - started, "rate": RECORDS / (time.monotonic() - started)}
+
+
+@case
+def short_epochs(name):
+    loader = loader_class(name)(Records(RECORDS), 8, shuffle=True, num_workers=4)
+    for _ in range(2):
+        started = time.monotonic()
+        batches = iter(loader)
+        next(batches)
+        first = time.monotonic() - started
+        for _ in itertools.islice(batches, 99):
+            pass
+        del batches
+    return {"first": first}
+
+
+@table
+def records_memory():
+    """2M dict records, shuffled, batch 256: peak footprint"""
+    setups = ("torch", 0), ("torch", 4), ("flatload", 4), ("flatload", 8)
+    alone, theirs, ours, more = (run(records_epoch, *setup, "array", watch=1.0).peak() for setup in setups)
+    yield "torch, 0 workers", f"{alone / MIB:,.0f} MiB", "", "", None
+    yield (
+        "4 workers, over that",
+        f"{theirs / alone:.2f}x",
+        f"{ours / alone:.2f}x",
+        "at most 1.25x",
+        ours <= 1.25 * alone,
+    )
+    further = (more - ours) / 4 / MIB
+    yield (
+        "a further worker",
+        f"{(theirs - alone) / 4 / MIB:.0f} MiB",
+        f"{further:.0f} MiB",
+        "at most 25 MiB",
+        further <= 25,
+    )
+
+
+@table
+def records_speed():
+    """2M dict records, shuffled, batch 256, 4 workers: time"""
+    for style, label in (("array", "box as an array"), ("record", "the record itself")):
+        theirs, ours = medians(records_epoch, *((name, 4, style) for name in BOTH))
+        yield speed_row(f"samples/s, {label}", theirs, ours, 2)
+    extra = (ours["first"] - theirs["first"]) / RECORDS * 1e6
+    yield (
+        "first batch",
+        f"{theirs['first']:.2f} s",
+        f"{ours['first']:.2f} s, {extra:+.2f} µs a record",
+        "at most +2.5 µs",
+        extra <= 2.5,
+    )
+    theirs, ours = (result["first"] for result in medians(short_epochs, *zip(BOTH, strict=True)))
+    yield (
+        "first batch of a second short epoch",
+        f"{theirs:.2f} s",
+        f"{ours:.2f} s",
+        "at most +0.3 s",
+        ours - theirs <= 0.3,
+    )
+
+
+def speed_row(label, theirs, ours, target):
+    ratio = ours["rate"] / theirs["rate"]
+    return label, f"{theirs['rate']:,.0f}", f"{ours['rate']:,.0f}, {ratio:.2f}x", f"at least {target}x", ratio >= target
+
+
+@case
+def coco_epoch(name, workers, path):
+    loader = loader_class(name)(coco_dataset(path), 16, shuffle=True, num_workers=workers, collate_fn=keep_as_list)
+    started, sizes = time.monotonic(), []
+    for step, _ in enumerate(loader, 1):
+        if step % (len(loader) // 5) == 0:
+            sizes.append(own_footprint())
+    return {"started": started, "sampled": max(sizes)}
+
+
+@table
+def coco():
+    """CocoDetection over 400,000 real annotations: peak footprint"""
+    if not COCO_SAMPLE.exists():
+        yield f"skipped: needs {COCO_SAMPLE}", "", "", "", None
+        return
+    with coco_file() as path:
+        outcomes = [run(coco_epoch, *setup, path, watch=0.5) for setup in (("torch", 0), ("torch", 4), ("flatload", 4))]
+    alone, theirs, ours = (max(outcome.peak(), outcome["sampled"]) for outcome in outcomes)
+    yield "torch, 0 workers", f"{alone / MIB:,.0f} MiB", "", "", None
+    yield (
+        "4 workers, over that",
+        f"{theirs / alone:.2f}x",
+        f"{ours / alone:.2f}x",
+        "at most 1.35x",
+        ours <= 1.35 * alone,
+    )
+
+
+class Constant:
+    def __init__(self, length):
+        self.length, self.picture = length, torch.rand(3, 224, 224)
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.picture, index
+
+
+@case
+def cheap_samples(name, kind):
+    dataset, size = (Constant(64 * 400), 64) if kind == "large" else (range(32 * 20_000), 32)
+    started = time.monotonic()
+    count = sum(1 for _ in loader_class(name)(dataset, size, num_workers=2))
+    return {"rate": count / (time.monotonic() - started)}
+
+
+@table
+def transport():
+    """Nearly free samples, 2 workers: batches/s over a whole epoch"""
+    for kind, label in (("large", "3x224x224 float32, batch 64"), ("ints", "ints, batch 32")):
+        yield speed_row(label, *medians(cheap_samples, *((name, kind) for name in BOTH)), 5)
+
+
+@case
+def image_folder(name, root):
+    from torchvision import datasets, transforms
+
+    steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+    dataset = datasets.ImageFolder(root, transforms.Compose([*steps, transforms.Normalize([0.45] * 3, [0.22] * 3)]))
+    torch.manual_seed(0)
+    digest, started = hashlib.sha256(), time.monotonic()
+    for pictures, labels in loader_class(name)(dataset, 64, shuffle=True, num_workers=2):
+        digest.update(pictures.numpy()[:, :, ::16, ::16].tobytes() + labels.numpy().tobytes())
+    return {"rate": len(dataset) / (time.monotonic() - started), "digest": digest.hexdigest()}
+
+
+@table
+def jpegs():
+    """ImageFolder of 3,200 JPEGs of 500x375, RandomResizedCrop, flip and Normalize, batch 64, 2 workers"""
+    from PIL import Image
+
+    noise = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as root:
+        for number in range(3200):
+            (folder := Path(root) / str(number % 10)).mkdir(exist_ok=True)
+            if number < 100:
+                coarse = Image.fromarray(noise.integers(256, size=(60, 80, 3), dtype=np.uint8))
+                coarse.resize((500, 375), Image.Resampling.BICUBIC).save(folder / f"{number}.jpg", quality=90)
+            else:
+                (folder / f"{number}.jpg").hardlink_to(folder / f"{number % 100}.jpg")
+        theirs, ours = medians(image_folder, *((name, root) for name in BOTH))
+    yield speed_row("samples/s", theirs, ours, 1.1)
+    same = theirs["digest"] == ours["digest"]
+    yield "batches", "", "identical" if same else "different", "identical", same
+
+
+if __name__ == "__main__":
+    main()

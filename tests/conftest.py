@@ -1,0 +1,17 @@
+import multiprocessing
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "flatload", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("flatload")
+
+# Each worker would otherwise spend seconds importing these.
+multiprocessing.set_forkserver_preload(["hypothesis", "pytest", "torch", "flatload.loader.worker"])
+
+
+@pytest.fixture(params=["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.slow)])
+def start_method(request):
+    return request.param

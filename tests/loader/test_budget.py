@@ -1,0 +1,143 @@
+import gc
+import threading
+import time
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.datasets import Computed, OwnGenerators, image
+from support.oracle import same_as_torch
+from support.processes import MIB, eventually
+
+import flatload
+from flatload import FlatloadWarning, MemoryBudgetError
+from flatload.loader import budget, governor
+from flatload.loader.budget import Reading, WorkerUse
+from flatload.memory.limits import Headroom
+from flatload.memory.usage import footprint
+
+METHODS = ["multiprocessing", "thread"]
+
+
+def large(index):
+    return torch.full((2048, 1024), float(index))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_prefetch_is_bounded_in_bytes(method):
+    def made_ahead(memory_budget, at_least):
+        made = torch.zeros(200, dtype=torch.bool).share_memory_()
+        dataset = Computed(200, lambda i: (made[i].fill_(True).item(), large(i)))
+        batches = iter(
+            flatload.DataLoader(
+                dataset, num_workers=2, prefetch_factor=16, memory_budget=memory_budget, worker_method=method
+            )
+        )
+        for _ in range(4):
+            next(batches)
+        assert eventually(lambda: made.sum() >= 4 + at_least, 30)
+        time.sleep(0.3)
+        return made.sum() - 4
+
+    assert made_ahead(None, 32) == made_ahead("auto", 32) == 32
+    assert made_ahead("128MiB", 2) * 8 <= 128
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_consumer_that_holds_every_batch_never_stalls(method):
+    loader = flatload.DataLoader(
+        Computed(40, large), num_workers=2, memory_budget="100MiB", worker_method=method, timeout=60
+    )
+    assert [batch[0, 0, 0] for batch in list(loader)] == list(range(40))
+
+
+def test_a_budget_that_cannot_be_met_names_one_that_can():
+    def epoch(memory_budget):
+        return sum(1 for _ in flatload.DataLoader(Computed(24, large), 4, num_workers=2, memory_budget=memory_budget))
+
+    with pytest.raises(
+        MemoryBudgetError, match=r"is 16 MiB, but one batch takes 32 MiB \(4 x 2048x1024 float32\)"
+    ) as caught:
+        epoch("16MiB")
+    assert epoch(str(caught.value).split("at least ")[1].split(",")[0]) == 6
+
+
+def test_without_workers_there_is_nothing_to_bound():
+    assert len(list(flatload.DataLoader(Computed(2, large), memory_budget=1))) == 2
+
+
+@pytest.fixture
+def small_machine(monkeypatch):
+    """Makes the loader see a machine that has 600 MiB beyond what this process uses now."""
+    gc.collect()
+    used = footprint().total
+
+    def headroom():
+        return Headroom(600 * MIB, max(600 * MIB - (footprint().total - used), 0))
+
+    monkeypatch.setattr(governor, "headroom", headroom)
+    return headroom
+
+
+def test_auto_keeps_leaking_workers_within_the_machine(small_machine):
+    loader = flatload.DataLoader(OwnGenerators(900, seconds=0.012, leak=MIB), 5, num_workers=2)
+    with pytest.warns(FlatloadWarning) as caught:
+        least_free = min(small_machine().available for step, _ in enumerate(loader) if step % 3 == 0)
+    assert least_free > 0 and loader.stats().replacements
+    assert sum("workers are growing by" in str(warning.message) for warning in caught) == 1
+
+
+def test_auto_warns_once_of_a_growing_training_process_and_never_raises(small_machine):
+    kept = []
+    with pytest.warns(FlatloadWarning, match=r"training process is growing by .* a minute") as caught:
+        for _ in flatload.DataLoader(range(160), num_workers=2):
+            kept.append(bytearray(b"x") * 4 * MIB)
+            time.sleep(0.03)
+    assert len(kept) == 160
+    assert sum(warning.category is FlatloadWarning for warning in caught) == 1
+
+
+def test_stats():
+    loader = flatload.DataLoader(Computed(9, large), num_workers=2)
+    batches = iter(loader)
+    held = [next(batches) for _ in range(3)]
+    stats = loader.stats()
+    assert (stats.workers, stats.batches, stats.replacements) == (2, 3, 0)
+    assert stats.held_bytes == pytest.approx(sum(batch.nbytes for batch in held), rel=0.01)
+    assert stats.footprint == stats.main_bytes + stats.worker_bytes + stats.shared_bytes
+    assert stats.shared_bytes >= stats.held_bytes and stats.worker_bytes > 0 and 0 < stats.waiting_share <= 1
+
+
+sizes = st.integers(1, 500 * MIB)
+
+
+@given(sizes, st.lists(sizes, min_size=1, max_size=8), st.integers(0, 4000 * MIB), st.integers(1, 64))
+def test_an_allotment_fits_its_budget(batch, baselines, extra, depth):
+    workers = [WorkerUse(size, size) for size in baselines]
+    total = budget.least_budget(batch, workers) + extra
+    at_first = budget.allot(total, batch, workers, depth)
+    assert 1 <= at_first.window <= depth and at_first.window * batch + sum(baselines) <= total
+    grown = [WorkerUse(size, int(limit)) for size, limit in zip(baselines, at_first.limits, strict=True)]
+    assert budget.allot(total, batch, grown, depth).window * batch + sum(at_first.limits) <= total
+
+
+@pytest.mark.parametrize(
+    ("main", "expected"),
+    [([0, 100, 200, 300, 400], ("main", 100 * MIB)), ([0, 300, 400, 400, 400], None), ([0, 0, 0, 400, 400], None)],
+)
+def test_only_steady_growth_counts(main, expected):
+    assert budget.growth([Reading(second, size * MIB, 0) for second, size in enumerate(main)], 1000 * MIB) == expected
+
+
+def test_threads_give_torchs_batches_without_a_copy():
+    same_as_torch(Computed(30, image), batch_size=4, shuffle=True, num_workers=3, worker_method="thread")
+    sample = torch.zeros(3)
+    loader = flatload.DataLoader([sample], collate_fn=lambda samples: samples[0], num_workers=1, worker_method="thread")
+    assert next(iter(loader)) is sample
+    assert eventually(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("flatload")])
+
+
+def test_threads_refuse_an_iterable_dataset():
+    with pytest.raises(flatload.FlatloadError, match="map-style"):
+        flatload.DataLoader(torch.utils.data.ChainDataset([]), num_workers=1, worker_method="thread")

@@ -1,0 +1,204 @@
+"""Workers that outgrow the budget or die are replaced, and the batches stay torch's."""
+
+import ctypes
+import faulthandler
+import os
+import random
+import signal
+import time
+
+import pytest
+import torch
+from support.datasets import (
+    Computed,
+    Holder,
+    OwnGenerators,
+    StatefulStream,
+    Stream,
+    augmented,
+    make_late_generator,
+    records,
+)
+from support.oracle import assert_same, epochs_of, same_as_torch, seed_all
+from support.processes import MIB, descendants, eventually, running
+
+import flatload
+from flatload import FlatloadWarning, WorkerCrashError
+
+
+def test_a_leaking_worker_is_replaced(start_method):
+    # A spawned worker has its own torch, which the budget must cover.
+    budget, leak = ("900MiB", 4 * MIB) if start_method == "spawn" else ("150MiB", MIB)
+    with pytest.warns(FlatloadWarning, match="was replaced.*forgets") as caught:
+        loader = same_as_torch(
+            OwnGenerators(200, leak=leak),
+            batch_size=2,
+            shuffle=True,
+            num_workers=2,
+            persistent_workers=True,
+            worker_init_fn=make_late_generator,
+            multiprocessing_context=start_method,
+            memory_budget=budget,
+        )
+    assert loader.stats().replacements >= 2
+    assert sum(warning.category is FlatloadWarning for warning in caught) == 1
+
+
+GLOBAL_GENERATOR = random.Random(5)
+
+
+class MoreGenerators(OwnGenerators):
+    shared_by_class = random.Random(6)
+
+    def __getitem__(self, index):
+        if not hasattr(self, "lazy"):
+            self.lazy = random.Random(7)
+        return super().__getitem__(index), self.lazy.random(), self.shared_by_class.random(), GLOBAL_GENERATOR.random()
+
+
+@pytest.mark.filterwarnings("ignore::flatload.FlatloadWarning")
+class TestUnderATightBudget:
+    def replaced(self, dataset, **options):
+        return same_as_torch(dataset, num_workers=2, memory_budget="80MiB", **options).stats().replacements
+
+    def test_generators_made_on_first_use_or_kept_in_a_class_or_module(self):
+        assert self.replaced(MoreGenerators(150, leak=MIB))
+
+    def test_a_replacement_sees_the_dataset_as_the_first_worker_did(self):
+        def consume(loader):
+            batches = iter(loader)
+            loader.dataset.records[140]["label"] = loader.dataset.offset = -1
+            return list(batches)
+
+        def read(dataset, index):
+            dataset.leaked.append(bytearray(b"x") * MIB)
+            return dataset.records[index]["label"] + dataset.offset
+
+        assert self.replaced(Holder(150, read, records=records(5000), offset=0, leaked=[]), consume=consume)
+
+    def test_a_stream_that_saves_its_state(self):
+        assert self.replaced(StatefulStream(70, leak=MIB), batch_size=2, persistent_workers=True)
+
+    def test_copied_module_globals(self):
+        TABLE[:] = [f"{i:0300d}" for i in range(400_000)]
+        try:
+            assert self.replaced(Computed(200, read_global), consume=list)
+        finally:
+            TABLE.clear()
+
+
+TABLE = []
+
+
+def read_global(index):
+    return sum(map(len, TABLE[index * 2000 : index * 2000 + 2000]))
+
+
+def test_a_stream_without_state_is_warned_of_and_not_replaced():
+    with pytest.warns(FlatloadWarning, match="can't be replaced.*state_dict"):
+        loader = same_as_torch(Stream(60, leak=MIB), num_workers=2, memory_budget="80MiB")
+    assert loader.stats().replacements == 0
+
+
+class Large(OwnGenerators):
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        return sample, torch.full((100_000,), sample[3])
+
+
+def test_50_kills_at_random_moments_change_nothing():
+    def digest(loader):
+        return [(small, large.min(), large.max()) for small, large in loader]
+
+    options = {"batch_size": 4, "shuffle": True, "num_workers": 3, "worker_init_fn": make_late_generator}
+    loader, kills, chance = flatload.DataLoader(Large(600, seconds=0.001), **options), 0, random.Random(0)
+
+    def kill_later(pid):
+        time.sleep(chance.random() / 100)
+        os.kill(pid, signal.SIGKILL)
+
+    def under_fire():
+        nonlocal kills
+        batches = iter(loader)
+        for step, batch in enumerate(batches):
+            yield batch
+            if kills < 50 and step % 2 and (alive := running(worker.pid for worker in batches._workers)):
+                kill_later(chance.choice(alive))
+                kills += 1
+
+    seed_all()
+    with pytest.warns(FlatloadWarning, match="SIGKILL.*replaced") as caught:
+        ours = digest(under_fire())
+    seed_all()
+    assert_same(ours, digest(torch.utils.data.DataLoader(Large(600), **options)))
+    assert kills == 50 and loader.stats().crashes >= 25
+    assert sum(warning.category is FlatloadWarning for warning in caught) == 1
+
+
+def kill_a_worker_midway(loader):
+    batches, seen = iter(loader), []
+    for step, batch in enumerate(batches):
+        seen.append(batch)
+        if step in (5, 20) and isinstance(loader, flatload.DataLoader):
+            os.kill(batches._workers[0].pid, signal.SIGKILL)
+    return seen
+
+
+@pytest.mark.parametrize("dataset", [OwnGenerators(60), StatefulStream(30)], ids=["map-style", "stream"])
+def test_a_killed_worker(start_method, dataset):
+    with pytest.warns(FlatloadWarning, match="exited unexpectedly"):
+        same_as_torch(dataset, consume=kill_a_worker_midway, num_workers=2, multiprocessing_context=start_method)
+
+
+def test_a_worker_killed_between_epochs():
+    def consume(loader):
+        first = epochs_of(loader, 1)
+        if isinstance(loader, flatload.DataLoader):
+            os.kill(loader._iterator._workers[1].pid, signal.SIGKILL)
+        return first, epochs_of(loader, 1)
+
+    for dataset in (OwnGenerators(9), StatefulStream(9), Stream(9)):
+        with pytest.warns(FlatloadWarning, match="exited unexpectedly"):
+            same_as_torch(dataset, consume=consume, num_workers=2, persistent_workers=True)
+
+
+def test_killing_every_child_at_once():
+    before = descendants()
+
+    def consume(loader):
+        batches = iter(loader)
+        first = next(batches)
+        if isinstance(loader, flatload.DataLoader):
+            for pid in descendants() - before:
+                os.kill(pid, signal.SIGKILL)
+        return first, list(batches)
+
+    with pytest.warns(FlatloadWarning) as caught:
+        same_as_torch(OwnGenerators(40), consume=consume, num_workers=2)
+    assert any("see the dataset as it is now" in str(warning.message) for warning in caught)
+    assert eventually(lambda: not running(descendants() - before))
+
+
+def test_a_killed_worker_of_a_stream_without_state():
+    with pytest.raises(WorkerCrashError, match="state_dict"):
+        kill_a_worker_midway(flatload.DataLoader(Stream(30), num_workers=2))
+
+
+def test_a_batch_that_always_kills_its_worker(tmp_path):
+    def read(index):
+        if index == 7:
+            (tmp_path / str(os.getpid())).touch()
+            faulthandler.disable()
+            ctypes.string_at(0)
+        return augmented(index)
+
+    batches = iter(flatload.DataLoader(Computed(20, read), batch_size=2, num_workers=2))
+    told = r"SIGSEGV.*private memory was last \d.*3 times.*\[6, 7\]"
+    with pytest.warns(FlatloadWarning), pytest.raises(WorkerCrashError, match=told):
+        list(batches)
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_worker_that_cannot_start_is_not_retried_for_ever():
+    with pytest.raises(WorkerCrashError, match=r"exit code 3.*starting"):
+        list(flatload.DataLoader(range(4), num_workers=1, worker_init_fn=lambda worker: os._exit(3)))

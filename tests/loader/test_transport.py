@@ -1,0 +1,225 @@
+"""What batches may contain, and that they stay valid."""
+
+import collections
+import dataclasses
+import gc
+import io
+import os
+import resource
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.datasets import Computed, as_list, image
+from support.oracle import assert_same, same_as_torch
+from support.processes import MIB, in_fresh_process
+from torch.utils.data import default_collate
+
+import flatload
+from flatload.memory.usage import footprint
+
+Pair = collections.namedtuple("Pair", "left right")
+DTYPES = [
+    torch.float32,
+    torch.float64,
+    torch.float16,
+    torch.bfloat16,
+    torch.bool,
+    torch.uint8,
+    torch.int64,
+    torch.cfloat,
+]
+SHAPES = [(), (0,), (3, 0), (5,), (4, 6), (130, 131), (2, 200, 90)]
+LAYOUTS = {
+    "dense": lambda tensor: tensor,
+    "transposed": lambda tensor: tensor.transpose(0, -1),
+    "strided": lambda tensor: tensor[..., ::2] if tensor.ndim else tensor,
+    "expanded": lambda tensor: tensor.expand(2, *tensor.shape),
+}
+
+
+@dataclasses.dataclass
+class Leaf:
+    kind: str
+    dtype: torch.dtype
+    shape: tuple
+    layout: str
+
+    def make(self, index, ragged):
+        if self.kind in ("int", "float", "str", "bool", "scalar"):
+            return {"int": int, "float": float, "str": str, "bool": bool, "scalar": np.float32}[self.kind](index)
+        shape = tuple(side + 37 * (index % 3) * (ragged and side > 0) for side in self.shape)
+        as_array = self.kind == "array" and self.dtype is not torch.bfloat16
+        tensor = LAYOUTS[self.layout](((torch.rand(shape) - 0.2).clamp(0) * 100).to(self.dtype))
+        return tensor.numpy() if as_array else tensor
+
+
+def build(structure, index, ragged):
+    if isinstance(structure, Leaf):
+        return structure.make(index, ragged)
+    if isinstance(structure, dict):
+        return type(structure)((key, build(part, index, ragged)) for key, part in structure.items())
+    parts = [build(part, index, ragged) for part in structure]
+    return Pair(*parts) if isinstance(structure, Pair) else type(structure)(parts)
+
+
+kinds = ["tensor", "tensor", "tensor", "array", "array", "int", "float", "str", "bool", "scalar"]
+leaves = st.builds(Leaf, *map(st.sampled_from, (kinds, DTYPES, SHAPES, list(LAYOUTS))))
+structures = st.recursive(
+    leaves,
+    lambda parts: st.one_of(
+        st.lists(parts, max_size=3),
+        st.lists(parts, max_size=3).map(tuple),
+        st.builds(Pair, parts, parts),
+        st.dictionaries(st.sampled_from("abc"), parts),
+        st.dictionaries(st.sampled_from("abc"), parts).map(collections.OrderedDict),
+    ),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=80)
+@given(structures, st.sampled_from(["default", "unbatched", "ragged"]))
+def test_any_structure(structure, mode):
+    dataset = Computed(7, lambda index: build(structure, index, mode == "ragged"))
+    options = {"default": {"batch_size": 3}, "unbatched": {"batch_size": None}}
+    same_as_torch(dataset, consume=list, num_workers=1, **options.get(mode, {"batch_size": 2, "collate_fn": as_list}))
+
+
+@dataclasses.dataclass
+class Graph:
+    edges: torch.Tensor
+    name: str
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        lambda samples: Graph(torch.cat([picture for picture, _ in samples]), "g"),
+        lambda samples: default_collate(samples)[0].flip(0),
+        lambda samples: samples[0][0].to_sparse(),
+        lambda samples: samples[0][0].clone().share_memory_(),
+        lambda samples: torch.nn.Parameter(samples[0][0]),
+        lambda samples: samples[0][0].requires_grad_(),
+        lambda samples: torch.complex(samples[0][0], samples[1][0]).conj(),
+        lambda samples: ["x" * 200_000, bytes(100_000)],
+        lambda samples: np.array([None, "a"] * 10_000, dtype=object),
+        lambda samples: np.asfortranarray(np.arange(40_000).reshape(200, 200)),
+        lambda samples: [torch.full((20_000,), float(i)) for i in range(100)],
+    ],
+)
+def test_what_a_collate_function_returns(collate):
+    same_as_torch(Computed(4, image), consume=list, batch_size=2, num_workers=1, collate_fn=collate)
+
+
+def test_more_large_tensors_than_one_message_has_descriptors():
+    loader = flatload.DataLoader(Computed(1800, image), 600, num_workers=1, collate_fn=as_list)
+    assert all(picture.eq(index).all() for batch in loader for picture, index in batch)
+
+
+@pytest.mark.parametrize("side", [4, 400])
+def test_views_of_one_storage_stay_views(side):
+    def collate(samples):
+        whole = torch.arange(side * side).view(side, side)
+        return whole, whole[1:, 1], whole.t()
+
+    whole, column, transposed = next(iter(flatload.DataLoader(range(1), num_workers=1, collate_fn=collate)))
+    whole[1, 1] = -1
+    assert column[0] == transposed[1, 1] == -1
+    assert (column.stride(), transposed.stride()) == ((side,), (1, side))
+
+
+def test_rows_of_a_large_tensor_travel_without_the_rest():
+    table = torch.arange(4_000_000.0).view(-1, 100)
+    loader = flatload.DataLoader(Computed(50, lambda i: table[i * 700]), 5, num_workers=1, collate_fn=as_list)
+    rows = [row for batch in loader for row in batch]
+    assert_same(rows, list(table[:35_000:700]))
+    assert max(row.untyped_storage().nbytes() for row in rows) < 1000
+
+
+def test_any_view_keeps_its_batch_valid_and_writable():
+    views = [lambda t: t[0], lambda t: t.numpy()[0], lambda t: t.detach()[0], torch.from_dlpack, lambda t: t.data[0]]
+    loader = flatload.DataLoader(Computed(200, image), batch_size=2, num_workers=2)
+    kept = [(views[step // 3 % 5](pictures), step) for step, (pictures, _) in enumerate(loader) if step % 3 == 0]
+    del loader
+    gc.collect()
+    for view, step in kept:
+        view += 0.5
+        assert view.reshape(-1)[0] == 2 * step + 0.5
+
+
+def test_blocks_are_reused():
+    loader = flatload.DataLoader(Computed(400, image), batch_size=4, num_workers=1)
+    assert len({pictures.data_ptr() for pictures, _ in loader}) <= 8
+
+
+def test_saving_a_batch_writes_only_its_own_bytes():
+    pictures, _ = next(iter(flatload.DataLoader(Computed(4, image), batch_size=4, num_workers=1)))
+    torch.save(pictures, file := io.BytesIO())
+    assert pictures.nbytes < file.tell() < pictures.nbytes + 4096
+
+
+def test_a_collate_function_may_keep_what_it_made():
+    kept = []
+
+    def collate(samples):
+        kept.append(default_collate(samples)[0])
+        return kept[-1], kept[0].sum()
+
+    same_as_torch(
+        Computed(60, image),
+        consume=lambda loader: [total for _, total in loader],
+        batch_size=2,
+        num_workers=1,
+        collate_fn=collate,
+    )
+
+
+def test_a_batch_is_valid_in_a_process_forked_while_it_was_held():
+    batches = iter(flatload.DataLoader(Computed(100, image), batch_size=2, num_workers=1))
+    first, (reader, writer) = next(batches)[0], os.pipe()
+    if (child := os.fork()) == 0:
+        os.read(reader, 1)
+        os._exit(int(first.numpy().max()))
+    del first
+    collections.deque(batches, maxlen=0)
+    os.write(writer, b"x")
+    os.close(reader), os.close(writer)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+
+def keep_5000_batches():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    dataset = Computed(5000, lambda i: (torch.full((17_000,), i, dtype=torch.int32), i))
+    kept = list(flatload.DataLoader(dataset, num_workers=2))
+    intact = sum(bool(values.eq(step).all() and label == step) for step, (values, label) in enumerate(kept))
+    try:
+        list(torch.utils.data.DataLoader(dataset, num_workers=2, timeout=5))
+    except (RuntimeError, OSError):
+        return intact, "torch failed"
+    return intact, "torch coped"
+
+
+def test_keeping_5000_batches_under_a_limit_of_1024_files():
+    assert in_fresh_process(keep_5000_batches) == [5000, "torch failed"]
+
+
+def test_keeping_labels_does_not_keep_images():
+    dataset = Computed(200, lambda i: (torch.zeros(1024, 1024), torch.full((20_000,), i)))
+    before = footprint().shared
+    labels = [label for _, label in flatload.DataLoader(dataset, num_workers=1)]
+    assert footprint().shared - before < sum(label.nbytes for label in labels) + 16 * MIB
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "worker_method": "thread"}])
+def test_cast_by_position_and_by_key(options):
+    def first(function, cast):
+        return next(iter(flatload.DataLoader(Computed(8, function), 8, cast=cast, **options)))
+
+    pictures, labels = default_collate([image(i) for i in range(8)])
+    assert_same(first(image, {0: torch.float16}), [pictures.half(), labels])
+    assert_same(first(lambda i: {"x": image(i)[0], "y": i}, {"y": torch.uint8}), {"x": pictures, "y": labels.byte()})
+    with pytest.raises(flatload.FlatloadError, match=r"cast names the field 'picture'.*\['x'\]"):
+        first(lambda i: {"x": i}, {"picture": torch.float16})

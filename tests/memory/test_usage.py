@@ -1,0 +1,33 @@
+import multiprocessing
+import os
+
+import pytest
+from support.processes import MIB
+
+from flatload.memory.segment import Segment
+from flatload.memory.usage import footprint, private_bytes
+
+
+def test_a_segment_counts_at_its_allocated_size_though_nobody_maps_it():
+    before, segment = footprint().shared, Segment.create("test", 100 * MIB)
+    segment.write(b"x" * 8 * MIB, 0)
+    assert footprint().shared - before == 8 * MIB
+
+
+def test_pages_count_once_until_a_child_copies_them():
+    data, (ours, theirs) = bytearray(b"x") * 200 * MIB, multiprocessing.Pipe()
+
+    def copy_half():
+        theirs.send(theirs.recv())
+        theirs.recv()
+        data[: 100 * MIB : 4096] = bytes(25600)
+        theirs.send(None)
+        theirs.recv()
+
+    before, child = footprint().total, multiprocessing.get_context("fork").Process(target=copy_half, daemon=True)
+    child.start()
+    for copied in (0, 100 * MIB):
+        ours.send(None), ours.recv()
+        assert footprint(os.getpid()).total - before == pytest.approx(copied, abs=30 * MIB)
+        assert private_bytes(child.pid) == pytest.approx(copied, abs=30 * MIB)
+    child.kill(), child.join()

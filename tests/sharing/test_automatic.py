@@ -1,0 +1,308 @@
+"""Automatic sharing changes no result. torch's loader is the oracle."""
+
+import bisect
+import collections
+import copy
+import dataclasses
+import enum
+import json
+import operator
+import os
+import pickle
+import pty
+import random
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support.datasets import Holder, as_list, read_record, records
+from support.oracle import assert_same, epochs_of, same_as_torch
+from support.processes import start
+from torch.utils.data import ConcatDataset, Dataset, Subset
+
+import flatload
+from flatload.sharing import reading
+
+N = 6000
+Entry = collections.namedtuple("Entry", "path label")
+
+
+class Split(enum.Enum):
+    TRAIN = 1
+
+
+@dataclasses.dataclass
+class Annotation:
+    name: str
+    box: list
+
+
+def shared_paths(loader):
+    return sorted(part.path for part in loader.stats().shared)
+
+
+def compare(dataset, shared=("dataset.records",), **options):
+    """Two passes over each of 150 samples, in each of two epochs."""
+    order = [*range(0, 600, 4)] * 2
+    options = {"sampler": order, "batch_size": 25, "num_workers": 2, "collate_fn": as_list, **options}
+    assert shared_paths(same_as_torch(dataset, **options)) == sorted(shared)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda i: (f"images/{i:0100d}.jpg", i, None, True, b"b", 2**70 + i),
+        lambda i: Entry(Path(f"a/{i}.jpg"), [np.float32(i), Split.TRAIN]),
+        lambda i: Annotation(str(i), [1, 2.0, {"nested": (i,)}]),
+        lambda i: {"box": np.full(4, i, np.int16)},
+        lambda i: f"{i:0300d}",
+    ],
+)
+def test_plain_items_come_back_the_same(make):
+    compare(Holder(N, read_record, records=[make(i) for i in range(N)]))
+
+
+def test_each_start_method(start_method):
+    compare(Holder(N, count_visits, records=records(N)), multiprocessing_context=start_method, persistent_workers=True)
+
+
+class Slotted(Dataset):
+    __slots__ = ("helpers",)
+
+    def __init__(self):
+        self.helpers = {"train": (Annotation("index", records(N)),)}
+
+    def __len__(self):
+        return N
+
+    def __getitem__(self, index):
+        return self.helpers["train"][0].box[index]
+
+
+def test_any_depth():
+    dataset = Subset(ConcatDataset([Slotted(), Holder(N, read_record, records=records(N))]), range(0, 2 * N, 20))
+    inner = "dataset.dataset.datasets"
+    compare(dataset, [f"{inner}[0].helpers['train'][0].box", f"{inner}[1].records"])
+
+
+def test_the_users_objects_do_not_change():
+    dataset = Holder(N, count_visits, records=records(N))
+    original, first = dataset.records, dataset.records[0]
+    loader = flatload.DataLoader(dataset, 500, num_workers=1, collate_fn=len)
+    assert sum(loader) == N and shared_paths(loader)
+    assert dataset.records is original and original[0] is first and original == records(N)
+
+
+def count_visits(dataset, index):
+    record = dataset.records[index]
+    record["visits"] = record.get("visits", 0) + 1
+    return record["visits"]
+
+
+def retype(dataset, index):
+    record = dataset.records[index]
+    before, record["label"] = record["label"], float(record["label"])
+    return before
+
+
+def flip_box(dataset, index):
+    box = dataset.records[index]["box"]
+    box.reverse()
+    return list(box)
+
+
+def write_later(dataset, index):
+    """The write comes batches after the read, through a part of the record."""
+    held = vars(dataset).setdefault("held", [])
+    held.append(dataset.records[index]["box"])
+    if len(held) > 60:
+        held.pop(0).append("late")
+    return list(held[-1])
+
+
+def attach_unpicklable(dataset, index):
+    record = dataset.records[index]
+    had, record["lock"] = "lock" in record, threading.Lock()
+    return had
+
+
+def replace_record(dataset, index):
+    seen = count_visits(dataset, index)
+    if index == 400:
+        dataset.records[8] = {"visits": 100}
+    return seen
+
+
+def shuffle_midway(dataset, index):
+    if index == 400:
+        random.shuffle(dataset.records)
+    return count_visits(dataset, index), dataset.records[index]["label"]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize(
+    "read", [count_visits, retype, flip_box, write_later, attach_unpicklable, replace_record, shuffle_midway]
+)
+def test_writes_stay_in_the_worker(read, persistent):
+    compare(Holder(N, read, records=records(N)), persistent_workers=persistent)
+
+
+@pytest.mark.parametrize("read", [replace_record, shuffle_midway])
+def test_writes_in_a_worker_that_has_no_original(read):
+    compare(Holder(N, read, records=records(N)), multiprocessing_context="forkserver")
+
+
+def write_through_aliases(dataset, index):
+    dataset.records[index]["label"] += 1
+    dataset.first["label"] += 1
+    return dataset.by_id[index]["label"], dataset.groups[index // 3][index % 3]["label"], dataset.same[0]["label"]
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_write_shows_wherever_the_record_is_held(method):
+    items = records(N)
+    groups = collections.defaultdict(list, {i // 3: items[i : i + 3] for i in range(0, N, 3)})
+    held = {"records": items, "same": items, "first": items[0], "by_id": dict(enumerate(items)), "groups": groups}
+    paths = ["dataset.records", "dataset.by_id", "dataset.groups"]
+    compare(Holder(N, write_through_aliases, **held), paths, multiprocessing_context=method)
+
+
+OPERATIONS = {
+    list: lambda c: [
+        *(c[-1], c[3:9:2], c[np.int64(2)], c[torch.tensor(2)], c[7] in c, c.index(c[9]), c.count(0), c[0] is c[0]),
+        *(len(c + c), len([0, *c]), c == list(c), list(c) == c, next(reversed(c)), bool(c), random.sample(c, 2)),
+        *(repr(c)[:50], pickle.loads(pickle.dumps(c))[5], copy.deepcopy(c)[5], c.copy()[5]),
+        *(np.array(c)[3], bisect.bisect(c, 4, key=len), type(c)([1]), isinstance(c, collections.abc.Sequence)),
+        *(c.append(0), c.pop(0), len(c), c[-1]),
+    ],
+    tuple: lambda c: [c[-1], c[3:6], len(c + c), c == tuple(c), hash(c) == hash(tuple(c))],
+    dict: lambda c: [
+        *(c["k7"], c.get("k8"), c.get("absent", 1), "k9" in c, 5 in c, list(c)[:3], next(reversed(c)), len({**c})),
+        *(next(iter(c.items())), next(iter(c.values())), c == dict(c), len(c | {"z": 1}), c.keys() & {"k1", "z"}),
+        *(c.setdefault("new", 1), c.pop("k1"), len(c)),
+    ],
+    collections.defaultdict: lambda c: [c["k1"], c["absent"].append(1), c["absent"], len(c), list(c)[-1]],
+    collections.OrderedDict: lambda c: [c["k1"], c.move_to_end("k0"), next(iter(c))],
+    set: lambda c: [f"{7:0200d}" in c, "absent" in c, len(c), list(c)[:5], len(c | {1}), c.add(1), 1 in c],
+}
+
+
+def container_of(kind):
+    if kind is set:
+        return {f"{i:0200d}" for i in range(N)}
+    if kind in (list, tuple):
+        return records(N) if kind is list else tuple((f"{i:0200d}", i) for i in range(N))
+    pairs = {f"k{i}": record for i, record in enumerate(records(N))}
+    return kind(list, pairs) if kind is collections.defaultdict else kind(pairs)
+
+
+@pytest.mark.parametrize("kind", list(OPERATIONS))
+def test_a_stand_in_behaves_as_the_container(kind):
+    def read(dataset, index):
+        return isinstance(dataset.records, kind), OPERATIONS[kind](dataset.records)
+
+    compare(Holder(N, read, records=container_of(kind)), sampler=[0], persistent_workers=True, consume=list)
+
+
+def dump_midway(dataset, index):
+    return random.random(), index == 400 and (len(json.dumps(dataset.records)), list.__len__(dataset.records))
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_code_that_needs_the_real_type_gets_it(method):
+    with pytest.warns(flatload.FlatloadWarning, match="needs a real list"):
+        compare(Holder(N, dump_midway, records=records(N)), shared=(), multiprocessing_context=method)
+
+
+def test_the_datasets_own_type_error_is_not_blamed_on_sharing():
+    with pytest.raises(TypeError, match="list indices must be integers"):
+        list(flatload.DataLoader(Holder(N, lambda self, i: self.records["x"], records=records(N)), num_workers=1))
+
+
+def test_changes_between_epochs_are_seen():
+    def consume(loader):
+        first = epochs_of(loader, 1)
+        loader.dataset.records[4]["box"][0] = "changed"
+        loader.dataset.records.reverse()
+        return first, epochs_of(loader, 1)
+
+    compare(Holder(N, read_record, records=records(N)), consume=consume, sampler=range(0, N, 5))
+
+
+class Opaque:
+    pass
+
+
+@pytest.mark.parametrize("intruder", [threading.Lock, lambda: lambda: 0, Opaque, lambda: {1, 2}])
+def test_one_unfit_item_leaves_only_its_container_unshared(intruder):
+    items = records(N)
+    items[4321]["extra"] = intruder()
+    dataset = Holder(
+        N, lambda self, i: (self.unfit[i]["label"], self.records[i]["label"]), unfit=items, records=records(N)
+    )
+    loader = flatload.DataLoader(dataset, N, num_workers=1)
+    assert_same(list(loader), [[torch.arange(N) % 1000] * 2])
+    assert shared_paths(loader) == ["dataset.records"]
+
+
+def test_decoded_images_are_left_alone():
+    compare(
+        Holder(600, lambda self, i: self.records[i].sum(), records=[np.ones((64, 64)) for _ in range(600)]), shared=()
+    )
+
+
+@pytest.mark.parametrize("read", [count_visits, flip_box, write_through_aliases])
+def test_a_short_epoch_is_not_packed_until_it_runs_long(read):
+    def consume(loader):
+        paths = []
+        for stop_after in (0, 0, None):
+            paths.append(epochs_of(loader, 1, stop_after))
+            if isinstance(loader, flatload.DataLoader):
+                packed.append(bool(shared_paths(loader)))
+        return paths
+
+    items, packed = records(N), []
+    groups = [items[i : i + 3] for i in range(0, N, 3)]
+    dataset = Holder(N, read, records=items, same=items, first=items[0], by_id=dict(enumerate(items)), groups=groups)
+    same_as_torch(dataset, consume=consume, sampler=[*range(40)] * 20, batch_size=5, num_workers=2, collate_fn=as_list)
+    assert packed == [True, False, True]
+
+
+def write_to_array(dataset, index):
+    dataset.array[0] += 1
+    mapped = "flatload" in next(
+        line
+        for line in Path("/proc/self/maps").read_text().splitlines()[::-1]
+        if int(line.split("-")[0], 16) <= dataset.array.ctypes.data
+    )
+    return dataset.array[:2].tolist(), dataset.fortran[index], dataset.on_disk[index], mapped
+
+
+def test_large_arrays_travel_as_shared_memory_and_writes_stay_private(tmp_path):
+    np.save(tmp_path / "array.npy", np.arange(60_000).reshape(-1, 3))
+    held = {"fortran": np.asfortranarray(np.arange(9000).reshape(-1, 3)), "array": np.zeros(100_000)}
+    dataset = Holder(4, write_to_array, on_disk=np.load(tmp_path / "array.npy", mmap_mode="r")[5:, 1], **held)
+    options = {"num_workers": 2, "multiprocessing_context": "forkserver", "collate_fn": as_list}
+    ours, theirs = (
+        [batch[0] for batch in kind(dataset, **options)] for kind in (flatload.DataLoader, torch.utils.data.DataLoader)
+    )
+    assert_same([sample[:3] for sample in ours], [sample[:3] for sample in theirs])
+    assert list(map(operator.itemgetter(3), ours + theirs)) == [True] * 4 + [False] * 4
+
+
+def pack_slowly():
+    reading._QUIET_SECONDS = 0
+    return sum(flatload.DataLoader(Holder(N, read_record, records=records(N)), N, num_workers=1, collate_fn=len))
+
+
+def test_slow_packing_shows_progress_on_a_terminal():
+    screen, terminal = pty.openpty()
+    with start(pack_slowly, stderr=terminal, env={"TERM": "xterm"}) as process:
+        os.close(terminal)
+        shown = b""
+        while b"packing the dataset" not in shown:
+            shown += os.read(screen, 4096)
+        assert process.stdout.read() == f"{N}\n"
+    os.close(screen)

@@ -1,0 +1,57 @@
+"""Running a function in a fresh interpreter, and looking at what processes leave behind."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+MIB = 1024 * 1024
+SHARED_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+
+_CALL = """
+import importlib, json, sys
+module, name, arguments = json.loads(sys.argv[1])
+print(json.dumps(getattr(importlib.import_module(module), name)(*arguments)))
+"""
+
+
+def start(function, *arguments, env=None, **options):
+    """Calls a test module's function in a new process, which prints its result as JSON."""
+    command = [sys.executable, "-c", _CALL, json.dumps([function.__module__, function.__name__, arguments])]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **(env or {})}
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True, **options)
+
+
+def result_of(process):
+    output, _ = process.communicate()
+    assert process.returncode == 0
+    return json.loads(output.splitlines()[-1])
+
+
+def in_fresh_process(function, *arguments, **options):
+    return result_of(start(function, *arguments, **options))
+
+
+def running(pids):
+    def is_running(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(is_running, pids))
+
+
+def descendants(pid=None):
+    return {child.pid for child in psutil.Process(pid).children(recursive=True)}
+
+
+def eventually(condition, seconds=2.0):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()

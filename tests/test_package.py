@@ -1,0 +1,54 @@
+import subprocess
+import sys
+
+import pytest
+from support.processes import in_fresh_process
+
+import flatload
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+
+
+def test_every_public_name_exists():
+    assert all(getattr(flatload, name).__doc__ for name in flatload.__all__)
+
+
+def test_help_does_not_wait_for_torch():
+    result = python("-X", "importtime", "-m", "flatload", "--help")
+    assert "demo" in result.stdout and "flatload.cli" in result.stderr and " torch\n" not in result.stderr
+
+
+def test_demo_refuses_bad_arguments():
+    result = python("-m", "flatload", "demo", "--workers", "0")
+    assert result.returncode == 2 and "--workers of at least 1" in result.stderr
+
+
+@pytest.mark.slow
+def test_demo():
+    result = python("-m", "flatload", "demo", "--records", "20000", "--workers", "2")
+    assert result.returncode == 0, result.stderr
+    assert all(words in result.stdout for words in ("Footprint in", "Peak footprint", "identical at all 79 steps: yes"))
+
+
+def on_another_system():
+    import warnings
+
+    import torch
+
+    from flatload.memory import segment
+
+    segment.SUPPORTED = False
+    sys.modules.update(fcntl=None, resource=None)
+    loader = flatload.DataLoader(flatload.SharedList(map(str, range(100_000))), 50_000, collate_fn=len)
+    with warnings.catch_warnings(record=True) as caught:
+        batches = [*loader, *loader]
+    with pytest.raises(flatload.FlatloadError, match="needs Linux, so memory_budget"):
+        flatload.DataLoader(torch.arange(3), memory_budget="1GiB")
+    return batches, [str(warning.message) for warning in caught], loader.state_dict()
+
+
+def test_where_the_engine_cannot_serve():
+    said = "flatload's engine needs Linux, so this loader runs on torch's own."
+    assert in_fresh_process(on_another_system) == [[50_000] * 4, [said], {}]

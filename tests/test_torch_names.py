@@ -1,0 +1,48 @@
+"""torch's private names still mean what flatload takes them to mean."""
+
+import pytest
+import torch
+from torch.utils import data
+
+from flatload import _torch
+
+
+def test_loader_attributes():
+    batched, stream = data.DataLoader(range(3), 2), data.DataLoader(data.ChainDataset([]), None)
+    assert list(_torch.index_sampler(batched)) == [[0, 1], [2]]
+    assert (_torch.is_batched(batched), _torch.is_iterable(batched)) == (True, False)
+    assert (_torch.is_batched(stream), _torch.is_iterable(stream)) == (False, True)
+    assert (_torch.reported_length(stream), len(stream), _torch.reported_length(stream)) == (None, 0, 0)
+
+
+def test_where_torch_keeps_persistent_workers():
+    loader = data.DataLoader(range(1), num_workers=1, persistent_workers=True)
+    assert iter(loader) is _torch.kept_iterator(loader)
+
+
+def test_default_collate_stacks_through_the_table(monkeypatch):
+    assert _torch.collate_functions[torch.Tensor] is _torch.stack_tensors
+    monkeypatch.setitem(_torch.collate_functions, torch.Tensor, lambda batch, **options: "ours")
+    assert data.default_collate([torch.zeros(1).numpy()]) == "ours"
+
+
+def test_worker_info(monkeypatch):
+    monkeypatch.setattr(data._utils.worker, "_worker_info", None)
+    _torch.become_worker(1, 2, 3, "dataset")
+    info = data.get_worker_info()
+    assert (info.id, info.num_workers, info.seed, info.dataset) == (1, 2, 3, "dataset")
+
+
+def test_captured_errors():
+    try:
+        raise LookupError("inner")
+    except LookupError:
+        captured = _torch.capture_error("somewhere")
+    with pytest.raises(LookupError, match=r"(?s)Caught LookupError somewhere.*inner"):
+        raise _torch.rebuild_error(captured)
+
+
+def test_profiler_flag():
+    with torch.autograd.profiler.profile():
+        assert _torch.is_profiling()
+    assert not _torch.is_profiling()
