@@ -89,7 +89,7 @@ def loader_class(name):
 
     import flatload
 
-    return {"torch": torch.utils.data.DataLoader, "flatload": flatload.DataLoader}[name]
+    return torch.utils.data.DataLoader if name == "torch" else flatload.DataLoader
 
 
 def main():

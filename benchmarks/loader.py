@@ -11,13 +11,16 @@ import torch
 from harness import MIB, case, loader_class, main, medians, own_footprint, run, table
 from workloads import COCO_SAMPLE, Records, coco_dataset, coco_file, keep_as_list
 
+import flatload
+
 RECORDS = 2_000_000
 BOTH = ("torch", "flatload")
 
 
 @case
 def records_epoch(name, workers, style):
-    loader = loader_class(name)(Records(RECORDS, style), 256, shuffle=True, num_workers=workers)
+    dataset = flatload.share(Records(RECORDS, style)) if name == "shared" else Records(RECORDS, style)
+    loader = loader_class(name)(dataset, 256, shuffle=True, num_workers=workers)
     started = time.monotonic()
     batches = iter(loader)
     next(batches)
@@ -44,8 +47,8 @@ def short_epochs(name):
 @table
 def records_memory():
     """2M dict records, shuffled, batch 256: peak footprint"""
-    setups = ("torch", 0), ("torch", 4), ("flatload", 4), ("flatload", 8)
-    alone, theirs, ours, more = (run(records_epoch, *setup, "array", watch=1.0).peak() for setup in setups)
+    setups = ("torch", 0), ("torch", 4), ("flatload", 4), ("flatload", 8), ("shared", 4)
+    alone, theirs, ours, more, shared = (run(records_epoch, *setup, "array", watch=1.0).peak() for setup in setups)
     yield "torch, 0 workers", f"{alone / MIB:,.0f} MiB", "", "", None
     yield (
         "4 workers, over that",
@@ -54,6 +57,7 @@ def records_memory():
         "at most 1.25x",
         ours <= 1.25 * alone,
     )
+    yield "the same after share()", "", f"{shared / alone:.2f}x", "at most 0.5x", shared <= 0.5 * alone
     further = (more - ours) / 4 / MIB
     yield (
         "a further worker",
@@ -95,7 +99,8 @@ def speed_row(label, theirs, ours, target):
 
 @case
 def coco_epoch(name, workers, path):
-    loader = loader_class(name)(coco_dataset(path), 16, shuffle=True, num_workers=workers, collate_fn=keep_as_list)
+    dataset = flatload.share(coco_dataset(path)) if name == "shared" else coco_dataset(path)
+    loader = loader_class(name)(dataset, 16, shuffle=True, num_workers=workers, collate_fn=keep_as_list)
     started, sizes = time.monotonic(), []
     for step, _ in enumerate(loader, 1):
         if step % (len(loader) // 5) == 0:
@@ -110,8 +115,9 @@ def coco():
         yield f"skipped: needs {COCO_SAMPLE}", "", "", "", None
         return
     with coco_file() as path:
-        outcomes = [run(coco_epoch, *setup, path, watch=0.5) for setup in (("torch", 0), ("torch", 4), ("flatload", 4))]
-    alone, theirs, ours = (max(outcome.peak(), outcome["sampled"]) for outcome in outcomes)
+        setups = ("torch", 0), ("torch", 4), ("flatload", 4), ("shared", 4)
+        outcomes = [run(coco_epoch, *setup, path, watch=0.5) for setup in setups]
+    alone, theirs, ours, shared = (max(outcome.peak(), outcome["sampled"]) for outcome in outcomes)
     yield "torch, 0 workers", f"{alone / MIB:,.0f} MiB", "", "", None
     yield (
         "4 workers, over that",
@@ -120,6 +126,7 @@ def coco():
         "at most 1.35x",
         ours <= 1.35 * alone,
     )
+    yield "the same after share()", "", f"{shared / alone:.2f}x", "at most 0.6x", shared <= 0.6 * alone
 
 
 class Constant:
@@ -135,7 +142,7 @@ class Constant:
 
 @case
 def cheap_samples(name, kind):
-    dataset, size = (Constant(64 * 400), 64) if kind == "large" else (range(32 * 20_000), 32)
+    dataset, size = (Constant(64 * 1000), 64) if kind == "large" else (range(32 * 20_000), 32)
     started = time.monotonic()
     count = sum(1 for _ in loader_class(name)(dataset, size, num_workers=2))
     return {"rate": count / (time.monotonic() - started)}

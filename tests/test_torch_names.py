@@ -1,5 +1,6 @@
 """torch's private names still mean what flatload takes them to mean."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -22,6 +23,7 @@ def test_where_torch_keeps_persistent_workers():
 
 def test_default_collate_stacks_through_the_table(monkeypatch):
     assert _torch.collate_functions[torch.Tensor] is _torch.stack_tensors
+    assert _torch.collate_functions[np.ndarray] is _torch.stack_arrays
     monkeypatch.setitem(_torch.collate_functions, torch.Tensor, lambda batch, **options: "ours")
     assert data.default_collate([torch.zeros(1).numpy()]) == "ours"
 

@@ -3,6 +3,7 @@
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 from support.datasets import Computed
@@ -76,6 +77,9 @@ def test_exception_in_a_stream(workers):
         lambda i: torch.zeros(2, dtype=[torch.int64, torch.float32][i % 2]),
         lambda i: torch.zeros(2, dtype=[torch.float32, torch.float64][i % 2]),
         lambda i: torch.zeros(2, requires_grad=True),
+        lambda i: np.zeros(i + 1),
+        lambda i: np.zeros(2, [np.int64, np.float32][i % 2]),
+        lambda i: np.array(["text"]),
         lambda i: None,
     ],
 )

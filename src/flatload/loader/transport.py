@@ -10,6 +10,7 @@ import ctypes
 import functools
 import io
 import math
+import operator
 import pickle
 import threading
 from multiprocessing.reduction import ForkingPickler
@@ -27,7 +28,8 @@ _LARGE = 64 * 1024
 _IN_MESSAGE = 32 * 1024
 _TENSOR, _SMALL_TENSOR, _STORAGE, _ARRAY = range(4)
 _DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
-
+_ARRAY_DTYPES = {np.dtype(code): torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhiqefdFD"}
+_form = operator.attrgetter("dtype", "shape", "strides")
 _CPU = torch.device("cpu")
 
 _decoding = threading.local()
@@ -89,8 +91,20 @@ class Encoder:
                 return _torch.stack_tensors(batch, **options)
             return torch.stack(batch, 0, out=self.allocate((len(batch), *first.shape), first.dtype))
 
+        def stack_arrays(batch: Any, **options: Any) -> Any:
+            """torch first makes a tensor of each array, which costs more than the copying does when they are small."""
+            first = batch[0]
+            ordinary = first.ndim and first.dtype in _ARRAY_DTYPES and first.flags.c_contiguous
+            if not ordinary or set(map(type, batch)) != {np.ndarray} or len(set(map(_form, batch))) > 1:
+                return _torch.stack_arrays(batch, **options)
+            stacked = self.allocate((len(batch), *first.shape), _ARRAY_DTYPES[first.dtype])
+            np.concatenate(batch, out=stacked.numpy().reshape(len(batch) * len(first), *first.shape[1:]))
+            return stacked
+
         if _torch.collate_functions.get(torch.Tensor) is _torch.stack_tensors:
             _torch.collate_functions[torch.Tensor] = stack
+            if _torch.collate_functions.get(np.ndarray) is _torch.stack_arrays:
+                _torch.collate_functions[np.ndarray] = stack_arrays
 
     def _leave_out(self, value: Any) -> tuple[Any, ...]:
         self._found.append(value)
