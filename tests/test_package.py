@@ -1,14 +1,9 @@
-import subprocess
 import sys
 
 import pytest
-from support.processes import in_fresh_process
+from support.processes import in_fresh_process, output_of, python
 
 import flatload
-
-
-def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
 
 
 def test_every_public_name_exists():
@@ -16,20 +11,19 @@ def test_every_public_name_exists():
 
 
 def test_help_does_not_wait_for_torch():
-    result = python("-X", "importtime", "-m", "flatload", "--help")
-    assert "demo" in result.stdout and "flatload.cli" in result.stderr and " torch\n" not in result.stderr
+    output, imported = output_of(python("-X", "importtime", "-m", "flatload", "--help"))
+    assert "demo" in output and "flatload.cli" in imported and " torch\n" not in imported
 
 
 def test_demo_refuses_bad_arguments():
-    result = python("-m", "flatload", "demo", "--workers", "0")
-    assert result.returncode == 2 and "--workers of at least 1" in result.stderr
+    demo = python("-m", "flatload", "demo", "--workers", "0")
+    assert "--workers of at least 1" in demo.communicate()[1] and demo.returncode == 2
 
 
 @pytest.mark.slow
 def test_demo():
-    result = python("-m", "flatload", "demo", "--records", "20000", "--workers", "2")
-    assert result.returncode == 0, result.stderr
-    assert all(words in result.stdout for words in ("Footprint in", "Peak footprint", "identical at all 79 steps: yes"))
+    output, _ = output_of(python("-m", "flatload", "demo", "--records", "20000", "--workers", "2"))
+    assert all(words in output for words in ("Footprint in", "Peak footprint", "identical at all 79 steps: yes"))
 
 
 def on_another_system():

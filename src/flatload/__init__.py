@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from flatload.containers.shared_dict import SharedDict
     from flatload.containers.shared_list import SharedList
     from flatload.containers.shared_set import SharedSet
+    from flatload.integrations.install import install, uninstall
     from flatload.loader.array_dataset import ArrayDataset
     from flatload.loader.data_loader import DataLoader
     from flatload.loader.shuffle_sampler import ShuffleSampler
     from flatload.sharing.explicit import share
+    from flatload.sharing.once import once_per_node
 
 __all__ = [
     "ArrayDataset",
@@ -28,7 +30,10 @@ __all__ = [
     "SharedSet",
     "ShuffleSampler",
     "WorkerCrashError",
+    "install",
+    "once_per_node",
     "share",
+    "uninstall",
 ]
 
 # Imported on first use, because importing torch takes seconds.
@@ -39,7 +44,10 @@ _MODULES = {
     "SharedList": "containers.shared_list",
     "SharedSet": "containers.shared_set",
     "ShuffleSampler": "loader.shuffle_sampler",
+    "install": "integrations.install",
+    "once_per_node": "sharing.once",
     "share": "sharing.explicit",
+    "uninstall": "integrations.install",
 }
 
 if not TYPE_CHECKING:

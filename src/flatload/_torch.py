@@ -1,5 +1,7 @@
 """Every use of torch's private names. tests/test_torch_names.py checks each against the installed version."""
 
+import multiprocessing
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -39,6 +41,19 @@ def kept_iterator(loader: DataLoader[Any]) -> Any:
 
 def keep_iterator(loader: DataLoader[Any], iterator: Any) -> None:
     vars(loader)["_iterator"] = iterator  # Lightning replays ordinary assignments on its copy of the loader.
+
+
+def has_own_iterator(loader: DataLoader[Any]) -> bool:
+    """Whether a subclass builds its iterator in its own way."""
+    return type(loader)._get_iterator is not DataLoader._get_iterator
+
+
+def launched_as() -> tuple[int, int] | None:
+    """In a process of `torch.multiprocessing.start_processes`: its index, and its number in its parent's count."""
+    process: Any = multiprocessing.current_process()
+    if getattr(process, "_target", None) is not sys.modules["torch.multiprocessing.spawn"]._wrap:
+        return None
+    return process._args[1], process._identity[-1]
 
 
 def become_worker(id: int, num_workers: int, seed: int, dataset: Any) -> None:

@@ -9,6 +9,7 @@ import subprocess
 import threading
 import time
 
+import numpy as np
 import psutil
 import pytest
 from support.datasets import Computed, Holder, image, pid, read_record, records
@@ -52,6 +53,12 @@ def test_packed_data_and_the_collectors_freeze_end_with_the_epoch(left_over):
     assert all(gc.get_freeze_count() > frozen for _ in loader)
     assert gc.get_freeze_count() <= frozen
     assert eventually(lambda: not left_over())
+
+
+def test_arrays_that_were_sent_to_workers_end_with_the_epoch(left_over):
+    dataset = Holder(2, read_record, records=np.zeros((2, 100_000)))
+    assert sum(flatload.DataLoader(dataset, num_workers=1, collate_fn=len, multiprocessing_context="forkserver")) == 2
+    assert eventually(lambda: not [thing for thing in left_over() if isinstance(thing, tuple)])
 
 
 @pytest.mark.parametrize("how", ["close", "drop", "clear _iterator"])

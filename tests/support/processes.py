@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -55,3 +56,29 @@ def eventually(condition, seconds=2.0):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
     return condition()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def python(*arguments, env=None, **options):
+    """Starts a script or module. Its ranks talk over loopback only."""
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **(env or {})}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def torchrun(ranks, *, port=None, nodes=1, node=0):
+    """The arguments to `python` that come before the script."""
+    where = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
+    return ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--nnodes", nodes, "--node-rank", node, *where]
+
+
+def output_of(process):
+    """Its stdout and stderr, once it has ended well."""
+    output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return output, errors

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 
 from flatload._errors import FlatloadError
-from flatload.cli import demo
+from flatload.cli import demo, run
 
-_COMMANDS = {"demo": demo}
+_COMMANDS = {"demo": demo, "run": run}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

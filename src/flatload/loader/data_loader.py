@@ -82,14 +82,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         why_unserved(self, options)
 
     def _options(self) -> Options:
-        return Options(self.memory_budget, self.auto_share, self.worker_method, self.cast)
+        return Options(self.memory_budget, self.auto_share, self.worker_method, self.cast).with_installed()
 
     def __iter__(self) -> Any:
-        options, engine = self._options(), Engine.of(self)
-        if reason := why_unserved(self, options):
-            engine.history.warn_once("unserved", f"{reason}, so this loader runs on torch's own.")
-            return super().__iter__()
-        return engine.iterate(self, options)
+        return Engine.of(self).iterate(self, self._options(), super().__iter__)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator is, as of its last delivered batch. Cheap enough to take after every batch."""

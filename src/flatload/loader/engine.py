@@ -1,9 +1,10 @@
 """Everything that changes as a loader is used. It serves any torch DataLoader, and lives in one attribute of it."""
 
+import logging
 import os
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
@@ -18,8 +19,9 @@ from flatload.loader.stats import LoaderStats, measure
 from flatload.memory import segment
 
 if TYPE_CHECKING:
-    from flatload.loader.iterator import BatchIterator
     from flatload.loader.run import Run
+
+log = logging.getLogger("flatload")
 
 
 def why_unserved(loader: DataLoader[Any], options: Options) -> str | None:
@@ -60,10 +62,21 @@ class Engine:
                 _torch.keep_iterator(loader, None)
         return engine
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Engine, (), {"_loaded": self._loaded}
+    @staticmethod
+    def release(loader: DataLoader[Any]) -> None:
+        """Give a loader back to torch's engine. Persistent workers end once nothing is iterating over them."""
+        if hasattr(_torch.kept_iterator(loader), "run"):
+            _torch.keep_iterator(loader, None)
 
-    def iterate(self, loader: DataLoader[Any], options: Options) -> "BatchIterator":
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle of torch's or fastai's loader must open where flatload isn't installed.
+        return (type(None), ()) if self._loaded is None else (Engine, (), {"_loaded": self._loaded})
+
+    def iterate(self, loader: DataLoader[Any], options: Options, otherwise: Callable[[], Any]) -> Any:
+        """An iterator for the next epoch. `otherwise` makes torch's."""
+        if reason := why_unserved(loader, options):
+            self.history.warn_once("unserved", f"{reason}, so this loader runs on torch's own.")
+            return otherwise()
         # These need Linux, and the loader must import elsewhere too.
         from flatload.loader.iterator import BatchIterator
         from flatload.loader.run import Run
@@ -75,6 +88,7 @@ class Engine:
                 return kept
             kept.run.close()
         settings = Settings.read(loader, options)
+        log.info("Serving a %s with num_workers=%d.", type(loader.dataset).__name__, settings.num_workers)
         run = self._latest = Run(settings, self.history, self._loaded)
         self._runs.add(run)
         self._loaded = self._described = None

@@ -9,7 +9,7 @@ from typing import Any
 from flatload._errors import warn
 from flatload.loader import worker
 from flatload.loader.blocks import Borrowed
-from flatload.loader.channel import ClosedError, Link, keep_private
+from flatload.loader.link import Link
 from flatload.loader.settings import Settings
 from flatload.loader.template import GRACE_SECONDS, Replacement, Template
 from flatload.loader.worker import Inheritance, Role
@@ -18,6 +18,7 @@ from flatload.memory.parcel import Parcel
 from flatload.memory.segment import Segment
 from flatload.sharing import automatic
 from flatload.sharing.automatic import AutoShare
+from flatload.sharing.channel import ClosedError, keep_private
 
 
 class WorkerHandle:

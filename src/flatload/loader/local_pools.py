@@ -32,9 +32,6 @@ class _LocalPool(Pool):
         except Exception as error:
             task.error = error if where is None else _torch.rebuild_error(_torch.capture_error(where))
 
-    def restart(self) -> None:
-        pass
-
     def save(self) -> list[dict[str, Any]]:
         return [{"snapshot": to_portable(self._snapshots.take()), "count": 0, "indices": [], "resumable": True}]
 

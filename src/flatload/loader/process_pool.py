@@ -21,7 +21,6 @@ from typing import Any
 from flatload import _torch
 from flatload._errors import FlatloadError
 from flatload.loader import recovery, transport, worker
-from flatload.loader.channel import ClosedError
 from flatload.loader.governor import Governor
 from flatload.loader.history import History
 from flatload.loader.launcher import Launcher, WorkerHandle
@@ -31,6 +30,7 @@ from flatload.loader.tasks import Pool, Task, samples_in
 from flatload.loader.template import GRACE_SECONDS
 from flatload.loader.worker import Reply, Request, Role
 from flatload.memory.sizes import format_size
+from flatload.sharing.channel import ClosedError
 
 # A death normally closes the socket. This finds one whose socket lives on in a process that it started.
 _CHECK_SECONDS = 1.0

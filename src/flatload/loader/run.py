@@ -14,6 +14,7 @@ from flatload.loader.portable import from_portable, to_portable
 from flatload.loader.process_pool import ProcessPool
 from flatload.loader.schedule import EXHAUSTED, Schedule
 from flatload.loader.settings import Settings
+from flatload.loader.state import POSITION
 from flatload.loader.tasks import Pool, Task, samples_in
 
 
@@ -21,8 +22,6 @@ class Run:
     """Indices are drawn on torch's schedule for the requested workers, since a sampler may share the global generator
     with the model. Only their dispatch is ever held back.
     """
-
-    pool: Pool
 
     def __init__(self, settings: Settings, history: History, state: dict[str, Any] | None) -> None:
         self.settings, self._history = settings, history
@@ -38,8 +37,12 @@ class Run:
         self._schedule = Schedule(settings, as_arrays=direct is not None)
         self._pinner = Pinner.for_loader(settings)
         self._clear()
+        self.pool: Pool = Pool()
+        # Lightning calls iter() before set_epoch(), so the epoch that follows a finished state waits for next().
+        self._deferred = state if state and state["finished"] and self._schedule.has_epochs else None
         try:
-            self._start(state)
+            if self._deferred is None:
+                self._start(state)
         except BaseException:
             self.close()
             raise
@@ -116,6 +119,8 @@ class Run:
 
     def restart(self) -> None:
         """Begin the next epoch with the same workers."""
+        if self._deferred:
+            return
         self._schedule.begin()
         # torch's workers make the batches that were drawn, wanted or not, and their generators move on accordingly.
         while self.pending and not self._inline:
@@ -196,6 +201,9 @@ class Run:
 
     def next(self) -> Task | None:
         """The next batch or exception, or None at the end of the epoch. If this raises, the run must be closed."""
+        if state := self._deferred:
+            self._deferred = None
+            self._start(state)
         while not self.finished:
             if not self._depth and (failure := self._try_draw()):
                 return failure
@@ -235,6 +243,8 @@ class Run:
 
     def position(self) -> dict[str, Any]:
         """Where the epoch is, as of the last delivered batch. It still answers after `close`."""
+        if self._deferred:
+            return {name: self._deferred[name] for name in POSITION}
         # A framework that knows the length never asks for the end, so having delivered everything counts as that.
         over = not self.pending and (self._schedule.exhausted or self._schedule.has_drawn_all())
         return {
@@ -257,5 +267,4 @@ class Run:
         self._held_back.clear()
         if self._pinner:
             self._pinner.close()
-        if hasattr(self, "pool"):
-            self.pool.close()
+        self.pool.close()

@@ -39,6 +39,10 @@ class Schedule:
         self._iterator: Any = None
         self._batches: Iterator[Any] = iter(())
 
+    @property
+    def has_epochs(self) -> bool:
+        return bool(self._counters)
+
     def begin(self) -> None:
         """The counterpart of `iter(sampler)`."""
         self._marks = [to_portable(self._mark())]

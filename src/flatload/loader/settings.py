@@ -2,7 +2,7 @@
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from flatload import _torch
 from flatload._errors import BadTypeError, BadValueError
+from flatload.loader import defaults
 from flatload.memory.sizes import parse_size
 
 AUTO = "auto"
@@ -37,6 +38,13 @@ class Options:
                 f"cast must map a batch's keys or positions to torch dtypes, as in "
                 f'{{"image": torch.float16}} or {{0: torch.float16}}, not {cast!r}.'
             )
+
+    def with_installed(self) -> Self:
+        """What `install()` was given takes the place of whatever is at its default."""
+        wanted = {
+            name: value for name, value in defaults.installed.items() if getattr(self, name) == getattr(Options, name)
+        }
+        return replace(self, **wanted) if wanted else self
 
     @property
     def threaded(self) -> bool:
@@ -106,12 +114,13 @@ class Settings:
             work,
             options,
             index_sampler=_torch.index_sampler(loader),
-            sampler=loader.sampler,
-            batch_size=loader.batch_size,
+            sampler=getattr(loader, "sampler", None),
+            batch_size=getattr(loader, "batch_size", None),
             generator=loader.generator,
             num_workers=workers,
             prefetch_factor=prefetch_factor,
-            persistent=loader.persistent_workers and workers > 0,
+            # fastai's look-alike has the attribute, but builds a new iterator for each epoch whatever it says.
+            persistent=loader.persistent_workers and workers > 0 and isinstance(loader, DataLoader),
             in_order=loader.in_order,
             timeout=loader.timeout,
             pin_memory=loader.pin_memory,

@@ -61,7 +61,10 @@ class ShuffleSampler(Sampler[int]):
         epoch = _whole(epoch, "epoch")
         if epoch != self.epoch:
             self._resume_at = 0
-        self.epoch, self._pass = epoch, None
+        # Lightning names a pass's epoch after the loader has begun it.
+        if self._pass and self._pass[0] != epoch:
+            self._pass = None
+        self.epoch = epoch
 
     def __iter__(self) -> Iterator[int]:
         for block, progress in self._blocks(_BLOCK):

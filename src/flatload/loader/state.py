@@ -9,7 +9,7 @@ from flatload.loader.schedule import Schedule
 from flatload.loader.settings import Settings
 
 FORMAT = 1
-_POSITION = ("finished", "delivered", "base_seed", "schedule", "pending", "next_lane", "ended", "lanes")
+POSITION = ("finished", "delivered", "base_seed", "schedule", "pending", "next_lane", "ended", "lanes")
 
 
 def describe(settings: Settings) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def _number(value: Any) -> int | None:
 
 def before_first_epoch(settings: Settings) -> dict[str, Any]:
     schedule = Schedule(settings, as_arrays=False).save()
-    return dict(zip(_POSITION, (True, 0, None, schedule, [], 0, [], []), strict=True))
+    return dict(zip(POSITION, (True, 0, None, schedule, [], 0, [], []), strict=True))
 
 
 def wrap(loader: dict[str, Any], position: dict[str, Any]) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def check_format(state: Mapping[str, Any]) -> None:
             f"This state has format {state['format']!r}, and this flatload reads format {FORMAT}. "
             f"Upgrade flatload to load it."
         )
-    if missing := [key for key in ("loader", "rank", *_POSITION) if key not in state]:
+    if missing := [key for key in ("loader", "rank", *POSITION) if key not in state]:
         raise BadValueError(f"This state has lost its {', '.join(missing)}. Pass all that state_dict() returned.")
 
 

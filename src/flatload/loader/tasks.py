@@ -1,6 +1,5 @@
 """What passes between an epoch and whichever pool does its fetching."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,24 +21,23 @@ class Task:
     snapshot: bytes | None = None
 
 
-class Pool(ABC):
-    """Fetches each lane's tasks in the order that they were submitted."""
+class Pool:
+    """Fetches each lane's tasks in the order that they were submitted. This base is a pool that hasn't started."""
 
-    @abstractmethod
-    def submit(self, task: Task) -> None: ...
+    def submit(self, task: Task) -> None:
+        raise NotImplementedError
 
-    @abstractmethod
     def collect(self, seconds: float | None) -> list[Task]:
         """The tasks that have become done. It returns none only if `seconds` pass first."""
+        raise NotImplementedError
 
-    @abstractmethod
     def restart(self) -> None:
         """Begin another epoch. Every task has been delivered."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        pass
 
-    def delivered(self, task: Task) -> None:  # noqa: B027
+    def delivered(self, task: Task) -> None:
         pass
 
     def save(self) -> list[dict[str, Any]]:

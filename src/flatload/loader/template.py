@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from flatload.loader import worker
-from flatload.loader.channel import ClosedError, Link, connect
+from flatload.loader.link import Link, connect
 from flatload.loader.worker import Inheritance, Role
 from flatload.memory.parcel import Parcel
 from flatload.memory.segment import Descriptor
+from flatload.sharing.channel import ClosedError
 
 GRACE_SECONDS = 1.0
 """How long a worker gets to finish its batch and exit by itself."""

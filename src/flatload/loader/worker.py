@@ -18,8 +18,8 @@ from flatload import _torch
 from flatload.containers.codec import CompactPickler
 from flatload.loader import generators
 from flatload.loader.blocks import BlockPool
-from flatload.loader.channel import Channel, ClosedError, connect
 from flatload.loader.fetcher import ENDED, Fetcher
+from flatload.loader.link import connect
 from flatload.loader.settings import Work
 from flatload.loader.snapshots import Progress, Snapshots
 from flatload.loader.transport import Encoder
@@ -29,6 +29,7 @@ from flatload.memory.parcel import Parcel
 from flatload.memory.segment import Descriptor, Segment
 from flatload.sharing import automatic
 from flatload.sharing.automatic import AutoShare
+from flatload.sharing.channel import Channel, ClosedError
 from flatload.sharing.session import Session
 
 FETCH, RESTART, ADOPT = range(3)

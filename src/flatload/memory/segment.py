@@ -11,6 +11,7 @@ import ctypes
 import mmap
 import os
 import sys
+import weakref
 from multiprocessing import reduction
 from typing import Any, Self
 
@@ -124,7 +125,14 @@ class Segment(Descriptor):
     def map(self, *, private: bool = False, populate: bool = False) -> Mapping:
         """Map all of it. Writes to a `private` mapping stay in this process; `populate` faults it in at once."""
         flags = (mmap.MAP_PRIVATE if private else mmap.MAP_SHARED) | (mmap.MAP_POPULATE if populate else 0)
-        return Mapping(self.fd, self.size, flags)
+        mapping = Mapping(self.fd, self.size, flags)
+        if private:
+            # For as long as the mapping lasts, so that what lies in it can be sent on as a handle.
+            private_mappings[mapping] = self
+        return mapping
+
+
+private_mappings: "weakref.WeakKeyDictionary[Mapping, Segment]" = weakref.WeakKeyDictionary()
 
 
 def _attach(kind: type[Descriptor], handle: Any) -> Descriptor:

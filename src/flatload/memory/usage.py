@@ -82,6 +82,13 @@ def shared_segments(pids: Iterable[int]) -> dict[tuple[int, int], int]:
     return mapped | opened
 
 
+def has_copied_pages(address: int) -> bool:
+    """Whether this process has written to the private mapping of a file that starts at this address."""
+    smaps = Path("/proc/self/smaps").read_text(errors="replace")
+    found = re.search(rf"^0*{address:x}-.*?^Anonymous: +(\d+).*?^Swap: +(\d+)", smaps, re.MULTILINE | re.DOTALL)
+    return found is None or found.groups() != ("0", "0")
+
+
 def private_bytes(pid: int) -> int:
     """What ending a process would free, apart from shared segments: the pages that it allocated or copied."""
     try:

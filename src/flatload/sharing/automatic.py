@@ -16,6 +16,7 @@ from flatload.sharing import plain, travel, walk
 from flatload.sharing.pack import Pack, Packer
 from flatload.sharing.session import Description, Session
 from flatload.sharing.survey import PACKABLE, Shape, Source, Survey, survey
+from flatload.sharing.travel import Large
 
 _ROOT = "loader"
 _LEAST_ITEMS = 256
@@ -91,11 +92,11 @@ class AutoShare:
     def wrap(self, value: Any) -> list[Parcel]:
         """For spawned workers, which pass the result to `unwrap`."""
         packed = {id(source.container): _describe(source) for source in self._packed()}
-        return travel.wrap((value, self._held(self.pack)), self.pack, packed, share_arrays=True)
+        return travel.wrap((value, self._held(self.pack)), self.pack, packed, Large.ARRAYS)
 
 
 def wrap_unshared(value: Any) -> list[Parcel]:
-    return travel.wrap((value, {}), None, {}, share_arrays=False)
+    return travel.wrap((value, {}), None, {}, Large.NOTHING)
 
 
 def unwrap(parcels: list[Parcel], session: Session) -> Any:

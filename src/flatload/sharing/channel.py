@@ -1,4 +1,4 @@
-"""The two links between the main process and one of its children: a socket for messages, and a lifeline.
+"""Messages and descriptors between two processes.
 
 Each end must be open in one process only, or its closing would go unnoticed. So a forked child closes every end that
 was claimed with `keep_private`.
@@ -6,11 +6,9 @@ was claimed with `keep_private`.
 
 import array
 import contextlib
-import fcntl
 import os
 import pickle
 import select
-import signal
 import socket
 import weakref
 from collections import deque
@@ -19,7 +17,7 @@ from typing import Any, Protocol
 
 from flatload._errors import FlatloadError
 from flatload.containers.codec import CompactPickler
-from flatload.memory.segment import Descriptor, Segment
+from flatload.memory.segment import SUPPORTED, Descriptor, Segment
 
 _LARGEST_PACKET = 48 * 1024
 _MOST_DESCRIPTORS = 253  # The kernel's limit for one packet.
@@ -44,7 +42,13 @@ def _close_inherited() -> None:
     _private.clear()
 
 
-os.register_at_fork(after_in_child=_close_inherited)
+if SUPPORTED:
+    os.register_at_fork(after_in_child=_close_inherited)
+    # Plain ints: arithmetic on the enum members costs more than the system call.
+    _SEND = int(socket.MSG_NOSIGNAL)
+    _SEND_NOW = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+    _RECEIVE = int(socket.MSG_CMSG_CLOEXEC)
+    _TRUNCATED = int(socket.MSG_CTRUNC)
 
 
 class ClosedError(Exception):
@@ -105,7 +109,7 @@ class Channel:
         enclosed = [Segment(fd) for *_, data in control for fd in array.array("i", data)] if control else []
         if flags & _TRUNCATED:
             raise FlatloadError(
-                "The process has too many open files to receive a batch. Close some, or raise the limit with ulimit -n."
+                "The process has too many open files to receive shared memory. Close some, or raise ulimit -n."
             )
         if size == len(_SPILLED):
             return pickle.loads(enclosed.pop().map().array().data), enclosed
@@ -121,50 +125,3 @@ class Channel:
     def close(self) -> None:
         self.outbox.clear()
         self._socket.close()
-
-
-# Plain ints: arithmetic on the enum members costs more than the system call.
-_SEND = int(socket.MSG_NOSIGNAL)
-_SEND_NOW = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
-_RECEIVE = int(socket.MSG_CMSG_CLOEXEC)
-_TRUNCATED = int(socket.MSG_CTRUNC)
-
-
-class Link:
-    """The main process's ends. `far_ends` go to the child, which passes them to `connect`."""
-
-    def __init__(self) -> None:
-        near, far = (Descriptor(end.detach()) for end in socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        watched, self.lifeline = map(Descriptor, os.pipe())
-        keep_private(self.lifeline)
-        self.channel = Channel(near)
-        self.far_ends = far, watched
-
-    def handed_over(self) -> None:
-        for end in self.far_ends:
-            end.close()
-
-    def cut(self) -> None:
-        """Kill the child, if it has connected. Unlike a pid, a lifeline can't come to mean another process."""
-        self.channel.close()
-        self.lifeline.close()
-
-
-def connect(ends: Sequence[Descriptor]) -> Channel:
-    """In the child: have the kernel kill this process when the main one closes the lifeline, or dies.
-
-    That needs neither a thread nor the GIL, so it also ends a worker that is stuck in C code.
-    """
-    end, watched = ends
-    fcntl.fcntl(watched.fd, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(watched.fd, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(watched.fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
-    with contextlib.suppress(BlockingIOError):
-        os.read(watched.fd, 1)
-        os._exit(0)  # It was closed before the signal was set up.
-    watched.detach()
-    # The main process decides what Ctrl-C means. Unlike SIG_IGN, a handler isn't passed on to programs that we run.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.set_wakeup_fd(-1)
-    return Channel(end)

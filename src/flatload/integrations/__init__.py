@@ -1,0 +1,1 @@
+"""Putting the engine under loaders that other code builds."""

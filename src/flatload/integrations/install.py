@@ -1,0 +1,95 @@
+"""`install()`: every torch DataLoader in the process, and fastai's, runs on our engine.
+
+The patches are made as torch and fastai are imported, which may be from one of our own modules. So they import the
+engine only when a loader is iterated.
+"""
+
+import functools
+import logging
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from flatload._errors import BadTypeError
+from flatload._startup import when_imported
+from flatload.loader import defaults
+
+_undo = ExitStack()
+_served: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+def install(**options: Any) -> None:
+    """Make every torch DataLoader in this process use flatload's engine, from its next `iter()`.
+
+    The options are `memory_budget`, `auto_share`, `worker_method` and `cast`, as flatload.DataLoader takes them, and
+    apply to each loader separately. Calling it again replaces them.
+    """
+    from flatload.loader.settings import Options
+
+    if unknown := sorted(options.keys() - Options.__dataclass_fields__.keys()):
+        raise BadTypeError(
+            f"install() has no option {unknown[0]!r}. It takes {', '.join(Options.__dataclass_fields__)}."
+        )
+    Options(**options)
+    _activate(options)
+
+
+def uninstall() -> None:
+    """Undo `install()`. An epoch that is under way finishes on flatload's engine."""
+    _undo.close()
+    defaults.installed.clear()
+    for loader in list(_served.values()):
+        from flatload.loader.engine import Engine
+
+        Engine.release(loader)
+    _served.clear()
+
+
+def at_startup(settings: dict[str, Any]) -> None:
+    """What `flatload run` has each Python process call first."""
+    if settings["verbose"]:
+        handler, log = logging.StreamHandler(), logging.getLogger("flatload")
+        handler.setFormatter(logging.Formatter("flatload[%(process)d]: %(message)s"))
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        log.propagate = False
+    _activate(settings["options"])
+
+
+def _activate(options: dict[str, Any]) -> None:
+    _undo.close()
+    defaults.installed.clear()
+    defaults.installed.update(options)
+    _undo.callback(when_imported("torch", _patch_torch))
+    _undo.callback(when_imported("fastai.data.load", _patch_fastai))
+
+
+def _replace(holder: Any, name: str, value: Any) -> None:
+    _undo.callback(setattr, holder, name, getattr(holder, name))
+    setattr(holder, name, value)
+
+
+def _patch_torch(torch: Any) -> None:
+    original = torch.utils.data.DataLoader.__iter__
+
+    @functools.wraps(original)
+    def iterate(loader: Any) -> Any:
+        from flatload import _torch
+
+        return original(loader) if _torch.has_own_iterator(loader) else _serve(original, loader)
+
+    _replace(torch.utils.data.DataLoader, "__iter__", iterate)
+
+
+def _patch_fastai(module: Any) -> None:
+    """fastai picks one of torch's two iterator classes from this table, and gives it a look-alike of a loader."""
+    _replace(module, "_loaders", tuple(functools.partial(_serve, original) for original in module._loaders))
+
+
+def _serve(original: Callable[[Any], Any], loader: Any) -> Any:
+    from flatload.loader.engine import Engine
+    from flatload.loader.settings import Options
+
+    _served[id(loader)] = loader
+    return Engine.of(loader).iterate(loader, Options().with_installed(), functools.partial(original, loader))

@@ -1,0 +1,51 @@
+"""What joins the main process to one of its children: a channel for messages, and a lifeline."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+from collections.abc import Sequence
+
+from flatload.memory.segment import Descriptor
+from flatload.sharing.channel import Channel, keep_private
+
+
+class Link:
+    """The main process's ends. `far_ends` go to the child, which passes them to `connect`."""
+
+    def __init__(self) -> None:
+        near, far = (Descriptor(end.detach()) for end in socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        watched, self.lifeline = map(Descriptor, os.pipe())
+        keep_private(self.lifeline)
+        self.channel = Channel(near)
+        self.far_ends = far, watched
+
+    def handed_over(self) -> None:
+        for end in self.far_ends:
+            end.close()
+
+    def cut(self) -> None:
+        """Kill the child, if it has connected. Unlike a pid, a lifeline can't come to mean another process."""
+        self.channel.close()
+        self.lifeline.close()
+
+
+def connect(ends: Sequence[Descriptor]) -> Channel:
+    """In the child: have the kernel kill this process when the main one closes the lifeline, or dies.
+
+    That needs neither a thread nor the GIL, so it also ends a worker that is stuck in C code.
+    """
+    end, watched = ends
+    fcntl.fcntl(watched.fd, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(watched.fd, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(watched.fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    with contextlib.suppress(BlockingIOError):
+        os.read(watched.fd, 1)
+        os._exit(0)  # It was closed before the signal was set up.
+    watched.detach()
+    # The main process decides what Ctrl-C means. Unlike SIG_IGN, a handler isn't passed on to programs that we run.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    return Channel(end)

@@ -1,0 +1,91 @@
+"""`once_per_node()`: one rank on each machine builds, and all of them read the result from shared memory."""
+
+import gc
+import os
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from flatload._errors import BadTypeError, FlatloadError
+from flatload.memory import heap, segment
+from flatload.memory.parcel import Parcel
+from flatload.sharing import job, travel
+from flatload.sharing.explicit import convert_in_place
+from flatload.sharing.meeting import Meeting, Outcome
+from flatload.sharing.session import Session
+
+T = TypeVar("T")
+_calls: Counter[str] = Counter()
+
+
+def once_per_node(build: Callable[[], T], *, name: str | None = None) -> T:
+    """Call `build()` in one rank on each machine, and give every rank there the result, in shared memory.
+
+    The result is converted as by `share()`, and must be picklable. Its arrays and tensors are shared too, and a rank
+    that writes to one changes only its own. The first rank to call builds, and the others wait for as long as that
+    takes, or attach later. Calls pair by `name`, which by default is the calling line, and by their count.
+    """
+    if not callable(build):
+        raise BadTypeError(
+            f"once_per_node takes a function that builds the data, and got a {type(build).__name__}. "
+            f"Write once_per_node(lambda: MyDataset(...))."
+        )
+    if name is None:
+        caller = sys._getframe(1)
+        name = f"{os.path.realpath(caller.f_code.co_filename)}:{caller.f_lineno}"
+    _calls[name] += 1
+    ranks = job.current() if segment.SUPPORTED else None
+    result: T
+    if ranks is None:
+        result = _shared(build)
+        return result
+
+    meeting = Meeting(ranks, f"{name} {_calls[name]}")
+    outcome = meeting.join()
+    if outcome is not None and outcome.failure is not None:
+        raise FlatloadError(f"once_per_node has no result for {name}: the rank that was chosen {outcome.failure}")
+    result = _build_for_all(build, meeting, certain=ranks.certain) if outcome is None else _open(outcome.parcels)
+    return result
+
+
+def _shared(build: Callable[[], Any]) -> Any:
+    holder = SimpleNamespace(result=build())  # The result may itself be a container.
+    convert_in_place(holder, "once_per_node")
+    return holder.result
+
+
+def _build_for_all(build: Callable[[], Any], meeting: Meeting, *, certain: bool) -> Any:
+    built = []
+    try:
+        built.append(_shared(build))
+        parcels = _wrap(built[0])
+    except BaseException as error:
+        meeting.publish(Outcome(failure=f"(pid {os.getpid()}) failed:\n\n{traceback.format_exc()}"))
+        if built and not certain and isinstance(error, BadTypeError):
+            return built[0]  # A process that stays alone needs no pickle.
+        raise
+    meeting.publish(Outcome(parcels))
+    # This rank reads the shared copy too, and frees its own arrays.
+    built.clear()
+    gc.collect()
+    heap.trim()
+    return _open(parcels)
+
+
+def _wrap(result: Any) -> list[Parcel]:
+    try:
+        return travel.wrap(result, None, {}, travel.Large.BUFFERS)
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:  # Pickling runs the user's code, which may raise anything.
+        raise BadTypeError(
+            f"What build() returned can't be sent to other ranks, because it can't be pickled: {error}. "
+            f"Attach lambdas, open files and the like after once_per_node returns."
+        ) from error
+
+
+def _open(parcels: Any) -> Any:
+    return travel.unwrap(parcels, Session())

@@ -1,0 +1,30 @@
+"""Unchanged framework scripts, under `python` and under `flatload run`."""
+
+import importlib.util
+import json
+import re
+from pathlib import Path
+
+import pytest
+from support.processes import output_of, python, torchrun
+
+SCRIPT = Path(__file__).parent / "scripts" / "frameworks.py"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("framework", "ranks"), [("lightning", 1), ("accelerate", 1), ("accelerate", 2), ("transformers", 1), ("fastai", 1)]
+)
+def test_same_losses_from_our_engine(tmp_path, framework, ranks):
+    if importlib.util.find_spec(framework) is None:
+        pytest.skip(f"needs {framework}")
+    runs = []
+    for prefix in ([], ["-m", "flatload", "run", "--verbose"]):
+        launcher = torchrun(ranks) if ranks > 1 else []
+        output, errors = output_of(python(*prefix, *launcher, SCRIPT, framework, cwd=tmp_path))
+        runs.append((json.loads(re.search(r"^losses (.*)", output, re.MULTILINE)[1]), errors))
+    (theirs, their_errors), (ours, our_errors) = runs
+    assert ours == theirs and len(set(ours)) >= 6
+    assert "[read by torch]" in their_errors and "[read by flatload]" not in their_errors
+    assert "[read by flatload]" in our_errors
+    assert len(set(re.findall(r"flatload\[(\d+)\]: Serving a \w+ with num_workers=2", our_errors))) == ranks

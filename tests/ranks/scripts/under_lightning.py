@@ -1,0 +1,59 @@
+"""Usage: FOLDER STRATEGY [CHECKPOINT]. Each rank records its batches, and a checkpoint is kept for every step."""
+
+import json
+import os
+import sys
+import types
+from pathlib import Path
+
+import lightning
+import torch
+
+import flatload
+
+
+def build(folder, name):
+    (folder / f"built-{name}-{os.getpid()}").touch()
+    return types.SimpleNamespace(items=list(range(1000, 1080)))
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.seen = folder, []
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def setup(self, stage):
+        self.late = flatload.once_per_node(lambda: build(self.folder, "in-setup"))
+
+    def training_step(self, batch):
+        self.seen.append(batch.tolist())
+        return (self.weight - batch.float().mean()) ** 2
+
+    def on_train_end(self):
+        live = self.trainer.train_dataloader
+        options = [type(live.sampler).__name__, live.memory_budget, live.auto_share, live.stats().batches]
+        (self.folder / f"rank-{self.global_rank}.json").write_text(json.dumps({"seen": self.seen, "options": options}))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+if __name__ == "__main__":
+    folder, strategy, checkpoint = Path(sys.argv[1]), sys.argv[2], [*sys.argv[3:], None][0]
+    early = flatload.once_per_node(lambda: build(folder, "at-the-top"))
+    loader = flatload.DataLoader(
+        early.items,
+        10,
+        shuffle=True,
+        num_workers=1,
+        multiprocessing_context="fork",
+        memory_budget="1GiB",
+        auto_share=False,
+    )
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy=strategy, max_steps=12, callbacks=[saver], **quiet
+    )
+    trainer.fit(Model(folder), loader, ckpt_path=checkpoint)

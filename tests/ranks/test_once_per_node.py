@@ -1,0 +1,222 @@
+"""Ranks started by `start_processes`. test_launchers.py has the other launchers."""
+
+import json
+import os
+import signal
+import time
+import types
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from support.datasets import Holder, as_list, read_record, records
+from support.oracle import assert_same
+from support.processes import MIB, eventually
+
+import flatload
+from flatload.memory.usage import shared_segments
+
+
+def launch(rank_function, folder, ranks=3, method="fork", join=True):
+    """Each rank calls `rank_function(rank, folder)`, and leaves what that returns in the folder."""
+    return torch.multiprocessing.start_processes(as_rank, (rank_function, folder), ranks, join, start_method=method)
+
+
+def as_rank(rank, rank_function, folder):
+    torch.set_num_threads(1)
+    result = rank_function(rank, folder)
+    (folder / f"rank-{rank}.part").write_text(json.dumps(result))
+    (folder / f"rank-{rank}.part").rename(folder / f"rank-{rank}.json")
+
+
+def results(folder):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("rank-*.json"))]
+
+
+def builds(folder):
+    return len(list(folder.glob("built-*")))
+
+
+def counted(folder, make):
+    def build():
+        (folder / f"built-{os.getpid()}-{time.monotonic_ns()}").touch()
+        return make()
+
+    return build
+
+
+def memory_behind(address):
+    """The inode of the shared memory that an address is in, or 0."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, stop = (int(end, 16) for end in line.split()[0].split("-"))
+        if start <= address < stop:
+            return int(line.split()[4]) if "memfd:flatload" in line else 0
+    raise AssertionError("not mapped")
+
+
+def everything():
+    table = torch.arange(30_000.0).view(-1, 3)
+    frame = pd.DataFrame({"x": np.arange(5000.0), "name": [f"n{i}" for i in range(5000)], "box": [[1]] * 5000})
+    return Holder(
+        5000,
+        read_record,
+        records=records(5000),
+        array=np.arange(50_000),
+        table=table,
+        column=table[:, 1],
+        frame=frame,
+        small=torch.ones(2),
+    )
+
+
+def read_everything(rank, folder):
+    time.sleep(rank / 4)
+    dataset, expected = flatload.once_per_node(counted(folder, everything)), everything()
+    for name in ("array", "table", "column", "small"):
+        assert_same(getattr(dataset, name), getattr(expected, name))
+    assert isinstance(dataset.records, flatload.SharedList) and dataset.records == expected.records
+    assert dataset.frame.to_dict("list") == expected.frame.to_dict("list")
+    dataset.table[0, 1] = dataset.array[0] = rank + 100
+    assert dataset.column[0] == rank + 100
+    addresses = dataset.array.ctypes.data, dataset.table.data_ptr(), dataset.frame["x"].to_numpy().ctypes.data
+    return list(map(memory_behind, addresses))
+
+
+def test_one_rank_builds_and_all_read_one_copy(tmp_path, start_method):
+    launch(read_everything, tmp_path, method=start_method)
+    first, *others = results(tmp_path)
+    assert builds(tmp_path) == 1 and all(first) and others == [first] * 2
+
+
+def test_a_slow_build_is_waited_for(tmp_path):
+    launch(lambda rank, folder: flatload.once_per_node(counted(folder, lambda: time.sleep(2) or os.getpid())), tmp_path)
+    assert builds(tmp_path) == 1 and len(set(results(tmp_path))) == 1
+
+
+def test_calls_pair_by_line_and_count_or_by_name(tmp_path):
+    def rank_function(rank, folder):
+        in_a_loop = [flatload.once_per_node(counted(folder, lambda fold=fold: fold)) for fold in range(3)]
+        named = {name: flatload.once_per_node(counted(folder, name.upper), name=name) for name in ["ab", "ba"][rank]}
+        return in_a_loop, sorted(named.items())
+
+    launch(rank_function, tmp_path, 2)
+    assert builds(tmp_path) == 5 and results(tmp_path) == [[[0, 1, 2], [["a", "A"], ["b", "B"]]]] * 2
+
+
+def test_two_jobs_of_one_parent_never_meet(tmp_path, monkeypatch):
+    def rank_function(rank, folder):
+        result = flatload.once_per_node(counted(folder, lambda: folder.name))
+        assert eventually(lambda: all(map(builds, tmp_path.iterdir())), 30)
+        return result
+
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    folders = [tmp_path / "a", tmp_path / "b"]
+    list(map(Path.mkdir, folders))
+    for job in [launch(rank_function, folder, 2, join=False) for folder in folders]:
+        while not job.join():
+            pass
+    assert [(builds(folder), results(folder)) for folder in folders] == [(1, ["a", "a"]), (1, ["b", "b"])]
+
+
+def told(folder, make):
+    try:
+        return flatload.once_per_node(counted(folder, make))
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+@pytest.mark.parametrize(
+    ("make", "words"), [(lambda: {}["gone"], "KeyError: 'gone'"), (lambda: lambda: 0, "can't be pickled")]
+)
+def test_every_rank_gets_the_builds_error(tmp_path, make, words):
+    launch(lambda rank, folder: time.sleep(rank // 2) or told(folder, lambda: time.sleep(0.3) or make()), tmp_path)
+    assert builds(tmp_path) == 1 and [words in result for result in results(tmp_path)] == [True] * 3
+
+
+def test_every_rank_hears_that_the_builder_died_though_its_children_live(tmp_path):
+    def die():
+        if os.fork() == 0:
+            eventually(lambda: len(results(tmp_path)) == 2, 60)
+            os._exit(0)
+        assert eventually(lambda: len(list(tmp_path.glob("calling-*"))) == 3, 30)
+        time.sleep(1)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    job = launch(lambda rank, folder: (folder / f"calling-{rank}").touch() or told(folder, die), tmp_path, join=False)
+    assert eventually(lambda: len(results(tmp_path)) == 2, 30)
+    for process in job.processes:
+        process.join()
+    assert builds(tmp_path) == 1 and all("died while building" in result for result in results(tmp_path))
+
+
+def test_more_containers_than_one_message_has_descriptors(tmp_path):
+    def make():
+        return {name: flatload.SharedList([name * 140_000]) for name in map(chr, range(300))}
+
+    launch(
+        lambda rank, folder: flatload.once_per_node(counted(folder, make), name="many")[chr(299)][0][-1], tmp_path, 2
+    )
+    assert builds(tmp_path) == 1 and results(tmp_path) == [chr(299)] * 2
+
+
+def test_the_memory_is_freed_once_every_rank_has_dropped_it(tmp_path, monkeypatch):
+    def rank_function(rank, folder):
+        held = lambda: sum(shared_segments([os.getpid()]).values())  # noqa: E731
+        before, array = held(), flatload.once_per_node(lambda: np.ones(4 * MIB))
+        assert held() - before >= array.nbytes
+        del array
+        return eventually(lambda: held() == before, 20)
+
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    launch(rank_function, tmp_path, 2)
+    assert results(tmp_path) == [True, True]
+
+
+def where_arrays_are(dataset, index):
+    return memory_behind(dataset.array.ctypes.data), memory_behind(dataset.table.data_ptr()), int(dataset.array[0])
+
+
+def through_spawned_workers(rank, folder):
+    dataset = flatload.once_per_node(everything)
+    dataset.read, dataset.length = where_arrays_are, 1
+    loader = flatload.DataLoader(dataset, num_workers=1, collate_fn=as_list, multiprocessing_context="forkserver")
+    seen = [dataset[0], *next(iter(loader))]
+    dataset.array[0] = 7
+    return seen + next(iter(loader))
+
+
+@pytest.mark.slow
+def test_workers_that_are_not_forked_map_the_same_copy_unless_the_rank_wrote_to_it(tmp_path):
+    launch(through_spawned_workers, tmp_path, 1, "spawn")
+    ((in_rank, in_worker, after_a_write),) = results(tmp_path)
+    assert in_rank == in_worker and all(in_rank[:2]) and after_a_write[2] == 7
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be two users")
+def test_another_user_is_given_nothing(tmp_path):
+    def rank_function(rank, folder):
+        from flatload.sharing import job, meeting
+
+        if rank == 0:
+            flatload.once_per_node(lambda: np.ones(10_000), name="secret")
+            (folder / "ready").touch()
+            return eventually(lambda: results(folder), 30) and None
+        assert eventually((folder / "ready").exists, 30)
+        address, end = meeting.Meeting(job.current(), "secret 1")._ready_at, meeting._socket()
+        os.seteuid(65534)
+        end.connect(address)
+        os.seteuid(0)
+        return end.recv(1000).hex()
+
+    launch(rank_function, tmp_path, 2)
+    assert results(tmp_path) == [None, ""]
+
+
+def test_in_a_single_process_it_is_share_of_build():
+    built = types.SimpleNamespace(records=records(100), unpicklable=lambda: 0)
+    assert flatload.once_per_node(lambda: built) is built and isinstance(built.records, flatload.SharedList)
+    assert flatload.once_per_node(lambda: records(100)) == built.records
+    with pytest.raises(flatload.FlatloadError, match="lambda: MyDataset"):
+        flatload.once_per_node(built)
