@@ -4,12 +4,10 @@ import hashlib
 import itertools
 import tempfile
 import time
-from pathlib import Path
 
-import numpy as np
 import torch
 from harness import MIB, case, loader_class, main, medians, own_footprint, run, table
-from workloads import COCO_SAMPLE, Records, coco_dataset, coco_file, keep_as_list
+from workloads import COCO_SAMPLE, Records, coco_dataset, coco_file, keep_as_list, write_jpegs
 
 import flatload
 
@@ -171,17 +169,8 @@ def image_folder(name, root):
 @table
 def jpegs():
     """ImageFolder of 3,200 JPEGs of 500x375, RandomResizedCrop, flip and Normalize, batch 64, 2 workers"""
-    from PIL import Image
-
-    noise = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as root:
-        for number in range(3200):
-            (folder := Path(root) / str(number % 10)).mkdir(exist_ok=True)
-            if number < 100:
-                coarse = Image.fromarray(noise.integers(256, size=(60, 80, 3), dtype=np.uint8))
-                coarse.resize((500, 375), Image.Resampling.BICUBIC).save(folder / f"{number}.jpg", quality=90)
-            else:
-                (folder / f"{number}.jpg").hardlink_to(folder / f"{number % 100}.jpg")
+        write_jpegs(root, 3200)
         theirs, ours = medians(image_folder, *((name, root) for name in BOTH))
     yield speed_row("samples/s", theirs, ours, 1.1)
     same = theirs["digest"] == ours["digest"]

@@ -73,3 +73,17 @@ def coco_dataset(path):
 
 def keep_as_list(samples):
     return samples
+
+
+def write_jpegs(root, count):
+    """An image folder of ten classes, whose files are links to 100 pictures of 500x375."""
+    from PIL import Image
+
+    noise = np.random.default_rng(0)
+    for number in range(count):
+        (folder := Path(root) / str(number % 10)).mkdir(exist_ok=True)
+        if number < 100:
+            coarse = Image.fromarray(noise.integers(256, size=(60, 80, 3), dtype=np.uint8))
+            coarse.resize((500, 375), Image.Resampling.BICUBIC).save(folder / f"{number}.jpg", quality=90)
+        else:
+            (folder / f"{number}.jpg").hardlink_to(folder / f"{number % 100}.jpg")
