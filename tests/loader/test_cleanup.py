@@ -1,13 +1,16 @@
 """Nothing is left behind."""
 
+import contextlib
 import copy
 import gc
+import multiprocessing
 import os
 import pickle
 import signal
 import subprocess
 import threading
 import time
+import weakref
 
 import numpy as np
 import psutil
@@ -50,7 +53,7 @@ def test_exception_in_a_worker(left_over):
 def test_packed_data_and_the_collectors_freeze_end_with_the_epoch(left_over):
     frozen = gc.get_freeze_count()
     loader = flatload.DataLoader(Holder(5000, read_record, records=records(5000)), 100, num_workers=1)
-    assert all(gc.get_freeze_count() > frozen for _ in loader)
+    assert [gc.get_freeze_count() > frozen for _ in loader][:-1] == [True] * 49
     assert gc.get_freeze_count() <= frozen
     assert eventually(lambda: not left_over())
 
@@ -82,6 +85,89 @@ def test_a_stuck_worker_is_ended(left_over):
     assert eventually(lambda: not left_over())
     with pytest.raises(flatload.FlatloadError, match="closed"):
         next(batches)
+
+
+def test_a_worker_that_is_stopped_releases_its_lock():
+    lock, inside = multiprocessing.Lock(), multiprocessing.Event()
+
+    def read(index):
+        with lock:
+            inside.set()
+            time.sleep(600)
+
+    batches = iter(flatload.DataLoader(Computed(2, read), num_workers=1))
+    assert inside.wait(60)
+    del batches
+    assert lock.acquire(timeout=1)
+
+
+@contextlib.contextmanager
+def soon(handler):
+    before = signal.signal(signal.SIGUSR1, lambda *_: handler())
+    timer = threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.join()
+        signal.signal(signal.SIGUSR1, before)
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("method", ["multiprocessing", "thread"])
+class TestDuringTheWait:
+    @pytest.fixture
+    def held_up(self, method):
+        released = multiprocessing.Event()
+        dataset = Computed(3, lambda i: eventually(released.is_set, 60) and i)
+        yield flatload.DataLoader(dataset, None, num_workers=1, worker_method=method), released
+        released.set()
+
+    def test_ctrl_c_leaves_a_kept_iterator_usable(self, held_up):
+        batches = iter(held_up[0])
+        with soon(interrupt), pytest.raises(KeyboardInterrupt):
+            next(batches)
+        held_up[1].set()
+        assert list(batches) == [0, 1, 2]
+
+    def test_a_kept_traceback_keeps_no_worker(self, held_up):
+        before = descendants()
+        with pytest.raises(KeyboardInterrupt) as caught, soon(interrupt):
+            list(held_up[0])
+        assert caught.tb and eventually(lambda: not running(descendants() - before))
+
+    def test_close_ends_it(self, held_up):
+        batches = iter(held_up[0])
+        with soon(held_up[0].close), pytest.raises(flatload.FlatloadError, match="closed"):
+            next(batches)
+
+
+def test_a_dropped_cycle_that_owns_a_persistent_loader_is_collected(left_over):
+    cycle = [
+        flatload.DataLoader(
+            Holder(5000, read_record, records=records(5000)), 2500, num_workers=1, persistent_workers=True
+        )
+    ]
+    cycle.append(cycle)
+    assert len(list(cycle[0])) == 2 and cycle[0].stats().shared
+    del cycle
+    gc.collect()
+    assert eventually(lambda: not left_over())
+
+
+def test_garbage_is_not_frozen_from_epoch_to_epoch():
+    loader = flatload.DataLoader(Holder(5000, read_record, records=records(5000)), 5000, num_workers=1, collate_fn=len)
+    watched = []
+    for _ in range(3):
+        for _ in loader:
+            cycle = Holder(0, None, ballast=bytearray(b"x") * (psutil.Process().memory_info().rss // 5))
+            cycle.itself = cycle
+            watched.append(weakref.ref(cycle))
+            del cycle
+    assert watched[0]() is None
 
 
 def test_workers_outlive_the_thread_that_started_them():

@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import multiprocessing
 import os
 import random
 import signal
@@ -24,6 +25,7 @@ from support.processes import MIB, descendants, eventually, running
 
 import flatload
 from flatload import FlatloadWarning, WorkerCrashError
+from flatload.loader import recovery
 
 
 def test_a_leaking_worker_is_replaced(start_method):
@@ -202,3 +204,13 @@ def test_a_batch_that_always_kills_its_worker(tmp_path):
 def test_a_worker_that_cannot_start_is_not_retried_for_ever():
     with pytest.raises(WorkerCrashError, match=r"exit code 3.*starting"):
         list(flatload.DataLoader(range(4), num_workers=1, worker_init_fn=lambda worker: os._exit(3)))
+
+
+def test_a_worker_that_dies_holding_a_lock(monkeypatch):
+    def read(dataset, index):
+        with dataset.lock:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr(recovery, "_LOCK_SECONDS", 0.1)
+    with pytest.raises(WorkerCrashError, match=r"held loader\.dataset\.lock"):
+        list(flatload.DataLoader(Holder(2, read, lock=multiprocessing.Lock()), num_workers=1))

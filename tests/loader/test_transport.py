@@ -6,6 +6,7 @@ import gc
 import io
 import os
 import resource
+import time
 
 import numpy as np
 import pytest
@@ -223,3 +224,36 @@ def test_cast_by_position_and_by_key(options):
     assert_same(first(lambda i: {"x": image(i)[0], "y": i}, {"y": torch.uint8}), {"x": pictures, "y": labels.byte()})
     with pytest.raises(flatload.FlatloadError, match=r"cast names the field 'picture'.*\['x'\]"):
         first(lambda i: {"x": i}, {"picture": torch.float16})
+
+
+def test_what_a_worker_keeps_survives_the_consumer_dropping_it():
+    kept = {}
+
+    def collate(samples):
+        return kept.setdefault(samples[0][1], default_collate(samples)[0])
+
+    def consume(loader):
+        return [[batch.sum() for batch in list(loader)] for _ in range(3)]
+
+    same_as_torch(
+        Computed(120, image), consume=consume, batch_size=2, num_workers=1, collate_fn=collate, persistent_workers=True
+    )
+
+
+def as_another_user():
+    """Root may have any number of descriptors in transit."""
+    loader = flatload.DataLoader(
+        Computed(800, lambda i: torch.full((20_000,), i)), 50, num_workers=2, prefetch_factor=8, collate_fn=as_list
+    )
+    list(loader)  # It imports what another user may be unable to read.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (300, 300))
+    if os.geteuid() == 0:
+        os.setuid(65534)
+    batches = iter(loader)
+    first = next(batches)
+    time.sleep(1)
+    return [int(sample[0]) for batch in (first, *batches) for sample in batch], loader.stats().crashes
+
+
+def test_more_descriptors_in_transit_than_the_limit_on_open_files():
+    assert in_fresh_process(as_another_user) == [list(range(800)), 0]

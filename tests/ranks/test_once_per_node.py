@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import time
 import types
 from pathlib import Path
@@ -172,6 +173,15 @@ def test_the_memory_is_freed_once_every_rank_has_dropped_it(tmp_path, monkeypatc
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     launch(rank_function, tmp_path, 2)
     assert results(tmp_path) == [True, True]
+
+
+def test_a_process_that_stays_alone_under_lightning_frees_what_it_drops(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lightning_fabric", types.ModuleType("lightning_fabric"))
+    before = set(shared_segments([os.getpid()]))
+    result = flatload.once_per_node(lambda: (np.ones(MIB), records(5000)))
+    assert set(shared_segments([os.getpid()])) - before
+    del result
+    assert eventually(lambda: set(shared_segments([os.getpid()])) <= before, 20)
 
 
 def where_arrays_are(dataset, index):

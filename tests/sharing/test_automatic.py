@@ -306,3 +306,12 @@ def test_slow_packing_shows_progress_on_a_terminal():
             shown += os.read(screen, 4096)
         assert process.stdout.read() == f"{N}\n"
     os.close(screen)
+
+
+def test_rows_of_shared_memory_stay_live():
+    weights = torch.zeros(N, 2).share_memory_()
+    dataset = Holder(N, read_record, records=[{"name": str(i), "weight": row} for i, row in enumerate(weights.numpy())])
+    loader = flatload.DataLoader(dataset, N, num_workers=1, persistent_workers=True)
+    for epoch in range(2):
+        weights.fill_(epoch)
+        assert all(batch["weight"].eq(epoch).all() for batch in loader)

@@ -47,10 +47,9 @@ class Block:
     view: "weakref.ref[_View] | None" = None
     """The worker's own tensors, which its dataset or collate function may keep."""
     sent: bool = False
-    lent: bool = False
 
-    def is_free(self) -> bool:
-        return not self.lent and (self.view is None or self.view() is None)
+    def is_viewed(self) -> bool:
+        return self.view is not None and self.view() is not None
 
 
 class BlockPool:
@@ -64,10 +63,11 @@ class BlockPool:
         self._batch = 0
         self._unsent = 0
         self._forgotten: list[int] = []
+        self._just_lent: list[Block] = []
 
     def take(self, size: int) -> Bytes | None:
         """Memory that is the caller's while it holds any view. None if too many blocks are new at once."""
-        free = [block for block in self._at_hand.values() if block.is_free()]
+        free = [block for block in self._at_hand.values() if not block.is_viewed()]
         fitting = [block for block in free if size <= block.mapping.size <= round_up(size * 7 // 4)]
         if fitting:
             block = min(fitting, key=lambda block: block.mapping.size)
@@ -92,7 +92,8 @@ class BlockPool:
         if block is None:
             return None
         self._lent[block.number] = block
-        first, block.lent, block.sent = not block.sent, True, True
+        self._just_lent.append(block)
+        first, block.sent = not block.sent, True
         if first:
             self._unsent -= 1
             new.append(block.segment)
@@ -101,10 +102,15 @@ class BlockPool:
     def take_back(self, returned: list[int], forgotten: list[int]) -> None:
         for number in returned:
             block = self._lent.pop(number)
-            block.lent, block.used_in = False, self._batch
+            block.used_in = self._batch
             self._at_hand[block.mapping.address] = block
         for number in forgotten:
             del self._lent[number]
+
+    def kept(self) -> list[int]:
+        """The last batch's blocks that the dataset or collate function still holds, and so must not be wiped."""
+        blocks, self._just_lent = self._just_lent, []
+        return [block.number for block in blocks if block.is_viewed()]
 
     def scratch_bytes(self) -> int:
         """What collating has used on the way to a batch, and never sent."""
@@ -162,6 +168,8 @@ class Borrowed:
     def __init__(self) -> None:
         self.leased: dict[int, int] = {}
         """Sizes, by block number."""
+        self.kept: set[int] = set()
+        """The worker has views of these too."""
         self._mappings: dict[int, Mapping] = {}
         self._idle: deque[tuple[int, Mapping]] = deque()
         self._forgotten: deque[int] = deque()
@@ -188,12 +196,13 @@ class Borrowed:
         if reusable and len(self._idle) < self._most_idle:
             self._idle.append((number, mapping))
             return
-        if reusable:
-            mapping.discard()
-        self._forget(number)
+        self._forget(number, wipe=reusable)
 
-    def _forget(self, number: int) -> None:
-        self._mappings.pop(number, None)
+    def _forget(self, number: int, *, wipe: bool) -> None:
+        mapping = self._mappings.pop(number, None)
+        if mapping and wipe and number not in self.kept:
+            mapping.discard()
+        self.kept.discard(number)
         self._forgotten.append(number)
 
     def hand_back(self, size: int) -> tuple[list[int], list[int]]:
@@ -202,6 +211,7 @@ class Borrowed:
         while size > 0 and self._idle:
             number, mapping = self._idle.popleft()
             returned.append(number)
+            self.kept.discard(number)
             size -= mapping.size
         return returned, [self._forgotten.popleft() for _ in range(len(self._forgotten))]
 
@@ -211,9 +221,7 @@ class Borrowed:
     def free_idle(self) -> None:
         """Give the memory back now, although the worker hears of it only with its next task."""
         while self._idle:
-            number, mapping = self._idle.popleft()
-            mapping.discard()
-            self._forget(number)
+            self._forget(self._idle.popleft()[0], wipe=True)
 
     def forget(self, numbers: list[Any]) -> None:
         for number in numbers:

@@ -8,10 +8,9 @@ from typing import Any, NoReturn, Self
 import torch
 
 from flatload import _torch
-from flatload._errors import FlatloadError
 from flatload.loader.history import History
 from flatload.loader.run import Run
-from flatload.loader.tasks import Task
+from flatload.loader.tasks import Task, closed_early
 
 
 class BatchIterator:
@@ -44,19 +43,20 @@ class BatchIterator:
         return self
 
     def __next__(self) -> Any:
-        if _torch.is_profiling():
-            with torch.autograd.profiler.record_function("enumerate(DataLoader)#flatload.__next__"):
+        try:
+            if _torch.is_profiling():
+                with torch.autograd.profiler.record_function("enumerate(DataLoader)#flatload.__next__"):
+                    task = self._next_task()
+            else:
                 task = self._next_task()
-        else:
-            task = self._next_task()
+        finally:
+            del self  # A traceback keeps its frames' variables, and must not keep the workers alive through them.
         if task is None:
             raise StopIteration
         if task.error is None:
             return task.batch
-        # A traceback keeps its frames' variables, and must not keep the workers alive through them.
         errors = [task.error]
         task.error = None
-        del self, task
         raise errors.pop()
 
     def _next_task(self) -> Task | None:
@@ -64,12 +64,15 @@ class BatchIterator:
         if run.closed:
             if run.finished:
                 return None
-            raise FlatloadError("This iterator was closed before its epoch ended. Call iter(loader) for a new one.")
+            raise closed_early()
         try:
             task = run.next()
         except BaseException:
-            # Ctrl-C can strike between any two steps, and the run's books can't be trusted after that.
-            run.close()
+            # Ctrl-C nearly always strikes during the wait. Anywhere else, the run's books can't be trusted after it.
+            if not run.pool.waiting:
+                run.close()
+            run.pool.waiting = False
+            del self
             raise
         if task is None:
             if not run.settings.persistent:

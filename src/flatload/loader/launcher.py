@@ -9,9 +9,9 @@ from typing import Any
 from flatload._errors import warn
 from flatload.loader import worker
 from flatload.loader.blocks import Borrowed
-from flatload.loader.link import Link
+from flatload.loader.link import GRACE_SECONDS, UNWIND_SECONDS, Link, wind_down
 from flatload.loader.settings import Settings
-from flatload.loader.template import GRACE_SECONDS, Replacement, Template
+from flatload.loader.template import Replacement, Template
 from flatload.loader.worker import Inheritance, Role
 from flatload.memory.heap import Freeze
 from flatload.memory.parcel import Parcel
@@ -71,8 +71,7 @@ class Launcher:
         self._source: Inheritance | list[Parcel] | None
         if self._forked:
             self._source = Inheritance(work, self.sharing)
-            if self.sharing and self.sharing.parts():
-                self._freeze = Freeze.hold()
+            self.freeze()
         else:
             self._source = automatic.wrap_unshared(work) if self.sharing is None else self.sharing.wrap(work)
 
@@ -120,16 +119,26 @@ class Launcher:
         with contextlib.suppress(ClosedError):
             parcel = self._template.pack()
             self.sharing.pack = parcel.open()
-            self._freeze = Freeze.hold()
+            self.freeze()
             return parcel
         return None
+
+    def freeze(self) -> None:
+        if self._forked and self.sharing and self.sharing.parts():
+            self._freeze = Freeze.hold()
+
+    def thaw(self) -> None:
+        """Between epochs. A frozen cycle that owns a persistent loader could never be collected, nor its model."""
+        self._freeze = None
 
     def dismiss(self, handle: WorkerHandle) -> None:
         """For a worker that has died or is leaving by itself. Its replacement needn't wait for it."""
         handle.close()
         self._handles.remove(handle)
         for earlier in self._leaving:
-            _end(earlier, time.monotonic() + GRACE_SECONDS)
+            earlier.process.join(GRACE_SECONDS)
+            earlier.link.cut()
+            earlier.process.join(GRACE_SECONDS)
         self._leaving = [handle]
 
     def close(self) -> None:
@@ -138,27 +147,18 @@ class Launcher:
         handles, self._handles, self._leaving = self._handles + self._leaving, [], []
         template, self._template = self._template, None
         links = [handle.link for handle in handles] + ([template.link] if template else [])
-        deadline = time.monotonic() + GRACE_SECONDS
+        deadline = time.monotonic() + GRACE_SECONDS + UNWIND_SECONDS
         try:
             for link in links:
                 link.channel.close()
-            # The template waits for its own children.
-            own = [handle for handle in handles if not isinstance(handle.process, Replacement)]
-            for child in [*own, template] if template else own:
-                _end(child, deadline)
+            wind_down([handle.process for handle in handles if not isinstance(handle.process, Replacement)])
+            if template:  # It does the same for its own children.
+                template.process.join(max(deadline - time.monotonic(), 0))
+                template.link.cut()
+                template.process.join(GRACE_SECONDS)
         finally:
             for link in links:
                 link.cut()
             for handle in handles:
                 handle.close()
             self._source = self.sharing = self._freeze = None
-
-
-def _end(child: Any, deadline: float) -> None:
-    process = child.process
-    process.join(max(deadline - time.monotonic(), 0))
-    child.link.cut()
-    if process.exitcode is None:
-        if not isinstance(process, Replacement):
-            process.kill()  # A spawned worker that is still importing hasn't taken up its lifeline.
-        process.join(GRACE_SECONDS)

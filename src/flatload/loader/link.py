@@ -5,10 +5,18 @@ import fcntl
 import os
 import signal
 import socket
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from flatload.memory.segment import Descriptor
 from flatload.sharing.channel import Channel, keep_private
+
+GRACE_SECONDS = 1.0
+"""How long a worker gets to finish its batch and exit by itself."""
+UNWIND_SECONDS = 0.5
+_UNWIND = signal.SIGRTMIN + 9  # Programs and schedulers have their own uses for the named signals.
 
 
 class Link:
@@ -49,3 +57,27 @@ def connect(ends: Sequence[Descriptor]) -> Channel:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     return Channel(end)
+
+
+@contextlib.contextmanager
+def unwindable() -> Iterator[None]:
+    """In a worker: let `wind_down` raise SystemExit, so that the dataset releases its locks and closes its files."""
+    signal.signal(_UNWIND, lambda *_: sys.exit())
+    try:
+        yield
+    finally:
+        signal.signal(_UNWIND, signal.SIG_IGN)
+
+
+def wind_down(children: Sequence[Any]) -> None:
+    """End child processes whose channels have been closed, as gently as a second and a half allows."""
+    for seconds, sent in ((GRACE_SECONDS, _UNWIND), (UNWIND_SECONDS, signal.SIGKILL)):
+        deadline = time.monotonic() + seconds
+        for child in children:
+            child.join(max(deadline - time.monotonic(), 0))
+        children = [child for child in children if child.exitcode is None]
+        for child in children:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child.pid, sent)
+    for child in children:
+        child.join(GRACE_SECONDS)

@@ -13,7 +13,7 @@ from flatload.loader.governor import Governor
 from flatload.loader.portable import from_portable, is_stateful, to_portable
 from flatload.loader.settings import Settings
 from flatload.loader.snapshots import Progress, Snapshots
-from flatload.loader.tasks import Pool, Task
+from flatload.loader.tasks import Pool, Task, closed_early
 
 
 class _LocalPool(Pool):
@@ -31,6 +31,8 @@ class _LocalPool(Pool):
             task.ended = task.batch is ENDED
         except Exception as error:
             task.error = error if where is None else _torch.rebuild_error(_torch.capture_error(where))
+        except BaseException as error:  # Ctrl-C, or SystemExit, which in a thread would leave the consumer waiting.
+            task.error = error
 
     def save(self) -> list[dict[str, Any]]:
         return [{"snapshot": to_portable(self._snapshots.take()), "count": 0, "indices": [], "resumable": True}]
@@ -54,7 +56,9 @@ class InlinePool(_LocalPool):
         with generators.globals_kept():
             self._snapshots.restore(snapshot)
             for _ in range(progress.count):
-                self._run(Task(0, progress.indices[0]), None)
+                self._run(task := Task(0, progress.indices[0]), None)
+                if task.error is not None and not isinstance(task.error, Exception):
+                    raise task.error
         self._replay = None if self._snapshots.resumable else progress
 
     def _begin(self, earlier: dict[str, Any] | None) -> None:
@@ -116,14 +120,10 @@ class ThreadPool(_LocalPool):
         except BaseException:
             failure = _torch.capture_error(where)
         while (task := self._queues[lane].get()) is not None and not self._closed:
-            try:
-                if failure is None:
-                    self._run(task, where)
-                    task.size = sum(array.nbytes for array in batches.arrays_in(task.batch))
-                else:
-                    task.error = _torch.rebuild_error(failure)
-            except BaseException as error:  # Such as SystemExit, which would leave the consumer waiting for ever.
-                task.error = error
+            if failure is None:
+                self._run(task, where)
+            else:
+                task.error = _torch.rebuild_error(failure)
             self._done.put(task)
             del task
 
@@ -131,11 +131,16 @@ class ThreadPool(_LocalPool):
         self._queues[task.lane].put(task)
 
     def collect(self, seconds: float | None) -> list[Task]:
+        self.waiting = True
         try:
             task = self._done.get(timeout=seconds)
         except queue.Empty:
+            self.waiting = False
             return []
-        task.done = True
+        self.waiting = False
+        if self._closed:
+            raise closed_early()
+        task.done, task.size = True, sum(array.nbytes for array in batches.arrays_in(task.batch))
         # While it collates, a thread holds the samples as well as the batch.
         self._governor.note(task, memory=task.size, first=True)
         return [task]
@@ -144,4 +149,5 @@ class ThreadPool(_LocalPool):
         self._closed = True
         for tasks in self._queues:
             tasks.put(None)
+        self._done.put(Task(0, None))  # It wakes a consumer that is waiting.
         self._done = queue.SimpleQueue()

@@ -24,10 +24,10 @@ from flatload.loader import recovery, transport, worker
 from flatload.loader.governor import Governor
 from flatload.loader.history import History
 from flatload.loader.launcher import Launcher, WorkerHandle
+from flatload.loader.link import GRACE_SECONDS
 from flatload.loader.settings import Settings
 from flatload.loader.snapshots import Progress
-from flatload.loader.tasks import Pool, Task, samples_in
-from flatload.loader.template import GRACE_SECONDS
+from flatload.loader.tasks import Pool, Task, closed_early, samples_in
 from flatload.loader.worker import Reply, Request, Role
 from flatload.memory.sizes import format_size
 from flatload.sharing.channel import ClosedError
@@ -63,6 +63,7 @@ class ProcessPool(Pool):
         self._iterable = settings.work.iterable
         self._numbers = itertools.count(1)
         self._samples = 0
+        self._closed = False
         self._poller = select.poll()
         self._by_fd: dict[int, _Lane] = {}
         self._lanes = [_Lane(i, Progress.load(saved[i]) if saved else Progress()) for i in range(settings.num_workers)]
@@ -127,7 +128,11 @@ class ProcessPool(Pool):
         done: list[Task] = []
         while True:
             wait = _CHECK_SECONDS if deadline is None else min(max(deadline - time.monotonic(), 0), _CHECK_SECONDS)
+            self.waiting = True
             events = self._poller.poll(wait * 1000)
+            self.waiting = False
+            if self._closed:  # By a signal handler or another thread.
+                raise closed_early()
             # Replacing one worker may give its descriptor's number to the next, so look them all up first.
             for lane, event in [(self._by_fd[fd], event) for fd, event in events]:
                 self._attend(lane, event, done)
@@ -178,6 +183,7 @@ class ProcessPool(Pool):
         lane.resumable = reply.resumable
         if lane.strikes:
             lane.strikes.clear()
+        borrowed.kept.update(reply.kept)
         try:
             if reply.kind == worker.BATCH:
                 wire = transport.Wire._make(reply.content)
@@ -219,6 +225,7 @@ class ProcessPool(Pool):
         memory = self._governor.memory(lane.id)
         death = recovery.Death(lane.id, handle.process.pid, handle.process.exitcode, status, index, memory)
         recovery.judge(death, lane.strikes, replayable=self._is_replayable(lane))
+        recovery.check_locks(death, self._settings.work)
         self._replace(lane)
         self._history.crashes += 1
         self._history.warn_once(
@@ -249,7 +256,11 @@ class ProcessPool(Pool):
         lane.answered.popleft()
         self._advance(lane.progress, task)
 
+    def rest(self) -> None:
+        self._launcher.thaw()
+
     def restart(self) -> None:
+        self._launcher.freeze()
         if not self._iterable:
             return
         tasks = [Task(lane.id, _RESTART) for lane in self._lanes]
@@ -283,6 +294,7 @@ class ProcessPool(Pool):
         return sum(sum(blocks.leased.copy().values()) for blocks in borrowed), sum(b.idle_bytes() for b in borrowed)
 
     def close(self) -> None:
+        self._closed = True
         for lane in self._lanes:
             lane.unanswered.clear()
             lane.answered.clear()

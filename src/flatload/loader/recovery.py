@@ -4,15 +4,19 @@ import reprlib
 import signal
 from collections import Counter
 from dataclasses import dataclass
+from multiprocessing import synchronize
 from typing import Any
 
 from flatload._errors import WorkerCrashError
+from flatload.loader import generators
+from flatload.loader.settings import Work
 from flatload.loader.worker import IDLE, STARTING
 from flatload.memory.sizes import format_size
 
 _STRIKES = 3
 # A worker that is killed while it starts or waits is probably the victim of something else, such as a shortage.
 _INNOCENT_STRIKES = 20
+_LOCK_SECONDS = 10.0
 
 FORGETS = (
     "A replacement gets the old worker's random generators and the dataset's state_dict(), but forgets anything else "
@@ -68,3 +72,17 @@ def judge(death: Death, strikes: Counter[int], *, replayable: bool) -> None:
     elif strikes[death.status] >= (_INNOCENT_STRIKES if killed else _STRIKES if (death.exit_code or 0) < 0 else 1):
         doing = "starting" if death.status == STARTING else "reading a task"
         raise WorkerCrashError(f"{death} It died while {doing}; see its own output above. {advice}")
+
+
+def check_locks(death: Death, work: Work) -> None:
+    """Raise if the worker seems to have died holding one of the dataset's locks, which nobody can then release."""
+    if death.status == IDLE:
+        return
+    for node in generators.Owned({"loader": work}).nodes.values():
+        if issubclass(type(node.value), synchronize.Lock | synchronize.RLock):
+            if not node.value.acquire(timeout=_LOCK_SECONDS):
+                raise WorkerCrashError(
+                    f"{death} It can't be replaced, because it seems to have held {node.path}, for which every worker "
+                    f"would wait for ever. Use a lock that ends with its holder, such as fcntl.flock on a file."
+                )
+            node.value.release()

@@ -200,7 +200,7 @@ class Run:
         return RuntimeError(f"DataLoader timed out after {self.settings.timeout} seconds")
 
     def next(self) -> Task | None:
-        """The next batch or exception, or None at the end of the epoch. If this raises, the run must be closed."""
+        """The next batch or exception, or None at the end. If it raises, close the run, unless the pool is waiting."""
         if state := self._deferred:
             self._deferred = None
             self._start(state)
@@ -221,6 +221,8 @@ class Run:
                 return failure
             self._governor.watch(time.monotonic(), len(self.pending) - len(self._held_back))
             self._dispatch()
+            if not self.pending:
+                self.pool.rest()
             if not task.ended:
                 return self._deliver(task)
         self.finished = True

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from flatload._errors import FlatloadError
+
 
 @dataclass(eq=False, slots=True)
 class Task:
@@ -24,12 +26,18 @@ class Task:
 class Pool:
     """Fetches each lane's tasks in the order that they were submitted. This base is a pool that hasn't started."""
 
+    waiting = False
+    """True while `collect` only waits. An exception that a signal raises then leaves everything in order."""
+
     def submit(self, task: Task) -> None:
         raise NotImplementedError
 
     def collect(self, seconds: float | None) -> list[Task]:
         """The tasks that have become done. It returns none only if `seconds` pass first."""
         raise NotImplementedError
+
+    def rest(self) -> None:
+        """The epoch's last task has been delivered."""
 
     def restart(self) -> None:
         """Begin another epoch. Every task has been delivered."""
@@ -53,6 +61,10 @@ class Pool:
     def block_bytes(self) -> tuple[int, int]:
         """Shared memory in batches that anyone holds, and in blocks that wait to be reused."""
         return 0, 0
+
+
+def closed_early() -> FlatloadError:
+    return FlatloadError("This iterator was closed before its epoch ended. Call iter(loader) for a new one.")
 
 
 def samples_in(index: Any) -> int:

@@ -6,19 +6,15 @@ The main process may change the dataset at any time, so replacements are forked 
 import contextlib
 import gc
 import multiprocessing
-import time
 from collections.abc import Sequence
 from typing import Any
 
 from flatload.loader import worker
-from flatload.loader.link import Link, connect
+from flatload.loader.link import GRACE_SECONDS, Link, connect, wind_down
 from flatload.loader.worker import Inheritance, Role
 from flatload.memory.parcel import Parcel
 from flatload.memory.segment import Descriptor
 from flatload.sharing.channel import ClosedError
-
-GRACE_SECONDS = 1.0
-"""How long a worker gets to finish its batch and exit by itself."""
 
 _FORK, _EXIT_CODE, _PACK = range(3)
 
@@ -90,9 +86,7 @@ def _serve(context: Any, inheritance: Inheritance, ends: Sequence[Descriptor]) -
                 assert inheritance.sharing is not None
                 channel.send(None, Parcel.wrap(inheritance.sharing.make_pack(isolated=True)).handles)
             del enclosed
-    deadline = time.monotonic() + GRACE_SECONDS
-    for child in children.values():
-        child.join(max(deadline - time.monotonic(), 0))
+    wind_down(list(children.values()))
 
 
 def _fork(context: Any, args: tuple[Any, Role, Sequence[Descriptor]], children: dict[int, Any]) -> int | OSError:

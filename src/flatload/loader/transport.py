@@ -61,6 +61,7 @@ class Encoder:
 
     def __init__(self, pool: BlockPool) -> None:
         self._pool = pool
+        self._thread = threading.get_ident()
         self._found: list[Any] = []
         self._file = io.BytesIO()
         # torch's own reducers still serve sparse and CUDA tensors and the like, and hand their storages to ours.
@@ -76,7 +77,8 @@ class Encoder:
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """An empty tensor that will be sent without a copy."""
         size = math.prod(shape) * dtype.itemsize
-        memory = self._pool.take(size) if size >= _LARGE else None
+        # The dataset's own threads may collate too, and the pool has no lock.
+        memory = self._pool.take(size) if size >= _LARGE and threading.get_ident() == self._thread else None
         if memory is None:
             return torch.empty(shape, dtype=dtype, device=_CPU)
         return torch.empty(0, dtype=dtype, device=_CPU).set_(_as_storage(memory)).resize_(shape)

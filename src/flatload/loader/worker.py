@@ -19,7 +19,7 @@ from flatload.containers.codec import CompactPickler
 from flatload.loader import generators
 from flatload.loader.blocks import BlockPool
 from flatload.loader.fetcher import ENDED, Fetcher
-from flatload.loader.link import connect
+from flatload.loader.link import connect, unwindable
 from flatload.loader.settings import Work
 from flatload.loader.snapshots import Progress, Snapshots
 from flatload.loader.transport import Encoder
@@ -60,6 +60,7 @@ class Reply(NamedTuple):
     snapshot: bytes | None
     memory: int | None
     forgotten: list[int]
+    kept: list[int]
     resumable: bool
     outgrown: bool
     """It has passed its limit. If it is resumable, this reply has a snapshot and is its last."""
@@ -90,7 +91,7 @@ def run(source: Inheritance | list[Parcel], role: Role, ends: Sequence[Descripto
     if not faulthandler.is_enabled():
         with contextlib.suppress(RuntimeError, OSError, ValueError, AttributeError):  # There is no real stderr.
             faulthandler.enable(sys.__stderr__ or 2)
-    with contextlib.suppress(ClosedError):
+    with contextlib.suppress(ClosedError), unwindable():
         _Worker(source, role, channel, Segment(ends[2].detach())).serve()
 
 
@@ -189,7 +190,7 @@ class _Worker:
             self._fetcher.begin()
         except Exception as error:
             self._failure = self._capture(error)
-        self._channel.send(tuple(Reply(RESTARTED, None, snapshot, None, [], self._resumable, False)))
+        self._channel.send(tuple(Reply(RESTARTED, None, snapshot, None, [], [], self._resumable, False)))
 
     @property
     def _resumable(self) -> bool:
@@ -240,7 +241,9 @@ class _Worker:
         snapshot = self._snapshot(last=last) if (due or last) and self._failure is None else None
         outgrown = outgrown and (snapshot is not None or not self._resumable)
 
-        reply = Reply(kind, content, snapshot, memory, self._blocks.forgotten(), self._resumable, outgrown)
+        reply = Reply(
+            kind, content, snapshot, memory, self._blocks.forgotten(), self._blocks.kept(), self._resumable, outgrown
+        )
         self._channel.send(tuple(reply), new)
         self._blocks.end_batch(new, self._role.prefetch_factor)
         return not (outgrown and reply.resumable)

@@ -11,6 +11,7 @@ from flatload.memory.usage import kernel_fields
 
 # Python 3.12 starts with a few hundred objects frozen. Far more than that is the program's own doing.
 _FROZEN_BY_PROGRAM = 5000
+_GROWTH = 0.1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -46,6 +47,8 @@ class Freeze:
     holds back garbage, so a second holder doesn't freeze again, and a program's own freeze is left as it is.
     """
 
+    _collected_at: int | None = None
+    """The process's size when no garbage was being held back."""
     _current: "weakref.ref[Freeze] | None" = None
 
     @classmethod
@@ -55,6 +58,20 @@ class Freeze:
             freeze = cls()
             cls._current = weakref.ref(freeze)
             if gc.get_freeze_count() < _FROZEN_BY_PROGRAM:
+                cls._collect_if_grown()
                 gc.freeze()
                 weakref.finalize(freeze, gc.unfreeze)
         return freeze
+
+    @classmethod
+    def _collect_if_grown(cls) -> None:
+        """Epochs follow each other so closely that the garbage of each would be frozen with the next, for ever."""
+        size = _size()
+        if cls._collected_at is not None and size > cls._collected_at * (1 + _GROWTH) and gc.isenabled():
+            gc.collect()
+            cls._collected_at = _size()
+        cls._collected_at = min(size, cls._collected_at or size)
+
+
+def _size() -> int:
+    return kernel_fields(os.getpid(), "status").get("RssAnon", 0)

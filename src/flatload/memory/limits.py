@@ -50,6 +50,14 @@ def usable_cores(root: Path = _ROOT) -> int:
     return cores
 
 
+def allow_more_files() -> bool:
+    """Raise the limit on open files as far as this process may. False if it was there already."""
+    process = psutil.Process()
+    soft, hard = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (hard, hard))
+    return soft != hard
+
+
 def _cgroups(controller: str, pid: int | str, root: Path) -> Iterator[Path]:
     """The process's cgroup folder for a controller, and its ancestors.
 

@@ -14,8 +14,10 @@ from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from flatload.memory.limits import allow_more_files
 from flatload.memory.segment import Descriptor, Segment
 
+_MANY_HANDLES = 128
 _opening = threading.local()
 
 
@@ -38,6 +40,9 @@ class _Collector:
         self.handles: list[Descriptor] = []
 
     def duplicate_for_child(self, fd: int) -> int:
+        # Both ends hold each descriptor twice, so a dataset of many tensors needs twice what it does under torch.
+        if len(self.handles) == _MANY_HANDLES:
+            allow_more_files()
         self.handles.append(Descriptor(os.dup(fd)))
         return len(self.handles) - 1
 

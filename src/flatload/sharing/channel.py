@@ -6,10 +6,12 @@ was claimed with `keep_private`.
 
 import array
 import contextlib
+import errno
 import os
 import pickle
 import select
 import socket
+import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -17,10 +19,12 @@ from typing import Any, Protocol
 
 from flatload._errors import FlatloadError
 from flatload.containers.codec import CompactPickler
+from flatload.memory.limits import allow_more_files
 from flatload.memory.segment import SUPPORTED, Descriptor, Segment
 
 _LARGEST_PACKET = 48 * 1024
 _MOST_DESCRIPTORS = 253  # The kernel's limit for one packet.
+_TRANSIT_SECONDS = 120.0
 _SPILLED = b"\0"
 
 
@@ -86,8 +90,7 @@ class Channel:
             while self.outbox:
                 data, enclosed = self.outbox[0]
                 if enclosed:
-                    fds = array.array("i", [descriptor.fd for descriptor in enclosed])
-                    self._socket.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)], flags)
+                    self._send_descriptors(data, enclosed, flags)
                 else:
                     self._socket.send(data, flags)
                 self.outbox.popleft()
@@ -97,6 +100,22 @@ class Channel:
             self.outbox.clear()
             if wait:
                 raise ClosedError from None
+
+    def _send_descriptors(self, data: bytes, enclosed: Sequence[Descriptor], flags: int) -> None:
+        """Linux holds all of a user's descriptors in transit to the sender's limit on open files."""
+        control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [one.fd for one in enclosed]))]
+        deadline = time.monotonic() + _TRANSIT_SECONDS
+        while True:
+            try:
+                self._socket.sendmsg([data], control, flags)
+                return
+            except OSError as error:
+                if error.errno != errno.ETOOMANYREFS or time.monotonic() > deadline:
+                    raise
+            if not allow_more_files():
+                if flags == _SEND_NOW:
+                    raise BlockingIOError
+                time.sleep(0.01)
 
     def receive(self) -> tuple[Any, list[Segment]]:
         while True:

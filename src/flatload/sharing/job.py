@@ -43,7 +43,7 @@ def current() -> Job | None:
         return Job(f"torchrun {_identity(agent)} {environ.get('TORCHELASTIC_RESTART_COUNT')}", agent)
     if any(name in sys.modules for name in _LIGHTNING):
         # Under "ddp" the process that the user started becomes rank 0, and runs its script again for each other rank.
-        if environ.get("LOCAL_RANK", "0") != "0" and "NODE_RANK" in environ and _parent_is_python():
+        if environ.get("LOCAL_RANK", "0") != "0" and "NODE_RANK" in environ and _parent_runs_this_script():
             return Job(f"lightning {_identity(os.getppid())}")
         return Job(f"lightning {_identity(os.getpid())}", certain=False)
     return None
@@ -67,11 +67,16 @@ def _agent() -> int:
     return os.getppid()
 
 
-def _parent_is_python() -> bool:
-    try:
-        return psutil.Process(os.getppid()).exe() == psutil.Process().exe()
-    except psutil.Error:
-        return False
+def _parent_runs_this_script() -> bool:
+    """With the same arguments, though Hydra adds to them. Any other parent may be launching several jobs."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    names = {os.path.basename(sys.argv[0]), spec and spec.name.removesuffix(".__main__")}
+    with contextlib.suppress(psutil.Error):
+        words = psutil.Process(os.getppid()).cmdline()
+        for position, word in enumerate(words, 1):
+            if os.path.basename(word) in names:
+                return words[position:] == sys.argv[1:][: len(words) - position]
+    return False
 
 
 def most_ranks() -> int | None:

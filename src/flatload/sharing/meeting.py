@@ -17,9 +17,11 @@ import struct
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing import util
+from typing import Any
 
 from flatload._errors import FlatloadError
 from flatload.memory.parcel import Parcel
@@ -48,6 +50,8 @@ class Meeting:
         self._building: socket.socket | None = None
         self._answered: set[int] = set()
         self._open = False
+        self._parts: list[weakref.ref[Any]] = []
+        self._deadline = 0.0
 
     def join(self) -> Outcome | None:
         """Another rank's outcome, or None if this rank must build, and then call `publish`."""
@@ -75,21 +79,29 @@ class Meeting:
             while True:
                 self._answer(building, outcome)
         if ready:
-            self._open = True
+            self._open, self._deadline = True, time.monotonic() + _LINGER_SECONDS
             threading.Thread(target=self._serve, args=(ready, outcome), name="flatload-node", daemon=True).start()
             # Unlike atexit, this also runs at the end of a child of multiprocessing.
-            util.Finalize(None, self._linger, (time.monotonic() + _LINGER_SECONDS,), exitpriority=0)
+            util.Finalize(None, self._linger, exitpriority=0)
 
     def _serve(self, ready: socket.socket, outcome: Outcome) -> None:
         """Ends, and lets go of the memory, once every rank has had it."""
         try:
             with ready:
                 ready.settimeout(1.0)
-                while len(self._answered) + 1 != jobs.most_ranks():
+                while len(self._answered) + 1 != jobs.most_ranks() and not self._is_dropped():
                     with contextlib.suppress(TimeoutError):
                         self._answer(ready, outcome)
         finally:
             self._open = False
+
+    def serve_while_alive(self, parts: Sequence[Any]) -> None:
+        """Nothing may say how many ranks there are, so also stop once this one has dropped these parts."""
+        self._parts = [weakref.ref(part) for part in parts]
+
+    def _is_dropped(self) -> bool:
+        patient = self._job.certain and time.monotonic() < self._deadline
+        return bool(self._parts) and not patient and all(part() is None for part in self._parts)
 
     def _answer(self, listener: socket.socket, outcome: Outcome) -> None:
         with listener.accept()[0] as connection:
@@ -104,12 +116,12 @@ class Meeting:
                 channel.send(None, handles[start : start + _HANDLES_AT_ONCE])
         self._answered.add(pid)
 
-    def _linger(self, deadline: float) -> None:
+    def _linger(self) -> None:
         """A rank that has finished waits a little for those that are still starting. One that failed doesn't."""
         error = sys.exception() or getattr(sys, "last_value", None)
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             return
-        while self._open and jobs.other_ranks(self._job) - self._answered and time.monotonic() < deadline:
+        while self._open and jobs.other_ranks(self._job) - self._answered and time.monotonic() < self._deadline:
             time.sleep(0.05)
 
 

@@ -1,5 +1,6 @@
 """`once_per_node()`: one rank on each machine builds, and all of them read the result from shared memory."""
 
+import enum
 import gc
 import os
 import sys
@@ -12,12 +13,13 @@ from typing import Any, TypeVar
 from flatload._errors import BadTypeError, FlatloadError
 from flatload.memory import heap, segment
 from flatload.memory.parcel import Parcel
-from flatload.sharing import job, travel
+from flatload.sharing import job, travel, walk
 from flatload.sharing.explicit import convert_in_place
 from flatload.sharing.meeting import Meeting, Outcome
 from flatload.sharing.session import Session
 
 T = TypeVar("T")
+_MOST_ENTERED = 4096
 _calls: Counter[str] = Counter()
 
 
@@ -72,7 +74,15 @@ def _build_for_all(build: Callable[[], Any], meeting: Meeting, *, certain: bool)
     built.clear()
     gc.collect()
     heap.trim()
-    return _open(parcels)
+    result = _open(parcels)
+    held = (node.value for node in walk.walk({"result": result}, lambda node: len(node.value) < _MOST_ENTERED).values())
+    meeting.serve_while_alive([part for part in held if type(part).__weakrefoffset__ and _has_rows(part)])
+    return result
+
+
+def _has_rows(value: Any) -> bool:
+    """A dataset, container, array or table, and not a function or class that it refers to."""
+    return hasattr(type(value), "__getitem__") and not isinstance(value, type | enum.Enum)
 
 
 def _wrap(result: Any) -> list[Parcel]:

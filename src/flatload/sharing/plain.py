@@ -44,7 +44,12 @@ def _is_tree(kind: Any) -> bool:
 
 
 def _is_small(array: Any) -> bool:
-    return bool(array.nbytes <= _LARGEST_ARRAY and array.flags.forc and array.dtype.kind in "biufcSU")
+    owner = array
+    while type(owner) is np.ndarray:
+        owner = owner.base
+    # Any other owner may be shared memory or a file, which can change under a worker.
+    private = owner is None or type(owner) is bytes
+    return bool(private and array.nbytes <= _LARGEST_ARRAY and array.flags.forc and array.dtype.kind in "biufcSU")
 
 
 def obstacle(items: Sequence[Any]) -> str | None:
@@ -57,7 +62,7 @@ def obstacle(items: Sequence[Any]) -> str | None:
                 if not is_leaf(kind) and not _is_tree(kind):
                     return f"it holds {kind.__name__} objects"
             if np.ndarray in kinds and not all(_is_small(item) for item in level if type(item) is np.ndarray):
-                return "it holds arrays that are large, strided or of objects"
+                return "it holds arrays that are large, strided, of objects or over shared memory"
             kinds = {kind for kind in kinds if kind is not np.ndarray and not is_leaf(kind)}
             level = [item for item in level if type(item) in kinds]
         if kinds <= ATOMS:

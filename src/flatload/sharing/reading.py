@@ -1,5 +1,6 @@
 """Going through a large container's items, without copying the heap and with progress shown if it takes long."""
 
+import contextlib
 import gc
 import os
 import pickle
@@ -109,6 +110,7 @@ def _in_child(results: Iterable[R]) -> Iterator[R]:
         finally:
             os._exit(0)
     os.close(writer)
+    message = None
     try:
         with open(reader, "rb") as source:
             while message := pickle.load(source):
@@ -116,5 +118,7 @@ def _in_child(results: Iterable[R]) -> Iterator[R]:
                     raise message
                 yield message[0]
     finally:
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
+        with contextlib.suppress(ProcessLookupError, ChildProcessError):  # The program may ignore SIGCHLD.
+            if message != ():
+                os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
