@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 from flatload._errors import FlatloadError, FlatloadWarning, MemoryBudgetError, WorkerCrashError
 
 if TYPE_CHECKING:
+    from flatload.cache.array import CachedArray
+    from flatload.cache.dataset import CachedDataset
+    from flatload.cache.decorator import shared_cache
     from flatload.containers.shared_dict import SharedDict
     from flatload.containers.shared_list import SharedList
     from flatload.containers.shared_set import SharedSet
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ArrayDataset",
+    "CachedArray",
+    "CachedDataset",
     "DataLoader",
     "FlatloadError",
     "FlatloadWarning",
@@ -33,11 +38,15 @@ __all__ = [
     "install",
     "once_per_node",
     "share",
+    "shared_cache",
     "uninstall",
 ]
 
 # Imported on first use, because importing torch takes seconds.
 _MODULES = {
+    "CachedDataset": "cache.dataset",
+    "CachedArray": "cache.array",
+    "shared_cache": "cache.decorator",
     "ArrayDataset": "loader.array_dataset",
     "DataLoader": "loader.data_loader",
     "SharedDict": "containers.shared_dict",
