@@ -1,0 +1,1 @@
+"""A cache of decoded values that processes share, under one limit."""

@@ -1,0 +1,179 @@
+"""`CachedArray`."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any, NoReturn
+
+import numpy as np
+import numpy.typing as npt
+
+from flatload._errors import BadTypeError
+from flatload.cache import selection
+from flatload.cache.handle import Cache, MaxBytes, parse_limit
+from flatload.cache.pool import CacheInfo
+from flatload.cache.selection import Axis, Positions
+from flatload.cache.sources import source_of
+from flatload.cache.store import Bytes
+
+Array = npt.NDArray[Any]
+
+
+class _Chunk:
+    """One that has just been decoded. It is cached as its bare elements, in C order."""
+
+    def __init__(self, elements: Array) -> None:
+        self.elements = elements
+        self.size = elements.nbytes
+
+    def data(self) -> Bytes:
+        return self.elements.reshape(-1).view(np.uint8)
+
+
+class CachedArray:
+    """A read-only view of a zarr array or a chunked h5py dataset, whose decoded chunks workers share.
+
+    Integers, slices, Ellipsis, lists of integers and field names are served from the cache, as arrays that the
+    caller may change. Any other index goes to the array itself. `max_bytes` is "auto", a number of bytes, a size such
+    as "4GiB", or a share of the memory such as "25%".
+    """
+
+    def __init__(self, zarr_or_h5py_array: Any, *, max_bytes: MaxBytes = "auto") -> None:
+        self._source = source_of(zarr_or_h5py_array)
+        self.shape: tuple[int, ...] = tuple(zarr_or_h5py_array.shape)
+        self.chunks: tuple[int, ...] = tuple(zarr_or_h5py_array.chunks)
+        self.dtype: np.dtype[Any] = np.dtype(zarr_or_h5py_array.dtype)
+        self._cache = Cache.create(parse_limit(max_bytes))
+        # Strings and objects have no fixed size, so their chunks are pickled whole.
+        self._is_flat = not self.dtype.hasobject and self.dtype.kind != "T"
+        whole_rows = self.ndim > 1 and all(map(int.__ge__, self.chunks[1:], self.shape[1:]))
+        self._row_bytes = prod(self.shape[1:]) * self.dtype.itemsize if whole_rows and self._is_flat else 0
+
+    @property
+    def array(self) -> Any:
+        """The wrapped array."""
+        return self._source.array
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a CachedArray can't be viewed as a numpy array without a copy")
+        return np.asarray(self[...], dtype)
+
+    def __repr__(self) -> str:
+        return f"CachedArray(shape={self.shape}, dtype={self.dtype}, chunks={self.chunks})"
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise BadTypeError("A CachedArray is read-only. Write to its `array`, and then call its cache_clear().")
+
+    def __getitem__(self, index: Any) -> Any:
+        if self._row_bytes and (type(index) is int or isinstance(index, np.integer)) and 0 <= index < self.shape[0]:
+            # The commonest read of all skips the general plan, which would take longer than the copy.
+            number, row = divmod(int(index), self.chunks[0])
+            cache, size = self._cache, self._row_bytes
+            found = cache.pool.read(cache.owner, cache.key(b"%x" % number), ((row * size,), size))
+            if found is not None:
+                return np.ndarray(self.shape[1:], self.dtype, found)
+
+        chosen = selection.parse(index, self.shape) if self.shape else None
+        if chosen is None or not set(chosen.fields) <= set(self.dtype.names or ()):
+            return self.array[index]
+        lists = [axis for axis in chosen.axes if isinstance(axis, np.ndarray)]
+        if len(lists) <= 1:
+            result = self._read_box(chosen.axes, chosen.fields)
+        elif self._source.pointwise and _are_points(chosen.axes):
+            result = self._read_points(chosen.axes, chosen.fields)
+        else:
+            return self.array[index]
+        return result if result.ndim or self._source.boxes_scalars[chosen.has_ellipsis] else result[()]
+
+    def _empty(self, shape: Sequence[int], fields: list[str]) -> Array:
+        if len(fields) == 1:
+            return np.empty(shape, self.dtype[fields[0]])
+        return np.empty(shape, [(name, self.dtype[name]) for name in fields] if fields else self.dtype)
+
+    def _read_box(self, axes: list[Axis], fields: list[str]) -> Array:
+        result = self._empty([1 if isinstance(axis, int) else len(axis) for axis in axes], fields)
+        for pieces in itertools.product(*map(selection.split, axes, self.chunks)):
+            numbers, wanted, places = zip(*pieces, strict=True)
+            result[places] = _pick(self._read_part(numbers, wanted), fields)
+        return result.squeeze(tuple(position for position, axis in enumerate(axes) if isinstance(axis, int)))
+
+    def _read_points(self, axes: list[Axis], fields: list[str]) -> Array:
+        points = np.stack(np.broadcast_arrays(*axes), axis=1)
+        numbers, within = np.divmod(points, self.chunks)
+        result = self._empty([len(points)], fields)
+        for _, places in selection.group(np.ravel_multi_index(tuple(numbers.T), self._grid())):
+            rows, row_of = np.unique(within[places, 0], return_inverse=True)
+            chunk = numbers[places[0]].tolist()
+            block = self._read_part(chunk, (rows, *map(range, self._chunk_shape(chunk)[1:])))
+            result[places] = _pick(block[(row_of, *within[places, 1:].T)], fields)
+        return result
+
+    def _grid(self) -> list[int]:
+        return [-(-length // chunk) for length, chunk in zip(self.shape, self.chunks, strict=True)]
+
+    def _chunk_shape(self, numbers: Sequence[int]) -> tuple[int, ...]:
+        """A chunk at the edge is cut short."""
+        sides = zip(numbers, self.chunks, self.shape, strict=True)
+        return tuple([min(chunk, length - number * chunk) for number, chunk, length in sides])
+
+    def _read_part(self, numbers: Sequence[int], wanted: tuple[range | Positions, ...]) -> Array:
+        """Some positions along each axis of one chunk. At most one axis has a list."""
+        cache, shape = self._cache, self._chunk_shape(numbers)
+        flat = 0
+        for number, count in zip(numbers, self._grid(), strict=True):
+            flat = flat * count + number
+
+        def decode() -> Array:
+            corner = map(int.__mul__, numbers, self.chunks)
+            box = tuple(slice(start, start + length) for start, length in zip(corner, shape, strict=True))
+            return np.ascontiguousarray(self.array[box], self.dtype.base)
+
+        if self._is_flat:
+            key, cut = cache.key(b"%x" % flat), selection.cut(wanted, shape, self.dtype.itemsize)
+            found: Bytes | _Chunk | None = cache.pool.read(cache.owner, key, (cut.starts, cut.length))
+            if found is None:
+                found = cache.pool.fill(cache.owner, key, lambda: _Chunk(decode()), (cut.starts, cut.length))
+            if not isinstance(found, _Chunk):
+                return np.ndarray(cut.shape, self.dtype, found)[cut.index]
+            elements = found.elements
+        else:
+            elements = cache.fetch(b"%x" % flat, decode)
+        return elements[tuple(map(selection.as_index, wanted))]
+
+    def cache_info(self) -> CacheInfo:
+        """Hits, misses and contents, in chunks, summed over all processes."""
+        return self._cache.pool.info(self._cache.owner)
+
+    def cache_clear(self) -> None:
+        """Drop the chunks and the counts, for all processes."""
+        self._cache.pool.clear(self._cache.owner)
+
+
+def _are_points(axes: list[Axis]) -> bool:
+    lengths = {len(axis) for axis in axes if isinstance(axis, np.ndarray)}
+    return len(lengths - {1}) <= 1 and not any(isinstance(axis, range) for axis in axes)
+
+
+def _pick(records: Array, fields: list[str]) -> Array:
+    return records[fields[0] if len(fields) == 1 else fields] if fields else records

@@ -1,0 +1,90 @@
+"""`CachedDataset`."""
+
+import operator
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset, IterableDataset
+
+from flatload._errors import BadTypeError, warn
+from flatload.cache import keys, values
+from flatload.cache.handle import Cache, MaxBytes, parse_limit
+from flatload.cache.pool import CacheInfo
+from flatload.cache.randomness import Generators
+
+
+class CachedDataset(Dataset[Any]):
+    """A map-style dataset whose samples are loaded once, and then read from a cache that workers share.
+
+    `dataset` should do what is slow and the same every time, such as reading and decoding. `transform` is for what is
+    random: it is called on every read, with a fresh copy of the whole sample. `max_bytes` is "auto", a number of
+    bytes, a size such as "4GiB", or a share of the memory such as "25%".
+    """
+
+    def __init__(
+        self, dataset: Any, *, max_bytes: MaxBytes = "auto", transform: Callable[[Any], Any] | None = None
+    ) -> None:
+        if isinstance(dataset, IterableDataset) or not hasattr(type(dataset), "__getitem__"):
+            raise BadTypeError(
+                f"CachedDataset needs a dataset that is read by index, and a {type(dataset).__name__} isn't. "
+                f"In a stream, put @shared_cache on the function that loads one item."
+            )
+        if transform is not None and not callable(transform):
+            raise BadTypeError(
+                f"transform must be callable, not a {type(transform).__name__}. Chain several with Compose."
+            )
+        vars(self)["dataset"] = dataset
+        self.transform = transform
+        self._cache = Cache.create(parse_limit(max_bytes))
+
+    @property
+    def dataset(self) -> Any:
+        """The wrapped dataset. It can't be replaced, since the cache holds its samples."""
+        return vars(self)["dataset"]
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        name = keys.encode(operator.index(index) if isinstance(index, np.integer) else index)
+        sample = self._cache.fetch(name, lambda: self._load(index))
+        return sample if self.transform is None else self.transform(sample)
+
+    def _load(self, index: Any) -> Any:
+        cache, dataset = self._cache, self.dataset
+        if cache not in _watched:
+            _watched[cache] = Generators(dataset)
+        if (generators := _watched[cache]) is None:
+            return dataset[index]
+        sample, moved = generators.watch(lambda: dataset[index])
+        if moved is None:
+            return sample
+        _watched[cache] = None
+        # Among worker threads any of them may have drawn the numbers, so there a second load has to differ.
+        alone = threading.current_thread() is threading.main_thread()
+        if (alone or _packed(sample) != _packed(dataset[index])) and cache.pool.first_to_ask(cache.owner):
+            warn(
+                f"Loading a sample of this {type(dataset).__name__} drew random numbers from {moved}. CachedDataset "
+                f"keeps the first result, so an augmentation would be the same in every epoch. Move the random steps "
+                f"from the dataset to CachedDataset's transform=."
+            )
+        return sample
+
+    def cache_info(self) -> CacheInfo:
+        """Hits, misses and contents, summed over all processes."""
+        return self._cache.pool.info(self._cache.owner)
+
+    def cache_clear(self) -> None:
+        """Drop the samples and the counts, for all processes."""
+        self._cache.pool.clear(self._cache.owner)
+
+
+# Kept off the dataset, which is pickled and copied. None once there is nothing more to find out.
+_watched: "weakref.WeakKeyDictionary[Cache, Generators | None]" = weakref.WeakKeyDictionary()
+
+
+def _packed(sample: Any) -> bytes:
+    return values.Record(sample).data().tobytes()

@@ -1,0 +1,92 @@
+"""`@shared_cache`."""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, overload
+
+from flatload._errors import BadTypeError
+from flatload.cache import definitions, instances, keys
+from flatload.cache.handle import Cache, MaxBytes, parse_limit
+from flatload.cache.pool import CacheInfo
+
+R = TypeVar("R")
+
+
+class CachedFunction(Generic[R]):
+    __wrapped__: Callable[..., R]
+    __qualname__: str
+
+    def __init__(self, function: Callable[..., R], cache: Cache) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._cache = cache
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> R:
+        name = keys.encode(args[0] if len(args) == 1 and type(args[0]) is int else args)
+        if kwargs:
+            name += b"," + keys.encode(sorted(kwargs.items()))
+        value: R = self._cache.fetch(name, lambda: self.__wrapped__(*args, **kwargs))
+        return value
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        instances.name_instances(owner)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> "CachedFunction[R]":
+        return self if instance is None else types.MethodType(self, instance)  # type: ignore[return-value]
+
+    def cache_info(self) -> CacheInfo:
+        """Hits, misses and contents, summed over all processes and, for a method, all instances."""
+        return self._cache.pool.info(self._cache.owner)
+
+    def cache_clear(self) -> None:
+        """Drop the values and the counts, for all processes."""
+        self._cache.pool.clear(self._cache.owner)
+
+    def _is_importable(self) -> bool:
+        found: Any = sys.modules.get(self.__module__)
+        for part in getattr(self, "__qualname__", "").split("."):
+            found = getattr(found, part, None)
+        return found is self
+
+    def __reduce__(self) -> Any:
+        """By name, as functions are. One made by a call, as in `self.load = shared_cache(load)`, goes by value."""
+        return self.__qualname__ if self._is_importable() else (CachedFunction, (self.__wrapped__, self._cache))
+
+
+@overload
+def shared_cache(max_bytes: Callable[..., R]) -> CachedFunction[R]: ...
+@overload
+def shared_cache(max_bytes: MaxBytes = "auto") -> Callable[[Callable[..., R]], CachedFunction[R]]: ...
+def shared_cache(max_bytes: Any = "auto") -> Any:
+    """Like `functools.lru_cache`, but worker processes share one cache, which is bounded in bytes.
+
+    `max_bytes` is "auto", a number of bytes, a size such as "4GiB", or a share of the memory such as "25%".
+    Arguments are compared by type and value, and each instance has its own values for a method. Results must be
+    picklable, and every call returns a copy that the caller may change.
+    """
+    if callable(max_bytes):
+        return shared_cache()(max_bytes)
+    limit = parse_limit(max_bytes)
+
+    def decorate(function: Callable[..., R]) -> CachedFunction[R]:
+        _check(function)
+        cached = CachedFunction(function, Cache.create(limit))
+        definitions.enrol(cached, getattr(function, "__qualname__", ""))
+        return cached
+
+    return decorate
+
+
+def _check(function: object) -> None:
+    if isinstance(function, staticmethod | classmethod | property):
+        raise BadTypeError(f"@shared_cache can't wrap a {type(function).__name__}. Swap the two decorators.")
+    if not callable(function):
+        raise BadTypeError(f"@shared_cache decorates a function or method, not a {type(function).__name__}.")
+    lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+    if any(test(function) for test in lazy):
+        raise BadTypeError(
+            "@shared_cache can't cache a generator or coroutine, which can be run only once. "
+            "Decorate an ordinary function that returns the finished values."
+        )

@@ -1,0 +1,85 @@
+"""One cache: its share of a pool, and how it travels.
+
+Multiprocessing sends it as a handle to the same values. Plain pickle and deepcopy give a new, empty cache.
+"""
+
+import hashlib
+import os
+import struct
+import weakref
+from collections.abc import Callable
+from multiprocessing import reduction
+from typing import Any, Self
+
+from flatload._errors import BadValueError, warn
+from flatload.cache import values
+from flatload.cache.pool import Pool, new_name
+from flatload.cache.table import Key
+from flatload.memory import limits
+from flatload.memory.sizes import format_size, parse_size
+
+MaxBytes = int | float | str
+
+_LEAST_BYTES = 64 << 10
+_DIGEST = struct.Struct("qq")
+
+# By pid. Caches that a worker makes for itself can't be shared, and must not outlive it in its parent's pool.
+_auto_pools: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
+
+
+def parse_limit(max_bytes: MaxBytes) -> int | None:
+    """Bytes, or None for "auto"."""
+    if isinstance(max_bytes, str) and max_bytes == "auto":
+        return None
+    limit = parse_size(max_bytes, "max_bytes")
+    if limit < _LEAST_BYTES:
+        raise BadValueError(
+            f"max_bytes={max_bytes!r} is too small: it counts bytes, not values, and a cache needs at least "
+            f'{format_size(_LEAST_BYTES)}. Give a size such as "512MiB", or "auto".'
+        )
+    if limit > (free := limits.headroom().available):
+        warn(
+            f"max_bytes is {format_size(limit)}, but only {format_size(free)} of memory is free, so the job may be "
+            f'killed as the cache fills. Lower max_bytes, or leave it at "auto".'
+        )
+    return limit
+
+
+class Cache:
+    def __init__(self, pool: Pool, owner: int) -> None:
+        self.pool, self.owner = pool, owner
+        self._salt = owner.to_bytes(8)
+
+    @classmethod
+    def create(cls, limit: int | None) -> Self:
+        if limit is not None:
+            return cls(Pool(limit), new_name())
+        pid = os.getpid()
+        cache = cls(_auto_pools.get(pid) or _auto_pools.setdefault(pid, Pool(None)), new_name())
+        weakref.finalize(cache, cache.pool.abandon, cache.owner, pid).atexit = False
+        return cache
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache.create, (self.pool.max_bytes,)
+
+    def key(self, name: bytes) -> Key:
+        first, second = _DIGEST.unpack(hashlib.blake2b(self._salt + name, digest_size=_DIGEST.size).digest())
+        return first | 1, second
+
+    def fetch(self, name: bytes, compute: Callable[[], Any]) -> Any:
+        """The caller's own copy of the value with this name."""
+        key = self.key(name)
+        found = self.pool.read(self.owner, key)
+        if found is None:
+            filled = self.pool.fill(self.owner, key, lambda: values.Record(compute()))
+            if isinstance(filled, values.Record):
+                return filled.value()
+            found = filled
+        return values.unpack(found)
+
+
+def _as_handle(cache: Cache) -> tuple[Any, ...]:
+    return (Cache, (cache.pool, cache.owner)) if cache.pool.is_shared else cache.__reduce__()
+
+
+reduction.register(Cache, _as_handle)

@@ -1,0 +1,174 @@
+"""A pool's locks, which the kernel releases when their holder dies.
+
+Each thread opens the pool's file for itself, and its locks belong to that open file. So threads exclude each other
+just as processes do, and closing some other descriptor of the file releases nothing, as it would with `lockf`.
+
+Hazards:
+- A forked child shares its parent's open files, and would keep their locks alive after the parent's death. It closes
+  them first thing.
+- KeyboardInterrupt can be raised wherever Python code starts or a C call returns. So a lock is taken inside its
+  `try`, releasing one that isn't held is harmless, and the release is the first call that `finally` makes.
+- A signal handler or a finalizer may use a cache while its thread is in the middle of using one. Callers check
+  `is_busy` and stay out.
+"""
+
+import itertools
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from flatload.memory.segment import SUPPORTED, Descriptor
+
+if SUPPORTED:
+    import fcntl
+
+T = TypeVar("T")
+
+# The bytes that stand for each lock. The table's own lock is a flock, which is apart from these.
+_GATE = 0
+_FIRST_LANE = 2
+_FIRST_KEY = 1 << 62
+_RANGE = struct.Struct("hhqqi4x")
+
+
+class _Thread(threading.local):
+    busy = False
+
+
+_thread = _Thread()
+_opening = threading.RLock()
+_seats: "weakref.WeakSet[SharedSeat]" = weakref.WeakSet()
+_all_locks: "weakref.WeakSet[Locks]" = weakref.WeakSet()
+
+
+def is_busy() -> bool:
+    """Whether this thread holds, or waits for, the lock on some pool's table."""
+    return _thread.busy
+
+
+def _byte(kind: int, position: int) -> bytes:
+    return _RANGE.pack(kind, os.SEEK_SET, position, 1, 0)
+
+
+class SharedSeat(Descriptor):
+    """One thread's hold on a pool."""
+
+    def __init__(self, fd: int, writer_waits: memoryview) -> None:
+        self._writer_waits = writer_waits
+        with _opening:  # A fork must not come between these two.
+            super().__init__(os.open(f"/proc/self/fd/{fd}", os.O_RDWR))
+            _seats.add(self)
+        self.lane = next(filter(self._claim, itertools.count()))
+        """A small number that no other living thread has in this pool."""
+
+    def _claim(self, lane: int) -> bool:
+        try:
+            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _byte(fcntl.F_WRLCK, _FIRST_LANE + lane))
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def reading(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function while nobody changes the table."""
+        try:
+            _thread.busy = True
+            if self._writer_waits[0]:  # The kernel would let overlapping readers keep it out for ever.
+                self._holding(_GATE, self._note_writer, 0)
+            fcntl.flock(self.fd, fcntl.LOCK_SH)
+            return function(*args)
+        finally:
+            _thread.busy = False
+            fcntl.flock(self.fd, fcntl.LOCK_UN)
+
+    def writing(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function while nobody else uses the table."""
+        try:
+            _thread.busy = True
+            self._holding(_GATE, self._wait_for_readers)
+            return function(*args)
+        finally:
+            _thread.busy = False
+            fcntl.flock(self.fd, fcntl.LOCK_UN)
+
+    def _note_writer(self, waits: int) -> None:
+        self._writer_waits[0] = waits
+
+    def _wait_for_readers(self) -> None:
+        self._note_writer(1)
+        fcntl.flock(self.fd, fcntl.LOCK_EX)
+        self._note_writer(0)
+
+    def alone(self, key: int, function: Callable[..., T], *args: Any) -> T:
+        """Call a function while nobody else does for this key."""
+        return self._holding(_FIRST_KEY + key % (_FIRST_KEY - 1), function, *args)
+
+    def _holding(self, position: int, function: Callable[..., T], *args: Any) -> T:
+        release = _byte(fcntl.F_UNLCK, position)
+        try:
+            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLKW, _byte(fcntl.F_WRLCK, position))
+            return function(*args)
+        finally:
+            if self.fd >= 0:  # Or the function forked, and this is the child.
+                fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, release)
+
+
+class LocalSeat:
+    """The same for the threads of one process, which all use one seat."""
+
+    lane = 0
+
+    def __init__(self) -> None:
+        self._table = threading.Lock()
+        self._keys: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDictionary()
+
+    def writing(self, function: Callable[..., T], *args: Any) -> T:
+        try:
+            _thread.busy = True
+            with self._table:
+                return function(*args)
+        finally:
+            _thread.busy = False
+
+    reading = writing
+
+    def alone(self, key: int, function: Callable[..., T], *args: Any) -> T:
+        with _opening:
+            lock = self._keys.setdefault(key, threading.RLock())
+        with lock:
+            return function(*args)
+
+
+class Locks:
+    def __init__(self, file: Descriptor | None, word: memoryview) -> None:
+        """`word` is an int64 that all holders of the file share."""
+        self._file, self._word = file, word
+        self.forget()
+        _all_locks.add(self)
+
+    def forget(self) -> None:
+        self._mine = threading.local()
+        self._local = LocalSeat()
+
+    def seat(self) -> SharedSeat | LocalSeat:
+        try:
+            seat: SharedSeat | LocalSeat = self._mine.seat
+        except AttributeError:
+            seat = self._mine.seat = self._local if self._file is None else SharedSeat(self._file.fd, self._word)
+        return seat
+
+
+def _leave_the_parents_seats() -> None:
+    _opening.release()
+    for seat in list(_seats):
+        seat.close()
+    for locks in list(_all_locks):
+        locks.forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_leave_the_parents_seats
+    )

@@ -1,0 +1,184 @@
+"""One limit, and the memory under it, as one process sees them. Several caches may draw on a pool.
+
+A miss takes the key's own lock, looks again, and computes the value while it holds nothing else, so only those who
+want that key wait. The table's lock is held just to copy bytes, and no user code runs under it.
+"""
+
+import os
+import time
+import weakref
+from collections.abc import Callable
+from multiprocessing import reduction
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from flatload._errors import FlatloadError
+from flatload.cache import policy
+from flatload.cache.locks import Locks, is_busy
+from flatload.cache.space import LocalSpace, SharedSpace, Space
+from flatload.cache.store import Bytes, Spans, Store
+from flatload.cache.table import HITS, KIND, MISSES, SIZE, TALLY, Key
+from flatload.memory import limits, segment
+from flatload.memory.segment import Segment
+
+T = TypeVar("T")
+
+_CLEARINGS, _AUTO_LIMIT, _LOOK_AT_TIME, _LOOK_AT_SIZE, _FOR_LOCKS = range(5)
+# Other pools and ranks grow at the same time, so free memory is read again after this long, or this much growth.
+_LOOK_NANOSECONDS = 100_000_000
+_LOOK_BYTES = 32 << 20
+_LARGEST_AUTO = 1 << 40
+_SWEEP_OVERHEAD = 0.05
+_NOT_READY: Any = object()
+
+_pools: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
+
+
+class CacheInfo(NamedTuple):
+    """What `cache_info()` returns, summed over all processes."""
+
+    hits: int
+    misses: int
+    maxsize: int
+    """The pool's limit in bytes. For "auto" it follows the free memory, and other caches share it."""
+    currsize: int
+    """The number of values held."""
+    nbytes: int
+    """Their size, without the pool's bookkeeping."""
+
+
+class Fresh(Protocol):
+    """A value that has just been computed."""
+
+    @property
+    def size(self) -> int: ...
+
+    def data(self) -> Bytes: ...
+
+
+F = TypeVar("F", bound=Fresh)
+
+
+def new_name() -> int:
+    """A number that no other pool, cache or instance has. It leaves the user's generators alone."""
+    return int.from_bytes(os.urandom(8)) >> 1
+
+
+class Pool:
+    def __init__(self, max_bytes: int | None, name: int | None = None, space: Space | None = None) -> None:
+        """None is "auto"."""
+        self.max_bytes = max_bytes
+        self._name = name or new_name()
+        self._space = space or (SharedSpace.create() if segment.SUPPORTED else LocalSpace())
+        self._store = Store(self._space, max_bytes or _LARGEST_AUTO)
+        self._state = self._store.spare
+        self._locks = Locks(
+            self._space.segment if isinstance(self._space, SharedSpace) else None, self._state[_FOR_LOCKS:]
+        )
+        self._abandoned: list[int] = []
+        self._sweep_after = 0.0
+        _pools[self._name] = self
+
+    @property
+    def is_shared(self) -> bool:
+        return isinstance(self._space, SharedSpace)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        assert isinstance(self._space, SharedSpace)
+        # Not left to the segment, since joblib starts processes with a pickler that knows nothing of segments.
+        return _attach, (self.max_bytes, self._name, reduction.DupFd(self._space.segment.fd))
+
+    def read(self, owner: int, key: Key, spans: Spans | None = None, final: bool = False) -> Bytes | None:
+        """A copy of a value or of parts of it, if the pool has it."""
+        if is_busy():
+            return None
+        seat = self._locks.seat()
+        found = seat.reading(self._read_if_ready, owner, seat.lane, key, spans, final)
+        return self._change(self._enrol_and_read, owner, seat.lane, key, spans, final) if found is _NOT_READY else found
+
+    def _read_if_ready(self, owner: int, lane: int, key: Key, spans: Spans | None, final: bool) -> Bytes | None:
+        store = self._store
+        if store.is_sound() and (tally := store.find_tally(owner, lane)) is not None:
+            return store.read(key, spans, tally, final=final)
+        return _NOT_READY  # type: ignore[no-any-return]
+
+    def _enrol_and_read(self, owner: int, lane: int, key: Key, spans: Spans | None, final: bool) -> Bytes | None:
+        self._store.add_tally(owner, lane, self._limit())
+        return self._store.read(key, spans, self._store.find_tally(owner, lane), final=final)
+
+    def fill(self, owner: int, key: Key, compute: Callable[[], F], spans: Spans | None = None) -> Bytes | F:
+        """After a miss: what `read` gives if another has computed the value meanwhile, or else the new value."""
+        if is_busy():
+            return compute()
+        return self._locks.seat().alone(key[0], self._fill, owner, key, compute, spans)
+
+    def _fill(self, owner: int, key: Key, compute: Callable[[], F], spans: Spans | None) -> Bytes | F:
+        if (found := self.read(owner, key, spans, final=True)) is not None:
+            return found
+        clearings, fresh = self._state[_CLEARINGS], compute()
+        # Packing copies the value, which one that can't fit is spared.
+        if fresh.size < (self.max_bytes or self._state[_AUTO_LIMIT]) or fresh.size < self._change(self._limit):
+            self._change(self._put, owner, key, fresh.data().data, clearings)
+        return fresh
+
+    def _put(self, owner: int, key: Key, value: memoryview, clearings: int) -> None:
+        self._sweep()
+        # Whoever cleared a cache meanwhile may have done so because this value is out of date.
+        if clearings == self._state[_CLEARINGS]:
+            self._store.put(owner, key, value, self._limit(len(value)))
+
+    def _change(self, function: Callable[..., T], *args: Any) -> T:
+        if is_busy():
+            raise FlatloadError(
+                "A cache can't be cleared or counted by a signal handler or finalizer that interrupted one. "
+                "Set a flag there, and make the call from the main program."
+            )
+        return self._locks.seat().writing(self._store.change, function, *args)
+
+    def _limit(self, adding: int = 0) -> int:
+        if self.max_bytes is not None:
+            return self.max_bytes
+        state, used, now = self._state, self._store.used, time.monotonic_ns()
+        if now >= state[_LOOK_AT_TIME] or used + adding > state[_LOOK_AT_SIZE]:
+            state[_AUTO_LIMIT] = policy.auto_limit(used, limits.headroom())
+            state[_LOOK_AT_TIME], state[_LOOK_AT_SIZE] = now + _LOOK_NANOSECONDS, used + _LOOK_BYTES
+        return state[_AUTO_LIMIT]
+
+    def first_to_ask(self, owner: int) -> bool:
+        """True once among all processes, until the cache is cleared."""
+        return self._change(lambda: self._store.add_tally(owner, -1, self._limit()))
+
+    def info(self, owner: int) -> CacheInfo:
+        def add_up() -> CacheInfo:
+            rows, its = self._store.rows_of([owner])
+            is_tally = rows[:, KIND] == TALLY
+            tallies, sizes = rows[its & is_tally], rows[its & ~is_tally, SIZE]
+            hits, misses = int(tallies[:, HITS].sum()), int(tallies[:, MISSES].sum())
+            return CacheInfo(hits, misses, self._limit(), len(sizes), int(sizes.sum()))
+
+        return self._change(add_up)
+
+    def clear(self, owner: int) -> None:
+        def drop() -> None:
+            self._state[_CLEARINGS] += 1
+            self._store.drop([owner])
+
+        self._change(drop)
+
+    def abandon(self, owner: int, pid: int) -> None:
+        """The finalizer of a cache that this process made. Its values go now, or with some later write."""
+        if pid == os.getpid():
+            self._abandoned.append(owner)
+            if not is_busy() and time.monotonic() >= self._sweep_after:
+                self._change(self._sweep)
+
+    def _sweep(self) -> None:
+        """It reads the whole table, so when caches die in quick succession they are swept together."""
+        if self._abandoned and (started := time.monotonic()) >= self._sweep_after:
+            self._store.drop([self._abandoned.pop() for _ in range(len(self._abandoned))])
+            self._sweep_after = started + (time.monotonic() - started) / _SWEEP_OVERHEAD
+
+
+def _attach(max_bytes: int | None, name: int, handle: Any) -> Pool:
+    file = Segment(handle.detach())
+    os.set_inheritable(file.fd, False)
+    return _pools.get(name) or Pool(max_bytes, name, SharedSpace(file))

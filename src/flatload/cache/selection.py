@@ -1,0 +1,122 @@
+"""What an index asks of a chunked array, and of each of its chunks. These are plain functions of shapes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Positions = npt.NDArray[np.intp]
+Axis = int | range | Positions
+"""What is wanted along one axis, in bounds and not negative."""
+
+# Copying this much that wasn't asked for costs less than the system call that would skip it.
+_NEGLIGIBLE_BYTES = 4096
+
+
+@dataclass(slots=True)
+class Selection:
+    axes: list[Axis]
+    fields: list[str]
+    has_ellipsis: bool
+
+
+def parse(index: Any, shape: tuple[int, ...]) -> Selection | None:
+    """None for an index that is out of bounds or of another kind, which is for the array itself to judge."""
+    given = index if isinstance(index, tuple) else (index,)
+    fields = [part for part in given if isinstance(part, str)]
+    parts = [part for part in given if not isinstance(part, str)]
+    gaps = [position for position, part in enumerate(parts) if part is Ellipsis]
+    missing = len(shape) - len(parts) + len(gaps)
+    if missing < 0 or len(gaps) > 1:
+        return None
+    gap = gaps[0] if gaps else len(parts)
+    parts[gap : gap + 1] = [slice(None)] * missing
+    axes = []
+    for part, length in zip(parts, shape, strict=True):
+        if (axis := _axis(part, length)) is None:
+            return None
+        axes.append(axis)
+    return Selection(axes, fields, bool(gaps))
+
+
+def _axis(part: Any, length: int) -> Axis | None:
+    if type(part) is int or isinstance(part, np.integer):
+        return int(part) % length if -length <= part < length else None
+    if isinstance(part, slice):
+        try:
+            wanted = range(length)[part]
+        except (TypeError, ValueError):
+            return None
+        return wanted if wanted.step > 0 else None
+    if not isinstance(part, list | np.ndarray):
+        return None
+    positions = np.asarray(part)
+    if positions.dtype == bool and positions.shape == (length,):
+        return np.flatnonzero(positions)
+    if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
+        return None
+    if positions.size and not -length <= int(positions.min()) <= int(positions.max()) < length:
+        return None
+    return positions.astype(np.intp) % max(length, 1)
+
+
+def split(axis: Axis, chunk: int) -> Iterator[tuple[int, range | Positions, slice | Positions]]:
+    """For each chunk along an axis: its number, the positions wanted within it, and where they go in the result."""
+    if isinstance(axis, int):
+        yield axis // chunk, range(axis % chunk, axis % chunk + 1), slice(0, 1)
+    elif isinstance(axis, range):
+        done = 0
+        while done < len(axis):
+            number, first = divmod(axis[done], chunk)
+            within = range(first, chunk, axis.step)[: len(axis) - done]
+            yield number, within, slice(done, done + len(within))
+            done += len(within)
+    else:
+        for number, places in group(axis // chunk):
+            yield number, axis[places] % chunk, places
+
+
+def group(numbers: Positions) -> Iterator[tuple[int, Positions]]:
+    """Each distinct number, and the places where it stands."""
+    order = np.argsort(numbers, kind="stable")
+    distinct, starts = np.unique(numbers[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
+
+
+@dataclass(slots=True)
+class Cut:
+    """The rows of a chunk that hold what is wanted: `length` bytes from each start make a block of `shape`."""
+
+    starts: list[int]
+    length: int
+    shape: tuple[int, ...]
+    index: tuple[slice | Positions, ...]
+    """What is wanted of that block."""
+
+
+def as_index(within: range | Positions, shift: int = 0) -> slice | Positions:
+    if isinstance(within, range):
+        return slice(within.start - shift, within.stop - shift, within.step)
+    return within - shift
+
+
+def cut(wanted: tuple[range | Positions, ...], shape: tuple[int, ...], itemsize: int) -> Cut:
+    """Rows lie along the first axis of which more than one position is wanted."""
+    depth = start = 0
+    while depth < len(shape) - 1 and len(wanted[depth]) == 1:
+        start = (start + int(wanted[depth][0])) * shape[depth + 1]
+        depth += 1
+    rows, inner = wanted[depth], shape[depth + 1 :]
+    row_bytes = prod(inner) * itemsize
+    low, high = (rows[0], rows[-1]) if isinstance(rows, range) else (int(rows.min()), int(rows.max()))
+    count = high - low + 1
+    if (count - len(rows)) * row_bytes <= (len(rows) - 1) * _NEGLIGIBLE_BYTES:
+        starts, length, along = [(start + low) * row_bytes], count * row_bytes, as_index(rows, low)
+    else:
+        starts, length, along = [(start + int(row)) * row_bytes for row in rows], row_bytes, slice(None)
+        count = len(rows)
+    index = (*[slice(None)] * depth, along, *map(as_index, wanted[depth + 1 :]))
+    return Cut(starts, length, (*[1] * depth, count, *inner), index)

@@ -1,0 +1,93 @@
+"""A vast, sparse run of bytes that takes memory only where it has been written.
+
+Values are copied in and out with system calls rather than through a mapping. A new worker then pays no page faults
+and no page tables for a cache of any size, and the cache doesn't show in its RSS.
+"""
+
+import ctypes
+import mmap
+import os
+from collections.abc import Iterator
+from typing import Self
+
+from flatload._errors import FlatloadError
+from flatload.memory.segment import SUPPORTED, Segment
+
+PAGE = mmap.PAGESIZE
+END = 1 << 62
+
+_PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+
+if SUPPORTED:
+    _fallocate = ctypes.CDLL(None, use_errno=True).fallocate
+    _fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+
+
+class SharedSpace:
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment
+        self.write = segment.write
+
+    @classmethod
+    def create(cls) -> Self:
+        try:
+            return cls(Segment.create("cache", END))
+        except OSError as error:
+            raise FlatloadError(
+                f"The cache's shared memory could not be made: {error}. A cache needs a free file descriptor "
+                f'(ulimit -n) and no limit on file sizes (ulimit -f). Caches left at max_bytes="auto" share one.'
+            ) from error
+
+    def read(self, into: memoryview, offset: int) -> None:
+        count = os.preadv(self.segment.fd, (into,), offset)
+        if count < len(into):  # One call moves at most 2 GiB.
+            self.read(into[count:], offset + count)
+
+    def words(self, offset: int, size: int) -> memoryview:
+        """Whole pages as live int64s. Don't also `read` or `write` them."""
+        return memoryview(mmap.mmap(self.segment.fd, size, offset=offset)).cast("q")
+
+    def discard(self, start: int, stop: int) -> None:
+        """Free whole pages, for every process."""
+        if stop > start and _fallocate(self.segment.fd, _PUNCH_HOLE, start, stop - start):
+            code = ctypes.get_errno()
+            raise OSError(code, f"could not free shared memory: {os.strerror(code)}")
+
+
+class LocalSpace:
+    """The same within one process, for systems without memfd."""
+
+    def __init__(self) -> None:
+        self._pages: dict[int, bytearray] = {}
+        self._words: dict[int, memoryview] = {}
+
+    def _pieces(self, data: memoryview, offset: int) -> Iterator[tuple[memoryview, memoryview]]:
+        while data:
+            start = offset % PAGE
+            if offset - start not in self._pages:
+                self._pages[offset - start] = bytearray(PAGE)
+            page = memoryview(self._pages[offset - start])[start : start + len(data)]
+            yield page, data[: len(page)]
+            data, offset = data[len(page) :], offset + len(page)
+
+    def read(self, into: memoryview, offset: int) -> None:
+        for page, piece in self._pieces(into, offset):
+            piece[:] = page
+
+    def write(self, data: bytes | bytearray | memoryview, offset: int) -> None:
+        for page, piece in self._pieces(memoryview(data), offset):
+            page[:] = piece
+
+    def words(self, offset: int, size: int) -> memoryview:
+        if offset not in self._words:
+            self._words[offset] = memoryview(bytearray(size)).cast("q")
+        return self._words[offset]
+
+    def discard(self, start: int, stop: int) -> None:
+        doomed = range(start, stop, PAGE)
+        for held in (self._pages, self._words):
+            for offset in doomed if len(doomed) < len(held) else [offset for offset in held if offset in doomed]:
+                held.pop(offset, None)
+
+
+Space = SharedSpace | LocalSpace

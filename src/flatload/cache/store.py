@@ -1,0 +1,245 @@
+"""A pool's contents: byte strings by key, within a limit. Locking is the caller's job.
+
+    offset 0          a header: the counts below, the heap's words, the policy's words
+    shelves, extents  the values (heap.py), and the table (table.py) in an extent of its own
+
+Looking needs a shared lock and a sound store. Every other method goes through `change` under an exclusive lock,
+which marks the store as damaged for as long as it works. Whoever finds that mark left behind repairs the store from
+the table, and loses at most the values that were being written or evicted.
+"""
+
+import math
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from flatload.cache import heap, policy
+from flatload.cache.space import PAGE, Space
+from flatload.cache.table import (
+    HITS,
+    KEY,
+    KIND,
+    LAST_USE,
+    MISSES,
+    MOST_LOAD,
+    OFFSET,
+    ON_TRIAL,
+    OWNER,
+    SETTLED,
+    SIZE,
+    SLOT_BYTES,
+    TALLY,
+    WIDTH,
+    Key,
+    Rows,
+    Table,
+)
+from flatload.memory.segment import round_up
+
+T = TypeVar("T")
+Bytes = npt.NDArray[np.uint8]
+Spans = tuple[Sequence[int], int]
+"""Parts of a value: where each starts, and the length that they all have."""
+
+_DAMAGED, _TABLE, _SLOTS, _TRIAL_SLOTS, _TRIAL_BYTES, _HAND, _SPARE = range(7)
+_HEAP = 16
+_POLICY = _HEAP + heap.WORDS
+_SAMPLED_SLOTS = 512
+_NEVER = (1 << 63) - 1
+
+
+def _table_bytes(grade: int) -> int:
+    return PAGE * math.ceil(1.5**grade)
+
+
+def _tally_key(owner: int, lane: int) -> Key:
+    return (owner + lane * 0x9E3779B97F4A7C16) % (1 << 63) | 1, owner
+
+
+class Store:
+    def __init__(self, space: Space, largest_limit: int) -> None:
+        self._space = space
+        self._header_bytes = round_up((_POLICY + policy.Evidence.words_for(largest_limit)) * 8)
+        self._header = space.words(0, self._header_bytes)
+        self.spare = self._header[_SPARE:_HEAP]
+        """Words for the caller's own use."""
+        self._heap = heap.Heap(space, self._header[_HEAP:_POLICY])
+        self._evidence = policy.Evidence(self._header[_POLICY:])
+        self._mapped: tuple[int, Table] = 0, Table(memoryview(bytes(SLOT_BYTES)).cast("q"))
+
+    @property
+    def used(self) -> int:
+        return self._header_bytes + self._heap.allocated
+
+    def _table_extent(self) -> tuple[int, int]:
+        """One word holds both the offset and the grade, so that a new table takes over in a single step."""
+        grade = self._header[_TABLE] % PAGE
+        return self._header[_TABLE] - grade, _table_bytes(grade)
+
+    def _table(self) -> Table:
+        name, table = self._mapped
+        if name != self._header[_TABLE]:
+            table = Table(self._space.words(*self._table_extent()))
+            self._mapped = self._header[_TABLE], table
+        return table
+
+    def is_sound(self) -> bool:
+        return not self._header[_DAMAGED]
+
+    def find_tally(self, owner: int, lane: int) -> int | None:
+        return self._table().find(_tally_key(owner, lane))
+
+    def read(self, key: Key, spans: Spans | None, tally: int | None, *, final: bool) -> Bytes | None:
+        """A copy of a value or of parts of it. Only a `final` look counts as a miss."""
+        table = self._table()
+        words, slot = table.words, table.find(key)
+        if slot is None:
+            if final and tally is not None:
+                words[tally + MISSES] += 1
+            return None
+        if tally is not None:
+            words[tally + HITS] += 1
+        words[slot + LAST_USE] = time.monotonic_ns()  # Readers may race here, and any one's time will do.
+        offset = words[slot + OFFSET]
+        starts, length = spans or ((0,), words[slot + SIZE])
+        copy = np.empty(len(starts) * length, np.uint8)
+        into = copy.data
+        for start in starts:
+            self._space.read(into[:length], offset + start)
+            into = into[length:]
+        return copy
+
+    def rows_of(self, owners: Collection[int]) -> tuple[Rows, npt.NDArray[np.bool_]]:
+        """All slots, and which of them belong to these caches."""
+        rows = self._table().rows
+        return rows, (rows[:, KEY] != 0) & np.isin(rows[:, OWNER], list(owners))
+
+    def change(self, function: Callable[..., T], *args: Any) -> T:
+        """The mark stays if the function raises, as it does if the process dies."""
+        repair = self._header[_DAMAGED] or not self._header[_TABLE]
+        self._header[_DAMAGED] = 1
+        if repair:
+            self._repair()
+        result = function(*args)
+        self._header[_DAMAGED] = 0
+        return result
+
+    def add_tally(self, owner: int, lane: int, limit: int) -> bool:
+        """Whether one was added, rather than being there already or not fitting."""
+        if self.find_tally(owner, lane) is not None or not self._make_room(None, limit):
+            return False
+        self._table().insert((*_tally_key(owner, lane), owner, TALLY, 0, 0, 0))
+        self._header[_SLOTS] += 1
+        return True
+
+    def put(self, owner: int, key: Key, value: memoryview, limit: int) -> None:
+        size = len(value)
+        self._make_room(None, limit)  # The limit may have fallen.
+        if self._table().find(key) is not None or not self.could_hold(size, limit):
+            return
+        now = time.monotonic_ns()
+        if self._settled_share(size, limit) > 1 - policy.WINDOW:
+            self._evidence.note_miss(key, now, self._header[_SLOTS])
+        self._drop_stale(size, limit)
+        if not self._make_room(size, limit):
+            return
+        kind = ON_TRIAL if self._settled_share(size, limit) > 1 - policy.WINDOW else SETTLED
+        offset = self._heap.add(key, value)
+        self._table().insert((*key, owner, kind, offset, size, now))
+        self._count(kind, size, 1)
+
+    def could_hold(self, size: int, limit: int) -> bool:
+        return self._header_bytes + self._table_extent()[1] + round_up(size) <= limit
+
+    def drop(self, owners: Collection[int]) -> None:
+        """Remove all that these caches have, counts included."""
+        rows, theirs = self.rows_of(owners)
+        if theirs.any():
+            rows[theirs, KEY] = 0
+            self._repair()
+
+    def _count(self, kind: int, size: int, step: int) -> None:
+        self._header[_SLOTS] += step
+        if kind == ON_TRIAL:
+            self._header[_TRIAL_SLOTS] += step
+            self._header[_TRIAL_BYTES] += step * size
+
+    def _can_grow_table(self, limit: int) -> bool:
+        """The old table and the new one exist together for a moment."""
+        return self.used + _table_bytes(self._header[_TABLE] % PAGE + 1) <= limit
+
+    def _settled_share(self, more: int, limit: int) -> float:
+        """How full the pool would be with `more` bytes, not counting what is on trial."""
+        share = (self.used - self._header[_TRIAL_BYTES] + more) / limit
+        if self._can_grow_table(limit):
+            return share
+        return max(share, (self._header[_SLOTS] - self._header[_TRIAL_SLOTS] + bool(more)) / self._table().most)
+
+    def _drop_stale(self, size: int, limit: int) -> None:
+        """Let a new value settle in the place of stale ones, if there are any."""
+        while self._evidence.horizon and self._settled_share(size, limit) > 1 - policy.WINDOW:
+            self._evidence.spend()
+            if not self._evict(_SAMPLED_SLOTS, SETTLED, self._evidence.horizon):
+                return
+
+    def _make_room(self, size: int | None, limit: int) -> bool:
+        """Free a slot, and the bytes for a value if there is one."""
+        while True:
+            crowded = self._header[_SLOTS] >= self._table().most
+            if crowded and self._can_grow_table(limit):
+                self._rebuild_table(self._table().live(), self._header[_TABLE] % PAGE + 1)
+            elif not crowded and self.used + (0 if size is None else self._heap.cost(size)) <= limit:
+                return True
+            else:
+                # Settled values get half the window as slack, or the odd half-filled page would wear them away.
+                spare_settled = self._header[_TRIAL_SLOTS] and self._settled_share(0, limit) <= 1 - policy.WINDOW / 2
+                if not (self._evict_any(ON_TRIAL) if spare_settled else self._evict_any(SETTLED, ON_TRIAL)):
+                    return False
+
+    def _evict_any(self, *kinds: int) -> bool:
+        """Evict a value of the first of these kinds that the pool has."""
+        counts = [_SAMPLED_SLOTS << 3 * step for step in range(self._table().capacity.bit_length() // 3 + 1)]
+        return any(self._evict(count, kind, _NEVER) for kind in kinds for count in counts)
+
+    def _evict(self, count: int, kind: int, before: int) -> bool:
+        """Evict the least recently used of its kind among `count` slots, if its last use was before a time."""
+        table = self._table()
+        self._header[_HAND] = (self._header[_HAND] + _SAMPLED_SLOTS) % table.capacity
+        first = max(min(self._header[_HAND], table.capacity - count), 0)
+        found = policy.least_recent(table.rows[first : first + count], kind, before)
+        if found is None:
+            return False
+        slot = (first + found) * WIDTH
+        offset, size = table.words[slot + OFFSET], table.words[slot + SIZE]
+        table.remove(slot)
+        self._count(kind, size, -1)
+        self._heap.remove(offset, size, self._relink)
+        return True
+
+    def _relink(self, key: Key, offset: int) -> None:
+        table = self._table()
+        slot = table.find(key)
+        assert slot is not None
+        table.words[slot + OFFSET] = offset
+
+    def _rebuild_table(self, rows: Rows, grade: int) -> None:
+        offset = self._heap.extent(_table_bytes(grade))
+        Table(self._space.words(offset, _table_bytes(grade))).fill(rows)
+        old, old_bytes = self._table_extent()
+        self._header[_TABLE] = offset + grade
+        if old:
+            self._heap.free_extent(old, old_bytes)
+
+    def _repair(self) -> None:
+        rows, grade = self._table().live(), 0
+        while int(_table_bytes(grade) // SLOT_BYTES * MOST_LOAD) < len(rows):
+            grade += 1
+        self._rebuild_table(rows, grade)
+        self._heap.tidy(rows[rows[:, KIND] != TALLY], self._table_extent(), self._relink)
+        trial = rows[rows[:, KIND] == ON_TRIAL, SIZE]
+        self._header[_SLOTS] = len(rows)
+        self._header[_TRIAL_SLOTS] = len(trial)
+        self._header[_TRIAL_BYTES] = int(trial.sum())

@@ -1,0 +1,80 @@
+"""The index of a pool: a hash table of int64s with linear probing.
+
+A slot counts only while its first word isn't zero, and that word is written last and cleared first. So whenever a
+writer dies, every slot that counts is whole. Some may be out of reach or there twice, until the table is rebuilt.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+Key = tuple[int, int]
+"""128 bits of a digest. The first half is odd."""
+Rows = npt.NDArray[np.int64]
+
+KEY, CHECK, OWNER, KIND, OFFSET, SIZE, LAST_USE = range(WIDTH := 7)
+SETTLED, ON_TRIAL, TALLY = range(3)
+"""The kinds of slot. A tally holds no value, but one thread's counts for one cache."""
+HITS, MISSES = OFFSET, SIZE
+
+SLOT_BYTES = WIDTH * 8
+MOST_LOAD = 0.7
+
+
+class Table:
+    """A slot is named by the position of its first word."""
+
+    def __init__(self, words: memoryview) -> None:
+        self.words = words
+        self.capacity = len(words) // WIDTH
+        self.most = int(self.capacity * MOST_LOAD)
+        self._end = self.capacity * WIDTH
+        self.rows: Rows = np.asarray(words)[: self._end].reshape(-1, WIDTH)
+
+    def _home(self, first: int) -> int:
+        return (first >> 1) % self.capacity * WIDTH
+
+    def find(self, key: Key) -> int | None:
+        first, check = key
+        words, slot = self.words, self._home(first)
+        while found := words[slot]:
+            if found == first and words[slot + CHECK] == check:
+                return slot
+            slot = (slot + WIDTH) % self._end
+        return None
+
+    def insert(self, row: Sequence[int]) -> None:
+        slot = self._home(row[KEY])
+        while self.words[slot]:
+            slot = (slot + WIDTH) % self._end
+        self._write(slot, row)
+
+    def _write(self, slot: int, row: Sequence[int]) -> None:
+        self.rows[slot // WIDTH, CHECK:] = row[CHECK:]
+        self.words[slot] = row[KEY]
+
+    def remove(self, hole: int) -> None:
+        """Later slots may move up, so that no search stops short at the hole."""
+        words, slot = self.words, hole
+        words[hole] = 0
+        while first := words[slot := (slot + WIDTH) % self._end]:
+            if (slot - self._home(first)) % self._end >= (slot - hole) % self._end:
+                self._write(hole, words[slot : slot + WIDTH].tolist())
+                words[slot], hole = 0, slot
+
+    def live(self) -> Rows:
+        """A copy of the slots that count, each once."""
+        keys, positions = np.unique(self.rows[:, KEY], return_index=True)
+        return self.rows[positions[keys != 0]]
+
+    def fill(self, rows: Rows) -> None:
+        """Insert many rows into a new table that nobody can see yet."""
+        homes = (rows[:, KEY] >> 1) % self.capacity
+        order, steps = np.argsort(homes), np.arange(len(rows))
+        # In order of their homes, each row goes to its home or just after the row before it.
+        places = np.maximum.accumulate(homes[order] - steps) + steps
+        inside = places < self.capacity
+        self.rows[places[inside]] = rows[order[inside]]
+        for row in rows[order[~inside]].tolist():
+            self.insert(row)

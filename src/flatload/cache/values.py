@@ -1,0 +1,115 @@
+"""Any picklable value as one run of bytes, in which the elements of arrays and tensors lie as they are.
+
+    count | length of the pickle and of each buffer | the pickle | buffer | buffer ...
+
+A hit copies the run once, and its arrays and tensors are views of that copy.
+"""
+
+import io
+import pickle
+import struct
+import sys
+from typing import Any
+
+import numpy as np
+
+from flatload._errors import BadTypeError
+from flatload.cache.store import Bytes
+from flatload.containers import codec
+from flatload.memory.segment import round_up
+
+_ALIGNMENT = 16
+
+
+class _Pickler(codec._Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray:
+            if value.dtype.isbuiltin != 1 or value.dtype.hasobject:
+                return super().reducer_override(value)
+            order = _memory_order(value.strides)
+            dense = np.ascontiguousarray(value.transpose(order))
+            return _array, (value.dtype.char, value.shape, order, _buffer(dense.reshape(-1).view(np.uint8)))
+        torch = sys.modules.get("torch")  # If it isn't imported, no tensor exists.
+        if torch is not None and type(value) is torch.Tensor and _is_plain(value, torch):
+            order = _memory_order(value.stride())
+            dense = value.resolve_conj().resolve_neg().permute(order).contiguous()
+            elements = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+            # Through DLPack, since `numpy()` would mark the caller's storage as one that can't be resized.
+            return _tensor, (value.dtype, tuple(value.shape), order, _buffer(np.from_dlpack(elements)))
+        return super().reducer_override(value)
+
+
+def _is_plain(tensor: Any, torch: Any) -> bool:
+    special = tensor.is_quantized or tensor.is_nested or tensor.requires_grad or vars(tensor)
+    return bool(tensor.is_cpu and tensor.layout == torch.strided and not special and tensor.numel())
+
+
+def _memory_order(strides: tuple[int, ...]) -> list[int]:
+    """The axes from outermost to innermost. A transposed image stays one, since the layout can change results."""
+    axes = list(range(len(strides)))
+    return axes if 0 in strides else sorted(axes, key=lambda axis: -abs(strides[axis]))
+
+
+def _buffer(elements: Any) -> pickle.PickleBuffer:
+    # Pickle would hand a read-only buffer back read-only.
+    return pickle.PickleBuffer(elements if elements.flags.writeable else elements.copy())
+
+
+def _strides(shape: tuple[int, ...], order: list[int], step: int) -> list[int]:
+    strides = [0] * len(shape)
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return strides
+
+
+def _array(code: str, shape: tuple[int, ...], order: list[int], buffer: Any) -> Any:
+    dtype = np.dtype(code)
+    return np.ndarray(shape, dtype, buffer, 0, _strides(shape, order, dtype.itemsize))
+
+
+def _tensor(dtype: Any, shape: tuple[int, ...], order: list[int], buffer: Any) -> Any:
+    # Unpickling the dtype has imported torch.
+    return sys.modules["torch"].frombuffer(buffer, dtype=dtype).as_strided(shape, _strides(shape, order, 1))
+
+
+class Record:
+    """A value that has just been computed, pickled but not yet copied."""
+
+    def __init__(self, value: Any) -> None:
+        file = io.BytesIO()
+        buffers: list[pickle.PickleBuffer] = []
+        try:
+            _Pickler(file, codec.PROTOCOL, buffer_callback=buffers.append).dump(value)
+        except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+            raise BadTypeError(
+                f"A {type(value).__name__} can't be cached, because it can't be pickled: {error}. "
+                f"Cache plain data, and make such objects from it afterwards."
+            ) from error
+        parts = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
+        self._parts = [memoryview(struct.pack(f"{len(parts) + 1}q", len(parts), *map(len, parts))), *parts]
+        self._value = value
+        self._data: Bytes | None = None
+        self.size = sum(round_up(len(part), _ALIGNMENT) for part in self._parts)
+
+    def data(self) -> Bytes:
+        if self._data is None:
+            data, start = np.zeros(self.size, np.uint8), 0
+            for part in self._parts:
+                data.data[start : start + len(part)] = part
+                start += round_up(len(part), _ALIGNMENT)
+            self._data = data
+        return self._data
+
+    def value(self) -> Any:
+        """If it was packed, a copy just as a hit gives. Writing to that can't reach what the value was made from."""
+        return self._value if self._data is None else unpack(self._data)
+
+
+def unpack(data: Bytes) -> Any:
+    view = data.data
+    (count,) = struct.unpack_from("q", view)
+    start, parts = round_up(8 + 8 * count, _ALIGNMENT), []
+    for length in struct.unpack_from(f"{count}q", view, 8):
+        parts.append(view[start : start + length])
+        start += round_up(length, _ALIGNMENT)
+    return pickle.loads(parts[0], buffers=parts[1:])
