@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from flatload._errors import BadTypeError
 from flatload.cache import selection
-from flatload.cache.handle import Cache, MaxBytes, parse_limit
+from flatload.cache.handle import Cache, MaxBytes
 from flatload.cache.pool import CacheInfo
 from flatload.cache.selection import Axis, Positions
 from flatload.cache.sources import source_of
@@ -43,7 +43,7 @@ class CachedArray:
         self.shape: tuple[int, ...] = tuple(zarr_or_h5py_array.shape)
         self.chunks: tuple[int, ...] = tuple(zarr_or_h5py_array.chunks)
         self.dtype: np.dtype[Any] = np.dtype(zarr_or_h5py_array.dtype)
-        self._cache = Cache.create(parse_limit(max_bytes))
+        self._cache = Cache.for_user(max_bytes)
         # Strings and objects have no fixed size, so their chunks are pickled whole.
         self._is_flat = not self.dtype.hasobject and self.dtype.kind != "T"
         whole_rows = self.ndim > 1 and all(map(int.__ge__, self.chunks[1:], self.shape[1:]))

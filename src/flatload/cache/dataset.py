@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from flatload._errors import BadTypeError, warn
 from flatload.cache import keys, values
-from flatload.cache.handle import Cache, MaxBytes, parse_limit
+from flatload.cache.handle import Cache, MaxBytes
 from flatload.cache.pool import CacheInfo
 from flatload.cache.randomness import Generators
 
@@ -38,7 +38,7 @@ class CachedDataset(Dataset[Any]):
             )
         vars(self)["dataset"] = dataset
         self.transform = transform
-        self._cache = Cache.create(parse_limit(max_bytes))
+        self._cache = Cache.for_user(max_bytes)
 
     @property
     def dataset(self) -> Any:

@@ -1,15 +1,18 @@
 """`@shared_cache`."""
 
 import functools
+import importlib
 import inspect
+import operator
 import sys
 import types
 from collections.abc import Callable
+from multiprocessing import reduction
 from typing import Any, Generic, TypeVar, overload
 
 from flatload._errors import BadTypeError
 from flatload.cache import definitions, instances, keys
-from flatload.cache.handle import Cache, MaxBytes, parse_limit
+from flatload.cache.handle import Cache, MaxBytes, parse_limit, warn_if_short
 from flatload.cache.pool import CacheInfo
 
 R = TypeVar("R")
@@ -31,7 +34,7 @@ class CachedFunction(Generic[R]):
         return value
 
     def __set_name__(self, owner: type, name: str) -> None:
-        instances.name_instances(owner)
+        instances.name_instances(owner, self)
 
     def __get__(self, instance: Any, owner: type | None = None) -> "CachedFunction[R]":
         return self if instance is None else types.MethodType(self, instance)  # type: ignore[return-value]
@@ -55,6 +58,22 @@ class CachedFunction(Generic[R]):
         return self.__qualname__ if self._is_importable() else (CachedFunction, (self.__wrapped__, self._cache))
 
 
+def _with_its_cache(function: CachedFunction[Any]) -> Any:
+    if not (function._is_importable() and function._cache.pool.is_shared):
+        return function.__reduce__()
+    return _join_by_name, (function.__module__, function.__qualname__, function._cache)
+
+
+def _join_by_name(module: str, name: str, cache: Cache) -> Any:
+    """A process that isn't the sender's child has had no courier, and joins the cache on being sent the function."""
+    function = operator.attrgetter(name)(importlib.import_module(module))
+    function._cache = cache
+    return function
+
+
+reduction.register(CachedFunction, _with_its_cache)
+
+
 @overload
 def shared_cache(max_bytes: Callable[..., R]) -> CachedFunction[R]: ...
 @overload
@@ -66,14 +85,16 @@ def shared_cache(max_bytes: Any = "auto") -> Any:
     Arguments are compared by type and value, and each instance has its own values for a method. Results must be
     picklable, and every call returns a copy that the caller may change.
     """
-    if callable(max_bytes):
+    if callable(max_bytes) or isinstance(max_bytes, classmethod | property):
         return shared_cache()(max_bytes)
     limit = parse_limit(max_bytes)
 
     def decorate(function: Callable[..., R]) -> CachedFunction[R]:
         _check(function)
         cached = CachedFunction(function, Cache.create(limit))
-        definitions.enrol(cached, getattr(function, "__qualname__", ""))
+        # A worker that imports the function again would count the cache's own contents against the free memory.
+        if not definitions.enrol(cached, getattr(function, "__qualname__", "")):
+            warn_if_short(limit)
         return cached
 
     return decorate

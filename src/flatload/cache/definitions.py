@@ -29,12 +29,15 @@ _last_at: dict[Line, tuple[CodeType, int]] = {}
 _inherited: dict[Place, Cache] = {}
 
 
-def enrol(definition: Definition, name: str) -> None:
-    """Call it while the function is being decorated."""
+def enrol(definition: Definition, name: str) -> bool:
+    """Call it while the function is being decorated. It says whether this repeats what a parent has done."""
+    inherited = None
     if definition._cache.pool.is_shared and (place := _place(name)):
         _defined[place] = definition
-        definition._cache = _inherited.pop(place, definition._cache)
+        inherited = _inherited.pop(place, None)
+        definition._cache = inherited or definition._cache
         _config()["flatload.cache"] = _COURIER
+    return inherited is not None or hasattr(multiprocessing.current_process(), "_inheriting")
 
 
 def _config() -> dict[str, Any]:
@@ -57,9 +60,12 @@ def _place(name: str) -> Place | None:
 
 class _Courier:
     def __reduce__(self) -> tuple[Any, ...]:
-        if context.get_spawning_popen() is None:
+        starting: Any = context.get_spawning_popen()
+        if starting is None:
             return _deliver, ([],)
         caches = _inherited | {place: definition._cache for place, definition in list(_defined.items())}
+        # Spawn passes descriptors by number, so a collection must not close one before the process has started.
+        starting.flatload_pools = [cache.pool for cache in caches.values()]
         return _deliver, ([(place, cache.pool, cache.owner) for place, cache in caches.items()],)
 
 

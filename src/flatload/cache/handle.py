@@ -37,12 +37,15 @@ def parse_limit(max_bytes: MaxBytes) -> int | None:
             f"max_bytes={max_bytes!r} is too small: it counts bytes, not values, and a cache needs at least "
             f'{format_size(_LEAST_BYTES)}. Give a size such as "512MiB", or "auto".'
         )
-    if limit > (free := limits.headroom().available):
+    return limit
+
+
+def warn_if_short(limit: int | None) -> None:
+    if limit is not None and limit > (free := limits.headroom().available):
         warn(
             f"max_bytes is {format_size(limit)}, but only {format_size(free)} of memory is free, so the job may be "
             f'killed as the cache fills. Lower max_bytes, or leave it at "auto".'
         )
-    return limit
 
 
 class Cache:
@@ -58,6 +61,12 @@ class Cache:
         cache = cls(_auto_pools.get(pid) or _auto_pools.setdefault(pid, Pool(None)), new_name())
         weakref.finalize(cache, cache.pool.abandon, cache.owner, pid).atexit = False
         return cache
+
+    @classmethod
+    def for_user(cls, max_bytes: MaxBytes) -> Self:
+        limit = parse_limit(max_bytes)
+        warn_if_short(limit)
+        return cls.create(limit)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache.create, (self.pool.max_bytes,)

@@ -11,20 +11,31 @@ import functools
 import pickle
 import weakref
 from collections.abc import Callable
+from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, Protocol
 
 from flatload.cache.pool import new_name
+
+
+class Method(Protocol):
+    def _is_importable(self) -> bool: ...
+
 
 # By id. An object that can't be weakly referenced leaves its entry behind, which `__new__` overwrites on reuse.
 _names: dict[int, int] = {}
 _sendable: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
-def name_instances(cls: type) -> None:
+def name_instances(cls: type, method: Method) -> None:
     """From now on, name every instance of a class and of its subclasses."""
-    if not isinstance(vars(cls).get("__new__"), _NamingNew):
-        cls.__new__ = _NamingNew(cls)  # type: ignore[method-assign,assignment]
+    new = vars(cls).get("__new__")
+    if not isinstance(new, _NamingNew):
+        new = _NamingNew(cls, new)
+    elif new.owner is not cls:  # `dataclass(slots=True)` makes a second class from the first one's namespace.
+        new = _NamingNew(cls, new.own)
+    new.methods.append(method)
+    cls.__new__ = new  # type: ignore[method-assign,assignment]
 
 
 def known_name(value: Any) -> int | None:
@@ -44,20 +55,20 @@ def _give_name(instance: Any, name: int) -> None:
 class _NamingNew:
     """A descriptor, so that each subclass's `__new__` can show the signature that `inspect` found before."""
 
-    def __init__(self, owner: type) -> None:
-        self._owner = owner
-        self._own = vars(owner).get("__new__")
+    def __init__(self, owner: type, own: Any) -> None:
+        self.owner, self.own = owner, own
+        self.methods: list[Method] = []
 
     def __get__(self, instance: Any, cls: Any) -> Callable[..., Any]:
         def new(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-            inner = self._own or super(self._owner, kind).__new__
+            inner = self.own or super(self.owner, kind).__new__
             made = inner(kind) if inner is object.__new__ else inner(kind, *args, **kwargs)
             # A singleton's `__new__` returns an object that has its name already.
-            if isinstance(made, self._owner) and (id(made) not in _names or not type(made).__weakrefoffset__):
+            if isinstance(made, self.owner) and (id(made) not in _names or not type(made).__weakrefoffset__):
                 _give_name(made, new_name())
             return made
 
-        shown = self._own if self._own and cls.__init__ is object.__init__ else cls.__init__
+        shown = self.own if self.own and cls.__init__ is object.__init__ else cls.__init__
         new.__wrapped__ = shown  # type: ignore[attr-defined]
         return new
 
@@ -68,10 +79,21 @@ def _reduce(earlier: Callable[[Any], Any] | None, instance: Any) -> Any:
     name = known_name(instance)
     if isinstance(recipe, str) or name is None:
         return recipe
-    return _rebuild, (name, *recipe[:2]), *recipe[2:]
+    return _rebuild, (name, *recipe[:2], _methods_to_send(type(instance))), *recipe[2:]
 
 
-def _rebuild(name: int, make: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def _methods_to_send(cls: type) -> list[Method]:
+    """Sending a method brings its cache along.
+
+    Not through a queue, where a descriptor must be fetched from a sender that may have ended by then.
+    """
+    if context.get_spawning_popen() is None:
+        return []
+    news = (vars(base).get("__new__") for base in cls.__mro__)
+    return [one for new in news if isinstance(new, _NamingNew) for one in new.methods if one._is_importable()]
+
+
+def _rebuild(name: int, make: Callable[..., Any], args: tuple[Any, ...], _methods: list[Method]) -> Any:
     instance = make(*args)
     _give_name(instance, name)
     return instance

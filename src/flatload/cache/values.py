@@ -2,7 +2,7 @@
 
     count | length of the pickle and of each buffer | the pickle | buffer | buffer ...
 
-A hit copies the run once, and its arrays and tensors are views of that copy.
+A hit copies the run once, and its larger arrays and tensors are views of that copy.
 """
 
 import io
@@ -24,11 +24,12 @@ _ALIGNMENT = 16
 class _Pickler(codec._Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
-            if value.dtype.isbuiltin != 1 or value.dtype.hasobject:
+            if value.dtype.hasobject or value.dtype.kind == "T" or not value.itemsize:
                 return super().reducer_override(value)
             order = _memory_order(value.strides)
             dense = np.ascontiguousarray(value.transpose(order))
-            return _array, (value.dtype.char, value.shape, order, _buffer(dense.reshape(-1).view(np.uint8)))
+            dtype = value.dtype.char if value.dtype.isbuiltin == 1 else value.dtype  # A code unpickles faster.
+            return _array, (dtype, value.shape, order, _buffer(dense.reshape(-1).view(np.uint8)))
         torch = sys.modules.get("torch")  # If it isn't imported, no tensor exists.
         if torch is not None and type(value) is torch.Tensor and _is_plain(value, torch):
             order = _memory_order(value.stride())
@@ -62,7 +63,7 @@ def _strides(shape: tuple[int, ...], order: list[int], step: int) -> list[int]:
     return strides
 
 
-def _array(code: str, shape: tuple[int, ...], order: list[int], buffer: Any) -> Any:
+def _array(code: Any, shape: tuple[int, ...], order: list[int], buffer: Any) -> Any:
     dtype = np.dtype(code)
     return np.ndarray(shape, dtype, buffer, 0, _strides(shape, order, dtype.itemsize))
 
@@ -112,4 +113,6 @@ def unpack(data: Bytes) -> Any:
     for length in struct.unpack_from(f"{count}q", view, 8):
         parts.append(view[start : start + length])
         start += round_up(length, _ALIGNMENT)
-    return pickle.loads(parts[0], buffers=parts[1:])
+    # Or whoever kept a sample's label would keep its image too.
+    buffers = [part if len(part) * 4 > len(view) else bytearray(part) for part in parts[1:]]
+    return pickle.loads(parts[0], buffers=buffers)

@@ -1,0 +1,59 @@
+"""What the cache's tests share. Spawned processes import it, so it leaves torch alone."""
+
+import multiprocessing
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+KIB, MIB = 1 << 10, 1 << 20
+METHODS = ["fork", "spawn", "forkserver"]
+# A spawned worker takes seconds to import torch.
+LOADER_METHODS = ["fork", *(pytest.param(method, marks=pytest.mark.slow) for method in METHODS[1:])]
+SHARED_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+
+
+def note(log, key):
+    """Records a computation in a way that owes nothing to the cache's own counts."""
+    with open(log, "a") as file:
+        file.write(f"{key}\n")
+
+
+def noted(log):
+    return Counter(Path(log).read_text().split()) if os.path.exists(log) else Counter()
+
+
+def value_of(key, size):
+    """Bytes that differ all along their length from those of any other key."""
+    return np.random.default_rng(key).integers(0, 256, size, np.uint8)
+
+
+def allocated(cached):
+    """What the kernel has given to the pool that a cache draws on."""
+    return cached._cache.pool._space.segment.allocated
+
+
+def start(method, target, *args):
+    process = multiprocessing.get_context(method).Process(target=target, args=args, daemon=True)
+    process.start()
+    return process
+
+
+def finish(*processes):
+    try:
+        for process in processes:
+            process.join(60)
+            assert process.exitcode == 0
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def loader_class(name):
+    import torch
+
+    import flatload
+
+    return {"torch": torch.utils.data.DataLoader, "flatload": flatload.DataLoader}[name]

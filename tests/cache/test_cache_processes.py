@@ -1,0 +1,201 @@
+"""One cache, seen from several processes."""
+
+import gc
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import cache_jobs
+import pytest
+from cache_support import LOADER_METHODS, METHODS, finish, loader_class, noted, start
+
+import flatload
+
+
+@pytest.fixture
+def log(tmp_path):
+    cache_jobs.square.cache_clear()
+    cache_jobs.Scaled.__getitem__.cache_clear()
+    return str(tmp_path / "log")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_processes_that_miss_together_compute_once(method, log):
+    barrier = multiprocessing.get_context(method).Barrier(3)
+    finish(*[start(method, cache_jobs.read_squares, log, barrier, 0.03) for _ in range(3)])
+    assert noted(log) == dict.fromkeys("0123", 1)
+    assert cache_jobs.square.cache_info()[:2] == (8, 4)
+
+    cache_jobs.read_squares(log, None, 0.03)
+    assert noted(log) == dict.fromkeys("0123", 1)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_clear_in_one_process_holds_for_all(method, log):
+    cache_jobs.read_squares(log)
+    finish(start(method, cache_jobs.clear_squares))
+    assert cache_jobs.square.cache_info().currsize == 0
+    cache_jobs.read_squares(log)
+    assert noted(log) == dict.fromkeys("0123", 2)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_two_datasets_with_one_method_share_with_workers_but_not_with_each_other(method, log):
+    train, val = cache_jobs.Scaled(log, 2), cache_jobs.Scaled(log, 3)
+    finish(start(method, cache_jobs.read_scaled, train), start(method, cache_jobs.read_scaled, val, train))
+    cache_jobs.read_scaled(train, val)
+    assert noted(log) == {f"{factor}x{index}": 1 for factor in (2, 3) for index in range(4)}
+
+
+def test_functions_from_one_factory_each_find_their_own_cache(log):
+    cache_jobs.read_multipliers(log)
+    finish(start("spawn", cache_jobs.read_multipliers, log))
+    assert noted(log) == {"2x5": 1, "3x5": 1}
+
+
+class Collects:
+    def __reduce__(self):
+        gc.collect()
+        return int, ()
+
+
+def test_a_function_that_is_collected_while_a_process_starts_does_no_harm():
+    gc.disable()
+    try:
+        cycle = [flatload.shared_cache("1MiB")(abs)]
+        cycle.append(cycle)
+        del cycle
+        finish(start("spawn", abs, Collects()))
+    finally:
+        gc.enable()
+
+
+def run_script(tmp_path, text, *arguments):
+    script = tmp_path / "train.py"
+    script.write_text(textwrap.dedent(text))
+    done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_function_of_the_main_script_is_shared_with_children_and_grandchildren(method, tmp_path):
+    script = """
+        import dataclasses, multiprocessing, sys
+        import flatload
+
+        @dataclasses.dataclass
+        class Point:
+            x: int
+
+        @flatload.shared_cache(max_bytes="1000TB")
+        def double(point):
+            print("computed", flush=True)
+            return Point(point.x * 2)
+
+        def descend(depth):
+            if depth:
+                child = multiprocessing.get_context(sys.argv[1]).Process(target=descend, args=(depth - 1,))
+                child.start()
+                child.join()
+            assert double(Point(21)) == Point(42)
+
+        if __name__ == "__main__":
+            descend(2)
+            print(*double.cache_info()[:2])
+    """
+    done = run_script(tmp_path, script, method)
+    assert done.stdout.splitlines() == ["computed", "2 1"]
+    assert done.stderr.count("FlatloadWarning: max_bytes is") == 1
+
+
+def _give(connection, log, what, how):
+    dataset = cache_jobs.Scaled(log, 2)
+    value = {
+        "named function": cache_jobs.square,
+        "unnamed function": flatload.shared_cache(cache_jobs.uncached_square),
+        "instance": dataset,
+    }[what]
+    assert _use(value, log, 3) in (9, 6)
+    cache_jobs.send(connection, value, how)
+    connection.recv()
+    assert _use(value, log, 4) in (16, 8)
+
+
+def _take(connection, log, how):
+    value = cache_jobs.receive(connection, how)
+    assert [_use(value, log, 3), _use(value, log, 4)] in ([9, 16], [6, 8])
+    connection.send("done")
+
+
+def _use(value, log, number):
+    return value(log, number) if callable(value) else value[number]
+
+
+@pytest.mark.parametrize(
+    ("what", "how"),
+    [
+        *((what, how) for what in ("named function", "unnamed function") for how in ("pickler", "parcel")),
+        ("instance", "parcel"),
+    ],
+)
+def test_a_cache_can_be_sent_to_a_sibling(what, how, log):
+    """Their parent has never imported the function, as with the ranks of one job."""
+    script = "import sys, test_cache_processes as tests; tests.as_rank(*sys.argv[1:])"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    ends = multiprocessing.Pipe()
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", script, str(rank), str(end.fileno()), log, what, how],
+            pass_fds=[end.fileno()],
+            env=environment,
+        )
+        for rank, end in enumerate(ends)
+    ]
+    for end in ends:
+        end.close()
+    assert [rank.wait(60) for rank in ranks] == [0, 0]
+    assert list(noted(log).values()) == [1, 1]
+
+
+def as_rank(rank, fd, log, what, how):
+    multiprocessing.current_process().authkey = b"one job"
+    connection = multiprocessing.connection.Connection(int(fd))
+    _give(connection, log, what, how) if rank == "0" else _take(connection, log, how)
+
+
+@pytest.mark.parametrize("method", LOADER_METHODS)
+@pytest.mark.parametrize("loader", ["torch", "flatload"])
+def test_values_outlive_epochs_and_their_workers(loader, method, log):
+    from torch.utils.data import ConcatDataset
+
+    dataset = ConcatDataset([cache_jobs.Squares(log), cache_jobs.Scaled(log, 2), cache_jobs.Scaled(log, 3)])
+    batches = loader_class(loader)(dataset, batch_size=4, num_workers=2, multiprocessing_context=method)
+    expected = [(index % 8) ** 2 for index in range(32)] + [*range(0, 16, 2), *range(0, 24, 3)]
+    for _ in range(2):
+        assert [number for batch in batches for number in batch.tolist()] == expected
+    assert list(noted(log).values()) == [1] * 24
+    assert cache_jobs.square.cache_info()[:2] == (56, 8)
+    assert cache_jobs.Scaled.__getitem__.cache_info()[:2] == (16, 16)
+
+
+class DiesOnce(cache_jobs.Squares):
+    def __getitem__(self, index):
+        if index == 21 and not os.path.exists(self.log + ".died"):
+            open(self.log + ".died", "x").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("method", LOADER_METHODS)
+def test_a_replacement_worker_finds_the_cache_warm(method, log):
+    loader = flatload.DataLoader(DiesOnce(log), batch_size=4, num_workers=2, multiprocessing_context=method)
+    with pytest.warns(flatload.FlatloadWarning):
+        numbers = [number for batch in loader for number in batch.tolist()]
+    assert numbers == [(index % 8) ** 2 for index in range(32)]
+    assert loader.stats().crashes == 1
+    assert list(noted(log).values()) == [1] * 8
