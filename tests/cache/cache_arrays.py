@@ -34,9 +34,9 @@ def numbered(shape, dtype):
 
 
 def assert_same(got, expected):
-    assert type(got) is type(expected)
+    assert type(got) is type(expected), (got, expected)
     if isinstance(expected, np.ndarray | np.generic):
-        assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape), (got, expected)
     np.testing.assert_array_equal(got, expected)
 
 

@@ -181,7 +181,8 @@ def test_the_cache_itself_draws_no_random_numbers():
 
 def test_bad_arguments_are_explained():
     class Stream(torch.utils.data.IterableDataset):
-        pass
+        def __iter__(self):
+            yield 1
 
     for dataset in Stream(), iter([]):
         with pytest.raises(TypeError, match=r"read by index.*@shared_cache"):

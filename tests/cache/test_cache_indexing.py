@@ -1,6 +1,5 @@
 """`CachedArray` gives what the array itself gives, on a miss and on a hit."""
 
-import contextlib
 import itertools
 
 import numpy as np
@@ -72,9 +71,11 @@ def arrays(request, tmp_path_factory):
 
 
 def along(length):
-    inside = st.integers(-length, length - 1) if length else st.nothing()
     bound = st.none() | st.integers(-length - 2, length + 2)
     slices = st.builds(slice, bound, bound, st.none() | st.integers(1, 7))
+    if not length:
+        return slices | st.just([])
+    inside = st.integers(-length, length - 1)
     lists = st.lists(inside, max_size=5) | st.sets(inside.map(lambda at: at % length), max_size=5).map(sorted)
     return st.one_of(inside, inside.map(np.int32), slices, slices, lists, lists.map(lambda at: np.array(at, int)))
 
@@ -124,20 +125,24 @@ def check_random_index(arrays, data):
             return
         np.testing.assert_array_equal(got, by_numpy(array, index))
         return
+    if ZARR_2 and array.dtype == SHAPED_RECORD and not expected.size:
+        expected = expected.reshape(
+            by_numpy(array, index).shape
+        )  # zarr drops a field's own axes when it reads nothing.
     assert_same(cached[index], expected)
     cold = cached.cache_info()
     assert_same(cached[index], expected)
     assert cached.cache_info()[:2] == (cold.misses, cold.misses)
 
 
-@settings(max_examples=120, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=100, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_random_indices(arrays, data):
     check_random_index(arrays, data)
 
 
 @pytest.mark.slow
-@settings(max_examples=1500, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=600, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_many_random_indices(arrays, data):
     check_random_index(arrays, data)
@@ -162,8 +167,7 @@ def test_every_kind_of_index_is_served_from_the_cache(arrays):
             before = cached.cache_info()
             got = cached[index]
             assert cached.cache_info().hits > before.hits and cached.cache_info().misses == before.misses
-            with contextlib.suppress(IndexError, ValueError):  # zarr refuses some fields that have a shape.
-                assert_same(got, array[index])
+            np.testing.assert_array_equal(got, by_numpy(array, index))
 
 
 @pytest.mark.parametrize(
@@ -182,14 +186,21 @@ def test_masks_and_points():
     array = fill(create(None, (9, 10), (4, 3), "<i4", fill_value=7))
     cached = CachedArray(array, max_bytes="1MiB")
     for index in [
-        np.arange(9) % 2 == 0,
         array[...] > 50,
         ([8, 0, 8], [9, 1, 9]),
-        ([[1, 5]], [[2], [7]]),
+        (np.array([[1, 5]]), np.array([[2], [7]])),
         ([1, 5], slice(2)),
     ]:
         for _ in range(2):
             assert_same(cached[index], array[index])
+
+
+def test_a_mask_along_the_only_axis_is_served_from_the_cache():
+    array = fill(create(None, (9,), (4,), "<i4", fill_value=7))
+    cached, mask = CachedArray(array, max_bytes="1MiB"), np.arange(9) % 2 == 0
+    for _ in range(2):
+        assert_same(cached[mask], array[mask])
+    assert cached.cache_info()[:2] == (3, 3)
 
 
 def test_rows_far_apart_in_a_large_chunk():

@@ -46,7 +46,7 @@ class CachedArray:
         self._cache = Cache.for_user(max_bytes)
         # Strings and objects have no fixed size, so their chunks are pickled whole.
         self._is_flat = not self.dtype.hasobject and self.dtype.kind != "T"
-        whole_rows = self.ndim > 1 and all(map(int.__ge__, self.chunks[1:], self.shape[1:]))
+        whole_rows = self.ndim and all(map(int.__ge__, self.chunks[1:], self.shape[1:]))
         self._row_bytes = prod(self.shape[1:]) * self.dtype.itemsize if whole_rows and self._is_flat else 0
 
     @property
@@ -92,7 +92,8 @@ class CachedArray:
             cache, size = self._cache, self._row_bytes
             found = cache.pool.read(cache.owner, cache.key(b"%x" % number), ((row * size,), size))
             if found is not None:
-                return np.ndarray(self.shape[1:], self.dtype, found)
+                result = np.ndarray(self.shape[1:], self.dtype, found)
+                return result if result.ndim or self._source.boxes_scalars[type(index) is int] else result[()]
 
         chosen = selection.parse(index, self.shape) if self.shape else None
         if chosen is None or not set(chosen.fields) <= set(self.dtype.names or ()):
@@ -104,7 +105,7 @@ class CachedArray:
             result = self._read_points(chosen.axes, chosen.fields)
         else:
             return self.array[index]
-        return result if result.ndim or self._source.boxes_scalars[chosen.has_ellipsis] else result[()]
+        return result if result.ndim or self._source.boxes_scalars[chosen.is_plain] else result[()]
 
     def _empty(self, shape: Sequence[int], fields: list[str]) -> Array:
         if len(fields) == 1:

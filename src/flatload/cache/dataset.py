@@ -1,12 +1,12 @@
 """`CachedDataset`."""
 
-import operator
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from flatload._errors import BadTypeError, warn
@@ -49,8 +49,8 @@ class CachedDataset(Dataset[Any]):
         return len(self.dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        name = keys.encode(operator.index(index) if isinstance(index, np.integer) else index)
-        sample = self._cache.fetch(name, lambda: self._load(index))
+        number = index.item() if isinstance(index, np.integer | torch.Tensor) and not index.ndim else index
+        sample = self._cache.fetch(keys.encode(number), lambda: self._load(index), always_copy=True)
         return sample if self.transform is None else self.transform(sample)
 
     def _load(self, index: Any) -> Any:

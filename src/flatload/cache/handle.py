@@ -75,15 +75,18 @@ class Cache:
         first, second = _DIGEST.unpack(hashlib.blake2b(self._salt + name, digest_size=_DIGEST.size).digest())
         return first | 1, second
 
-    def fetch(self, name: bytes, compute: Callable[[], Any]) -> Any:
-        """The caller's own copy of the value with this name."""
+    def fetch(self, name: bytes, compute: Callable[[], Any], *, always_copy: bool = False) -> Any:
+        """The caller's own copy of the value with this name. One that is too large to keep isn't copied unasked."""
         key = self.key(name)
         found = self.pool.read(self.owner, key)
         if found is None:
             filled = self.pool.fill(self.owner, key, lambda: values.Record(compute()))
-            if isinstance(filled, values.Record):
-                return filled.value()
-            found = filled
+            if not isinstance(filled, values.Record):
+                found = filled
+            elif filled.is_packed or always_copy:
+                found = filled.data()  # Writing to this can't reach what the value was made from.
+            else:
+                return filled.value
         return values.unpack(found)
 
 

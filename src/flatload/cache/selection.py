@@ -20,7 +20,8 @@ _NEGLIGIBLE_BYTES = 4096
 class Selection:
     axes: list[Axis]
     fields: list[str]
-    has_ellipsis: bool
+    is_plain: bool
+    """Whether it was written with Python's ints alone, and no Ellipsis."""
 
 
 def parse(index: Any, shape: tuple[int, ...]) -> Selection | None:
@@ -39,7 +40,7 @@ def parse(index: Any, shape: tuple[int, ...]) -> Selection | None:
         if (axis := _axis(part, length)) is None:
             return None
         axes.append(axis)
-    return Selection(axes, fields, bool(gaps))
+    return Selection(axes, fields, not gaps and all(type(part) is int for part in parts))
 
 
 def _axis(part: Any, length: int) -> Axis | None:

@@ -18,14 +18,14 @@ class ZarrSource:
     def __init__(self, array: Any) -> None:
         self.array = array
         self.boxes_scalars = _zarr_boxes_scalars()
-        """Whether one element comes as a 0-d array, without an Ellipsis in the index and with one."""
+        """Whether one element comes as a 0-d array, if the index isn't made of plain ints and if it is."""
 
 
 @functools.cache
 def _zarr_boxes_scalars() -> tuple[bool, bool]:
     """It varies between releases, so ask this one."""
     probe = sys.modules["zarr"].zeros(1)
-    return isinstance(probe[0], np.ndarray), isinstance(probe[0, ...], np.ndarray)
+    return isinstance(probe[0, ...], np.ndarray), isinstance(probe[0], np.ndarray)
 
 
 class Hdf5Source:

@@ -88,7 +88,7 @@ class Record:
             ) from error
         parts = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
         self._parts = [memoryview(struct.pack(f"{len(parts) + 1}q", len(parts), *map(len, parts))), *parts]
-        self._value = value
+        self.value = value
         self._data: Bytes | None = None
         self.size = sum(round_up(len(part), _ALIGNMENT) for part in self._parts)
 
@@ -101,9 +101,9 @@ class Record:
             self._data = data
         return self._data
 
-    def value(self) -> Any:
-        """If it was packed, a copy just as a hit gives. Writing to that can't reach what the value was made from."""
-        return self._value if self._data is None else unpack(self._data)
+    @property
+    def is_packed(self) -> bool:
+        return self._data is not None
 
 
 def unpack(data: Bytes) -> Any:
