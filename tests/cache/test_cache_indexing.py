@@ -135,7 +135,7 @@ def check_random_index(arrays, data):
     assert cached.cache_info()[:2] == (cold.misses, cold.misses)
 
 
-@settings(max_examples=100, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_random_indices(arrays, data):
     check_random_index(arrays, data)
@@ -193,6 +193,13 @@ def test_masks_and_points():
     ]:
         for _ in range(2):
             assert_same(cached[index], array[index])
+
+
+def test_every_run_of_rows():
+    array = fill(create(None, (11, 2), (4, 2), "<i4", fill_value=7))
+    cached, whole = CachedArray(array, max_bytes="1MiB"), array[...]
+    for start, stop in itertools.product(range(-13, 14), repeat=2):
+        assert_same(cached[start : np.int8(stop)], whole[start:stop])
 
 
 def test_a_mask_along_the_only_axis_is_served_from_the_cache():

@@ -14,7 +14,7 @@ from flatload.cache.handle import Cache, MaxBytes
 from flatload.cache.pool import CacheInfo
 from flatload.cache.selection import Axis, Positions
 from flatload.cache.sources import source_of
-from flatload.cache.store import Bytes
+from flatload.cache.space import Bytes
 
 Array = npt.NDArray[Any]
 
@@ -86,14 +86,8 @@ class CachedArray:
         raise BadTypeError("A CachedArray is read-only. Write to its `array`, and then call its cache_clear().")
 
     def __getitem__(self, index: Any) -> Any:
-        if self._row_bytes and (type(index) is int or isinstance(index, np.integer)) and 0 <= index < self.shape[0]:
-            # The commonest read of all skips the general plan, which would take longer than the copy.
-            number, row = divmod(int(index), self.chunks[0])
-            cache, size = self._cache, self._row_bytes
-            found = cache.pool.read(cache.owner, cache.key(b"%x" % number), ((row * size,), size))
-            if found is not None:
-                result = np.ndarray(self.shape[1:], self.dtype, found)
-                return result if result.ndim or self._source.boxes_scalars[type(index) is int] else result[()]
+        if self._row_bytes and (rows := self._held_rows(index)) is not None:
+            return rows if rows.ndim or self._source.boxes_scalars[type(index) is int] else rows[()]
 
         chosen = selection.parse(index, self.shape) if self.shape else None
         if chosen is None or not set(chosen.fields) <= set(self.dtype.names or ()):
@@ -106,6 +100,22 @@ class CachedArray:
         else:
             return self.array[index]
         return result if result.ndim or self._source.boxes_scalars[chosen.is_plain] else result[()]
+
+    def _held_rows(self, index: Any) -> Array | None:
+        """A hit on a row, or on a run of rows in one chunk. The general plan would take far longer than the copy."""
+        if type(index) is int or isinstance(index, np.integer):
+            first, count, shape = int(index), 1, self.shape[1:]
+        elif type(index) is slice and index.step is None and selection.is_bounded(index):
+            first, count = int(index.start), int(index.stop) - int(index.start)
+            shape = (count, *self.shape[1:])
+        else:
+            return None
+        number, row = divmod(first, self.chunks[0])
+        if not 0 <= first < first + count <= self.shape[0] or row + count > self.chunks[0]:
+            return None
+        cache, size = self._cache, self._row_bytes
+        found = cache.pool.read(cache.owner, cache.numbered_key(number), ((row * size,), count * size))
+        return None if found is None else np.ndarray(shape, self.dtype, found)
 
     def _empty(self, shape: Sequence[int], fields: list[str]) -> Array:
         if len(fields) == 1:
@@ -151,7 +161,7 @@ class CachedArray:
             return np.ascontiguousarray(self.array[box], self.dtype.base)
 
         if self._is_flat:
-            key, cut = cache.key(b"%x" % flat), selection.cut(wanted, shape, self.dtype.itemsize)
+            key, cut = cache.numbered_key(flat), selection.cut(wanted, shape, self.dtype.itemsize)
             found: Bytes | _Chunk | None = cache.pool.read(cache.owner, key, (cut.starts, cut.length))
             if found is None:
                 found = cache.pool.fill(cache.owner, key, lambda: _Chunk(decode()), (cut.starts, cut.length))

@@ -21,6 +21,7 @@ from flatload.memory.sizes import format_size, parse_size
 MaxBytes = int | float | str
 
 _LEAST_BYTES = 64 << 10
+_GOLDEN, _LOW_62_BITS = 0x9E3779B97F4A7C15, (1 << 62) - 1
 _DIGEST = struct.Struct("qq")
 
 # By pid. Caches that a worker makes for itself can't be shared, and must not outlive it in its parent's pool.
@@ -74,6 +75,14 @@ class Cache:
     def key(self, name: bytes) -> Key:
         first, second = _DIGEST.unpack(hashlib.blake2b(self._salt + name, digest_size=_DIGEST.size).digest())
         return first | 1, second
+
+    def numbered_key(self, number: int) -> Key:
+        """Faster than a digest. An odd multiplier gives each number below 2**62 a first half of its own."""
+        if number > _LOW_62_BITS:
+            return self.key(b"%x" % number)
+        mixed = (self.owner + number) * _GOLDEN & _LOW_62_BITS
+        mixed ^= mixed >> 31
+        return mixed << 1 | 1, self.owner ^ mixed
 
     def fetch(self, name: bytes, compute: Callable[[], Any], *, always_copy: bool = False) -> Any:
         """The caller's own copy of the value with this name. One that is too large to keep isn't copied unasked."""

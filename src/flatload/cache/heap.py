@@ -90,10 +90,10 @@ class Heap:
         self._words[_ALLOCATED] -= self.cost(size)
 
     def _move(self, shelf: int, cell: int, to: int, relink: Relink) -> None:
-        data = memoryview(bytearray(_CELLS[shelf]))
+        data = np.empty(_CELLS[shelf], np.uint8)
         self._space.read(data, cell)
-        self._space.write(data, to)
-        relink(_KEY.unpack_from(data), to + _KEY.size)
+        self._space.write(data.data, to)
+        relink(_KEY.unpack_from(data.data), to + _KEY.size)
 
     def tidy(self, values: Rows, table: tuple[int, int], relink: Relink) -> None:
         """Free everything but these values and the table's extent. If this is cut short, it can be run again."""

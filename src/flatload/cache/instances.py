@@ -55,7 +55,7 @@ def _give_name(instance: Any, name: int) -> None:
 class _NamingNew:
     """A descriptor, so that each subclass's `__new__` can show the signature that `inspect` found before."""
 
-    def __init__(self, owner: type, own: Any) -> None:
+    def __init__(self, owner: Any, own: Any) -> None:
         self.owner, self.own = owner, own
         self.methods: list[Method] = []
 

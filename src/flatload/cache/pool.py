@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from flatload._errors import FlatloadError
 from flatload.cache import policy
 from flatload.cache.locks import Locks, is_busy
-from flatload.cache.space import LocalSpace, SharedSpace, Space
-from flatload.cache.store import Bytes, Spans, Store
+from flatload.cache.space import Bytes, LocalSpace, SharedSpace, Space
+from flatload.cache.store import NotReadyError, Spans, Store, tally_key
 from flatload.cache.table import HITS, KIND, MISSES, SIZE, TALLY, Key
 from flatload.memory import limits, segment
 from flatload.memory.segment import Segment
@@ -28,7 +28,6 @@ _LOOK_NANOSECONDS = 100_000_000
 _LOOK_BYTES = 32 << 20
 _LARGEST_AUTO = 1 << 40
 _SWEEP_OVERHEAD = 0.05
-_NOT_READY: Any = object()
 
 _pools: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
 
@@ -92,18 +91,15 @@ class Pool:
         if is_busy():
             return None
         seat = self._locks.seat()
-        found = seat.reading(self._read_if_ready, owner, seat.lane, key, spans, final)
-        return self._change(self._enrol_and_read, owner, seat.lane, key, spans, final) if found is _NOT_READY else found
-
-    def _read_if_ready(self, owner: int, lane: int, key: Key, spans: Spans | None, final: bool) -> Bytes | None:
-        store = self._store
-        if store.is_sound() and (tally := store.find_tally(owner, lane)) is not None:
-            return store.read(key, spans, tally, final=final)
-        return _NOT_READY  # type: ignore[no-any-return]
+        try:
+            return seat.reading(self._store.read, key, spans, tally_key(owner, seat.lane), final, False)
+        except NotReadyError:
+            pass
+        return self._change(self._enrol_and_read, owner, seat.lane, key, spans, final)
 
     def _enrol_and_read(self, owner: int, lane: int, key: Key, spans: Spans | None, final: bool) -> Bytes | None:
         self._store.add_tally(owner, lane, self._limit())
-        return self._store.read(key, spans, self._store.find_tally(owner, lane), final=final)
+        return self._store.read(key, spans, tally_key(owner, lane), final, True)
 
     def fill(self, owner: int, key: Key, compute: Callable[[], F], spans: Spans | None = None) -> Bytes | F:
         """After a miss: what `read` gives if another has computed the value meanwhile, or else the new value."""
@@ -132,7 +128,7 @@ class Pool:
                 "A cache can't be cleared or counted by a signal handler or finalizer that interrupted one. "
                 "Set a flag there, and make the call from the main program."
             )
-        return self._locks.seat().writing(self._store.change, function, *args)
+        return self._locks.seat().writing(lambda: self._store.change(function, *args))
 
     def _limit(self, adding: int = 0) -> int:
         if self.max_bytes is not None:

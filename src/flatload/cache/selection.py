@@ -14,6 +14,7 @@ Axis = int | range | Positions
 
 # Copying this much that wasn't asked for costs less than the system call that would skip it.
 _NEGLIGIBLE_BYTES = 4096
+_INTEGERS = int, np.integer
 
 
 @dataclass(slots=True)
@@ -62,6 +63,10 @@ def _axis(part: Any, length: int) -> Axis | None:
     if positions.size and not -length <= int(positions.min()) <= int(positions.max()) < length:
         return None
     return positions.astype(np.intp) % max(length, 1)
+
+
+def is_bounded(part: slice) -> bool:
+    return isinstance(part.start, _INTEGERS) and isinstance(part.stop, _INTEGERS)
 
 
 def split(axis: Axis, chunk: int) -> Iterator[tuple[int, range | Positions, slice | Positions]]:

@@ -8,13 +8,17 @@ import ctypes
 import mmap
 import os
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
 
 from flatload._errors import FlatloadError
 from flatload.memory.segment import SUPPORTED, Segment
 
 PAGE = mmap.PAGESIZE
 END = 1 << 62
+Bytes = npt.NDArray[np.uint8]
 
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
@@ -38,8 +42,9 @@ class SharedSpace:
                 f'(ulimit -n) and no limit on file sizes (ulimit -f). Caches left at max_bytes="auto" share one.'
             ) from error
 
-    def read(self, into: memoryview, offset: int) -> None:
-        count = os.preadv(self.segment.fd, (into,), offset)
+    def read(self, into: Bytes, offset: int) -> None:
+        buffers: Any = (into,)  # Arrays are typed as buffers only from Python 3.12.
+        count = os.preadv(self.segment.fd, buffers, offset)
         if count < len(into):  # One call moves at most 2 GiB.
             self.read(into[count:], offset + count)
 
@@ -70,8 +75,8 @@ class LocalSpace:
             yield page, data[: len(page)]
             data, offset = data[len(page) :], offset + len(page)
 
-    def read(self, into: memoryview, offset: int) -> None:
-        for page, piece in self._pieces(into, offset):
+    def read(self, into: Bytes, offset: int) -> None:
+        for page, piece in self._pieces(into.data, offset):
             piece[:] = page
 
     def write(self, data: bytes | bytearray | memoryview, offset: int) -> None:

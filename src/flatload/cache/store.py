@@ -8,6 +8,7 @@ which marks the store as damaged for as long as it works. Whoever finds that mar
 the table, and loses at most the values that were being written or evicted.
 """
 
+import functools
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -17,7 +18,7 @@ import numpy as np
 import numpy.typing as npt
 
 from flatload.cache import heap, policy
-from flatload.cache.space import PAGE, Space
+from flatload.cache.space import PAGE, Bytes, Space
 from flatload.cache.table import (
     HITS,
     KEY,
@@ -40,7 +41,6 @@ from flatload.cache.table import (
 from flatload.memory.segment import round_up
 
 T = TypeVar("T")
-Bytes = npt.NDArray[np.uint8]
 Spans = tuple[Sequence[int], int]
 """Parts of a value: where each starts, and the length that they all have."""
 
@@ -48,6 +48,7 @@ _DAMAGED, _TABLE, _SLOTS, _TRIAL_SLOTS, _TRIAL_BYTES, _HAND, _SPARE = range(7)
 _HEAP = 16
 _POLICY = _HEAP + heap.WORDS
 _SAMPLED_SLOTS = 512
+_BYTE = np.dtype(np.uint8)
 _NEVER = (1 << 63) - 1
 
 
@@ -55,7 +56,12 @@ def _table_bytes(grade: int) -> int:
     return PAGE * math.ceil(1.5**grade)
 
 
-def _tally_key(owner: int, lane: int) -> Key:
+class NotReadyError(Exception):
+    """Looking has to wait for a change."""
+
+
+@functools.lru_cache(1024)
+def tally_key(owner: int, lane: int) -> Key:
     return (owner + lane * 0x9E3779B97F4A7C16) % (1 << 63) | 1, owner
 
 
@@ -86,30 +92,33 @@ class Store:
             self._mapped = self._header[_TABLE], table
         return table
 
-    def is_sound(self) -> bool:
-        return not self._header[_DAMAGED]
+    def read(self, key: Key, spans: Spans | None, tally: Key, final: bool, ready: bool) -> Bytes | None:
+        """A copy of a value or of parts of it. Only a `final` look counts as a miss.
 
-    def find_tally(self, owner: int, lane: int) -> int | None:
-        return self._table().find(_tally_key(owner, lane))
-
-    def read(self, key: Key, spans: Spans | None, tally: int | None, *, final: bool) -> Bytes | None:
-        """A copy of a value or of parts of it. Only a `final` look counts as a miss."""
+        Unless the caller has made it `ready`, it raises NotReadyError if the store is damaged or lacks the tally.
+        """
+        if self._header[_DAMAGED] and not ready:
+            raise NotReadyError
         table = self._table()
-        words, slot = table.words, table.find(key)
+        words, slot, counts = table.words, table.find(key), table.find(tally)
+        if counts is None:
+            if not ready:
+                raise NotReadyError
+        elif slot is not None:
+            words[counts + HITS] += 1
+        elif final:
+            words[counts + MISSES] += 1
         if slot is None:
-            if final and tally is not None:
-                words[tally + MISSES] += 1
             return None
-        if tally is not None:
-            words[tally + HITS] += 1
         words[slot + LAST_USE] = time.monotonic_ns()  # Readers may race here, and any one's time will do.
         offset = words[slot + OFFSET]
         starts, length = spans or ((0,), words[slot + SIZE])
-        copy = np.empty(len(starts) * length, np.uint8)
-        into = copy.data
-        for start in starts:
-            self._space.read(into[:length], offset + start)
-            into = into[length:]
+        copy = np.empty(len(starts) * length, _BYTE)
+        if len(starts) == 1:
+            self._space.read(copy, offset + starts[0])
+        else:
+            for part, start in zip(copy.reshape(-1, length), starts, strict=True):
+                self._space.read(part, offset + start)
         return copy
 
     def rows_of(self, owners: Collection[int]) -> tuple[Rows, npt.NDArray[np.bool_]]:
@@ -129,9 +138,9 @@ class Store:
 
     def add_tally(self, owner: int, lane: int, limit: int) -> bool:
         """Whether one was added, rather than being there already or not fitting."""
-        if self.find_tally(owner, lane) is not None or not self._make_room(None, limit):
+        if self._table().find(tally_key(owner, lane)) is not None or not self._make_room(None, limit):
             return False
-        self._table().insert((*_tally_key(owner, lane), owner, TALLY, 0, 0, 0))
+        self._table().insert((*tally_key(owner, lane), owner, TALLY, 0, 0, 0))
         self._header[_SLOTS] += 1
         return True
 

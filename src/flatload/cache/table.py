@@ -37,7 +37,7 @@ class Table:
 
     def find(self, key: Key) -> int | None:
         first, check = key
-        words, slot = self.words, self._home(first)
+        words, slot = self.words, (first >> 1) % self.capacity * WIDTH  # `_home`, inline since every hit comes here.
         while found := words[slot]:
             if found == first and words[slot + CHECK] == check:
                 return slot
@@ -66,7 +66,7 @@ class Table:
     def live(self) -> Rows:
         """A copy of the slots that count, each once."""
         keys, positions = np.unique(self.rows[:, KEY], return_index=True)
-        return self.rows[positions[keys != 0]]
+        return self.rows.take(positions[keys != 0], axis=0)
 
     def fill(self, rows: Rows) -> None:
         """Insert many rows into a new table that nobody can see yet."""

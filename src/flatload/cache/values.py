@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from flatload._errors import BadTypeError
-from flatload.cache.store import Bytes
+from flatload.cache.space import Bytes
 from flatload.containers import codec
 from flatload.memory.segment import round_up
 
