@@ -172,6 +172,14 @@ def test_what_is_not_a_chunked_array_is_explained(h5_path):
             pickle.dumps(CachedArray(file["group/rows"]))
 
 
+@pytest.mark.skipif(ZARR_2 or "rectilinear_chunks" not in zarr.config.get("array"), reason="needs a newer zarr")
+def test_chunks_of_several_shapes_are_refused():
+    with zarr.config.set({"array.rectilinear_chunks": True}):
+        array = zarr.create_array({}, shape=(10,), chunks=[[3, 7]], dtype="i4")
+        with pytest.raises(ValueError, match=r"chunks of one shape.*regular chunks"):
+            CachedArray(array)
+
+
 @pytest.mark.skipif(not ZARR_2, reason="only zarr 2 opens fields that have a shape")
 @pytest.mark.skipif(not SHARED_DATA.exists(), reason="../shared is absent")
 @pytest.mark.parametrize("method", LOADER_METHODS)

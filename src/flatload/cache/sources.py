@@ -16,6 +16,13 @@ class ZarrSource:
     """Several lists of integers pick points, as in numpy."""
 
     def __init__(self, array: Any) -> None:
+        try:
+            _ = array.chunks
+        except NotImplementedError as error:
+            raise BadValueError(
+                "CachedArray needs chunks of one shape, and this zarr array's vary. Store it with regular chunks, or "
+                "put @shared_cache on the function that reads one."
+            ) from error
         self.array = array
         self.boxes_scalars = _zarr_boxes_scalars()
         """Whether one element comes as a 0-d array, if the index isn't made of plain ints and if it is."""
