@@ -6,13 +6,18 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
+from collections import Counter
 
 import pytest
 from cache_support import KIB, MIB, allocated, finish, start, value_of
 
 import flatload
 from flatload import shared_cache
+from flatload.cache import heap, table
+from flatload.cache.store import _SLOTS
+from flatload.memory.segment import round_up
 
 PACKAGE = os.path.join(os.path.dirname(flatload.__file__), "cache")
 SIZES = [10, 10, 700, 700, 9 * KIB, 140 * KIB]
@@ -26,10 +31,19 @@ def expected(key):
 
 
 def assert_sound(cached, keys, limit):
+    """The values are right, and the memory in use is just what they and the table need."""
+    cached.cache_info()
+    store = cached._cache.pool._store
+    rows = store._table().rows[store._table().rows[:, table.KEY] != 0]
+    assert len(rows) == len(set(rows[:, table.KEY])) == store._header[_SLOTS]
+    sizes = rows[rows[:, table.KIND] != table.TALLY, table.SIZE].tolist()
+    shelves = Counter(heap._shelf(size) for size in sizes if size <= heap._LARGEST_SMALL)
+    needed = [count * heap._CELLS[shelf] for shelf, count in shelves.items()]
+    needed += [size for size in sizes if size > heap._LARGEST_SMALL]
+    assert store.used == store._header_bytes + store._table_extent()[1] + sum(map(round_up, needed))
+    assert allocated(cached) <= store.used <= limit
     for key in keys:
         assert cached(key) == expected(key)
-    store = cached._cache.pool._store
-    assert allocated(cached) <= store.used <= limit
 
 
 def hammer(cached, seed, wrong, reads):
@@ -93,7 +107,7 @@ def at_line(count, action, function):
     return next(lines) - 1
 
 
-@pytest.mark.parametrize("step", [251, pytest.param(13, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", [131, pytest.param(11, marks=pytest.mark.slow)])
 def test_death_at_any_line(step):
     """The script grows the table, fills the pool, evicts small and large values, and clears."""
     limit, before, after = 200 * KIB, range(48), range(48, 66)
@@ -120,6 +134,21 @@ def test_death_at_any_line(step):
         deaths += bool(code)
         assert_sound(cached, range(66), limit)
     assert deaths > total / step / 2
+
+
+@pytest.mark.parametrize("key", [0, 5])
+def test_a_value_that_is_removed_at_any_line_of_a_read_comes_whole(key):
+    cached = shared_cache(MIB)(expected)
+    cached(key)
+    results = []
+    total = at_line(0, None, lambda: cached(key))
+    for count in range(1, total + 1):
+        cached(key)
+        clearer = threading.Thread(target=cached.cache_clear)
+        at_line(count, lambda one=clearer: (one.start(), one.join(0.01)), lambda: results.append(cached(key)))
+        clearer.join()
+    assert total > 30
+    assert results == [expected(key)] * total
 
 
 def test_keyboard_interrupts_leave_the_cache_usable_and_unlocked():

@@ -114,12 +114,12 @@ def test_a_function_of_the_main_script_is_shared_with_children_and_grandchildren
 
 
 def _give(connection, log, what, how):
-    dataset = cache_jobs.Scaled(log, 2)
     value = {
-        "named function": cache_jobs.square,
-        "unnamed function": flatload.shared_cache(cache_jobs.uncached_square),
-        "instance": dataset,
-    }[what]
+        "named function": lambda: cache_jobs.square,
+        "unnamed function": lambda: flatload.shared_cache(cache_jobs.uncached_square),
+        "instance": lambda: cache_jobs.Scaled(log, 2),
+        "CachedDataset": lambda: flatload.CachedDataset(cache_jobs.Squares(log)),
+    }[what]()
     assert _use(value, log, 3) in (9, 6)
     cache_jobs.send(connection, value, how)
     connection.recv()
@@ -141,6 +141,7 @@ def _use(value, log, number):
     [
         *((what, how) for what in ("named function", "unnamed function") for how in ("pickler", "parcel")),
         ("instance", "parcel"),
+        *(pytest.param("CachedDataset", how, marks=pytest.mark.slow) for how in ("pickler", "parcel")),
     ],
 )
 def test_a_cache_can_be_sent_to_a_sibling(what, how, log):
