@@ -42,7 +42,7 @@ def test_a_few_repeats_in_each_epoch_cost_little(rng):
     """As when a distributed sampler pads an epoch, or one sample stands in for unreadable ones."""
     epochs = [rng.permutation([*range(960), *[rng.integers(960)] * 8]) for _ in range(6)]
     ours, _, _ = hit_rates(epochs)
-    assert min(ours[1:]) > 0.43
+    assert min(ours[1:]) > 0.45
 
 
 def test_a_pass_over_other_data_does_not_flush_the_training_set(rng):

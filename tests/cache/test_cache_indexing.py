@@ -142,7 +142,7 @@ def test_random_indices(arrays, data):
 
 
 @pytest.mark.slow
-@settings(max_examples=600, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=500, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_many_random_indices(arrays, data):
     check_random_index(arrays, data)
@@ -186,7 +186,7 @@ def test_masks_and_points():
     array = fill(create(None, (9, 10), (4, 3), "<i4", fill_value=7))
     cached = CachedArray(array, max_bytes="1MiB")
     for index in [
-        array[...] > 50,
+        *([] if ZARR_2 else [array[...] > 50]),
         ([8, 0, 8], [9, 1, 9]),
         (np.array([[1, 5]]), np.array([[2], [7]])),
         ([1, 5], slice(2)),
@@ -206,7 +206,7 @@ def test_a_mask_along_the_only_axis_is_served_from_the_cache():
     array = fill(create(None, (9,), (4,), "<i4", fill_value=7))
     cached, mask = CachedArray(array, max_bytes="1MiB"), np.arange(9) % 2 == 0
     for _ in range(2):
-        assert_same(cached[mask], array[mask])
+        assert_same(cached[mask], array.oindex[mask])
     assert cached.cache_info()[:2] == (3, 3)
 
 

@@ -24,7 +24,7 @@ _RESERVE = 0.25
 
 # How many stale values one proof may evict. With no such bound, one repeated index would make a whole epoch LRU.
 _EVICTIONS_PER_PROOF = 16
-_HORIZON, _CREDIT, _GHOSTS = range(3)
+_HORIZON, _CREDIT, _PROVED_BY, _PROVED_AT, _GHOSTS = range(5)
 _GHOST_WORDS = 3
 
 
@@ -64,8 +64,12 @@ class Evidence:
         before_last, last = words[at + 1 : at + 3] if words[at] == key[0] else (0, 0)
         words[at], words[at + 1], words[at + 2] = key[0], last, now
         if before_last:
-            words[_HORIZON] = max(words[_HORIZON], before_last)
-            words[_CREDIT] = min(words[_CREDIT] + _EVICTIONS_PER_PROOF * stride, entries)
+            # Each proof replaces the last. An epoch's many harmless ones must not add up to credit for a recent one.
+            words[_HORIZON] = before_last
+            # A followed key speaks for those that aren't, but only if another has given proof at about the same time.
+            voices = stride if words[_PROVED_BY] != key[0] and words[_PROVED_AT] > before_last else 1
+            words[_CREDIT] = _EVICTIONS_PER_PROOF * voices
+            words[_PROVED_BY], words[_PROVED_AT] = key[0], now
 
 
 def least_recent(rows: Rows, kind: int, before: int) -> int | None:

@@ -66,7 +66,8 @@ class Table:
     def live(self) -> Rows:
         """A copy of the slots that count, each once."""
         keys, positions = np.unique(self.rows[:, KEY], return_index=True)
-        return self.rows.take(positions[keys != 0], axis=0)
+        live: Rows = self.rows[positions[keys != 0]]
+        return live
 
     def fill(self, rows: Rows) -> None:
         """Insert many rows into a new table that nobody can see yet."""
