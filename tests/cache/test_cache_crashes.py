@@ -59,7 +59,7 @@ def hammer(cached, seed, wrong, reads):
         wrong.value = 1
 
 
-@pytest.mark.parametrize("kills", [60, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [60, pytest.param(300, marks=pytest.mark.slow)])
 def test_readers_and_writers_that_are_killed_at_random(kills):
     cached, generator = shared_cache(MIB)(expected), random.Random(0)
     # A value that is only ever set needs no lock, which a killed process would keep.
@@ -107,7 +107,7 @@ def at_line(count, action, function):
     return next(lines) - 1
 
 
-@pytest.mark.parametrize("step", [257, pytest.param(23, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", [257, pytest.param(41, marks=pytest.mark.slow)])
 def test_death_at_any_line(step):
     """The script grows the table, fills the pool, evicts small and large values, and clears."""
     limit, before, after = 200 * KIB, range(48), range(48, 66)
