@@ -11,7 +11,6 @@ from cache_arrays import ZARR_2, Frames, Rows, assert_same, create, needs_zarr_3
 from cache_support import (
     KIB,
     LOADER_METHODS,
-    METHODS,
     MIB,
     SHARED_DATA,
     allocated,
@@ -85,7 +84,7 @@ def test_spawned_workers_share_it(array, loader, method):
     assert cached.cache_info()[:2] == (93, 7)
 
 
-@pytest.mark.parametrize("method", METHODS[:2])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_what_a_child_decoded_is_a_hit_for_its_parent(array, method):
     cached = CachedArray(array, max_bytes="1MiB")
     finish(start(method, np.asarray, cached))

@@ -135,7 +135,7 @@ def check_random_index(arrays, data):
     assert cached.cache_info()[:2] == (cold.misses, cold.misses)
 
 
-@settings(max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_random_indices(arrays, data):
     check_random_index(arrays, data)

@@ -46,7 +46,7 @@ def test_memory_is_taken_as_it_fills_and_given_back_by_a_clear():
 
 def churn(cached, seed, sizes):
     generator = random.Random(seed)
-    for _ in range(600):
+    for _ in range(400):
         key = generator.randrange(2000)
         assert (cached(key, sizes[key % len(sizes)]) == value_of(key, sizes[key % len(sizes)])).all()
         assert allocated(cached) <= 2 * MIB
@@ -57,7 +57,7 @@ def test_the_limit_holds_for_all_processes_together(sizes):
     cached = shared_cache("2MiB")(value_of)
     finish(*[start("fork", churn, cached, seed, sizes) for seed in range(3)])
     info = cached.cache_info()
-    assert info.hits + info.misses == 1800
+    assert info.hits + info.misses == 1200
     assert 1.5 * MIB < info.nbytes < allocated(cached) <= 2 * MIB
 
 

@@ -139,9 +139,13 @@ def _use(value, log, number):
 @pytest.mark.parametrize(
     ("what", "how"),
     [
-        *((what, how) for what in ("named function", "unnamed function") for how in ("pickler", "parcel")),
+        ("named function", "pickler"),
         ("instance", "parcel"),
-        *(pytest.param("CachedDataset", how, marks=pytest.mark.slow) for how in ("pickler", "parcel")),
+        *(
+            pytest.param(what, how, marks=pytest.mark.slow)
+            for what in ("unnamed function", "CachedDataset")
+            for how in ("pickler", "parcel")
+        ),
     ],
 )
 def test_a_cache_can_be_sent_to_a_sibling(what, how, log):

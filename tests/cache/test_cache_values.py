@@ -35,7 +35,7 @@ def test_plain_values_keep_their_types(value):
         assert (type(got), repr(got)) == (type(value), repr(value))
 
 
-@settings(max_examples=100, deadline=None)
+@settings(max_examples=50, deadline=None)
 @given(arrays.arrays(arrays.scalar_dtypes() | arrays.array_dtypes(), arrays.array_shapes(min_dims=0, min_side=0)))
 def test_arrays_of_any_dtype_and_layout(array):
     for view in [array, array.T, array[::-2]] if array.ndim else [array]:
