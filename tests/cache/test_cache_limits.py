@@ -102,7 +102,8 @@ def test_the_auto_pool_gives_way_when_others_need_memory_and_grows_again(machine
     for machine.others, least, most in (0, 46, 48), (30 * MIB, 22, 26), (0, 46, 48):
         for _ in range(200):
             machine.cached(next(keys), 256 * KIB)
-        assert least * MIB < allocated(machine.cached) <= most * MIB
+        # The pool counts its whole header as used, while the kernel gives it those pages one by one.
+        assert least * MIB < allocated(machine.cached) <= most * MIB + 64 * KIB
 
 
 def test_a_dropped_auto_cache_frees_its_part_of_the_pool(machine):
