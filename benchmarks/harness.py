@@ -15,6 +15,7 @@ import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -25,7 +26,7 @@ MIB = 1024 * 1024
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 _cases, _tables = {}, {}
-_options = argparse.Namespace(repeats=1)
+_options = argparse.Namespace(repeats=1, chart=None)
 
 
 def case(function):
@@ -80,6 +81,25 @@ def _middle(values):
     return statistics.median(values)
 
 
+def chart(title, outcomes):
+    """Draws watched runs, by label, if a file was named for that."""
+    if _options.chart is None:
+        return
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for label, outcome in outcomes.items():
+        during = [(moment, size) for moment, size in outcome.curve if outcome["started"] <= moment <= outcome["ended"]]
+        axes.plot(
+            [moment - outcome["started"] for moment, _ in during], [size / 2**30 for _, size in during], label=label
+        )
+    axes.set(title=title, xlabel="seconds into the epoch", ylabel="footprint (GiB)", xlim=0, ylim=0)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(_options.chart, dpi=110)
+
+
 def own_footprint():
     return footprint(os.getpid()).total
 
@@ -96,6 +116,7 @@ def main():
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("tables", nargs="*", help=f"some of: {', '.join(_tables)} (default: all)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each timed case (default: %(default)s)")
+    parser.add_argument("--chart", metavar="FILE", help="where to save the chart of memory over time")
     parser.add_argument("--case", help=argparse.SUPPRESS)
     parser.parse_args(namespace=_options)
     if _options.case:
@@ -106,7 +127,8 @@ def main():
     if unknown := set(_options.tables) - set(_tables):
         parser.error(f"there is no table {', '.join(unknown)}")
     for name in _options.tables or _tables:
-        shown = Table("Measure", "Peer", "flatload", "Target", "Met", title=_tables[name].__doc__)
+        shown = Table("Measure", "Peer", "flatload", "Target", "Met", box=box.MARKDOWN)
         for *cells, met in _tables[name]():
             shown.add_row(*map(Text, cells), "" if met is None else "yes" if met else "NO")
-        Console(width=160).print(shown)
+        print(" ".join(_tables[name].__doc__.split()), flush=True)
+        Console(width=200).print(shown)

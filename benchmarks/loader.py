@@ -6,8 +6,17 @@ import tempfile
 import time
 
 import torch
-from harness import MIB, case, loader_class, main, medians, own_footprint, run, table
-from workloads import COCO_SAMPLE, Records, coco_dataset, coco_file, keep_as_list, write_jpegs
+from harness import MIB, case, chart, loader_class, main, medians, own_footprint, run, table
+from workloads import (
+    COCO_SAMPLE,
+    Constant,
+    Records,
+    augmented_folder,
+    coco_dataset,
+    coco_file,
+    keep_as_list,
+    write_jpegs,
+)
 
 import flatload
 
@@ -25,7 +34,8 @@ def records_epoch(name, workers, style):
     first = time.monotonic()
     for _ in batches:
         pass
-    return {"started": started, "first": first - started, "rate": RECORDS / (time.monotonic() - started)}
+    ended = time.monotonic()
+    return {"started": started, "ended": ended, "first": first - started, "rate": RECORDS / (ended - started)}
 
 
 @case
@@ -46,7 +56,10 @@ def short_epochs(name):
 def records_memory():
     """2M dict records, shuffled, batch 256: peak footprint"""
     setups = ("torch", 0), ("torch", 4), ("flatload", 4), ("flatload", 8), ("shared", 4)
-    alone, theirs, ours, more, shared = (run(records_epoch, *setup, "array", watch=1.0).peak() for setup in setups)
+    outcomes = [run(records_epoch, *setup, "array", watch=0.7) for setup in setups]
+    drawn = {"torch's loader": outcomes[1], "flatload's loader": outcomes[2], "flatload, after share()": outcomes[4]}
+    chart("One epoch over 2M records, 4 workers", drawn)
+    alone, theirs, ours, more, shared = (outcome.peak() for outcome in outcomes)
     yield "torch, 0 workers", f"{alone / MIB:,.0f} MiB", "", "", None
     yield (
         "4 workers, over that",
@@ -127,17 +140,6 @@ def coco():
     yield "the same after share()", "", f"{shared / alone:.2f}x", "at most 0.6x", shared <= 0.6 * alone
 
 
-class Constant:
-    def __init__(self, length):
-        self.length, self.picture = length, torch.rand(3, 224, 224)
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        return self.picture, index
-
-
 @case
 def cheap_samples(name, kind):
     dataset, size = (Constant(64 * 1000), 64) if kind == "large" else (range(32 * 20_000), 32)
@@ -155,10 +157,7 @@ def transport():
 
 @case
 def image_folder(name, root):
-    from torchvision import datasets, transforms
-
-    steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
-    dataset = datasets.ImageFolder(root, transforms.Compose([*steps, transforms.Normalize([0.45] * 3, [0.22] * 3)]))
+    dataset = augmented_folder(root)
     torch.manual_seed(0)
     digest, started = hashlib.sha256(), time.monotonic()
     for pictures, labels in loader_class(name)(dataset, 64, shuffle=True, num_workers=2):

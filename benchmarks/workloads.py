@@ -87,3 +87,23 @@ def write_jpegs(root, count):
             coarse.resize((500, 375), Image.Resampling.BICUBIC).save(folder / f"{number}.jpg", quality=90)
         else:
             (folder / f"{number}.jpg").hardlink_to(folder / f"{number % 100}.jpg")
+
+
+def augmented_folder(root):
+    from torchvision import datasets, transforms
+
+    steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+    return datasets.ImageFolder(root, transforms.Compose([*steps, transforms.Normalize([0.45] * 3, [0.22] * 3)]))
+
+
+class Constant:
+    def __init__(self, length):
+        import torch
+
+        self.length, self.picture = length, torch.rand(3, 224, 224)
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.picture, index

@@ -8,6 +8,8 @@ settings.register_profile(
 )
 settings.load_profile("flatload")
 
+# Python 3.14 defaults to forkserver, which can't send a test's local functions. The fixture covers each method.
+multiprocessing.set_start_method("fork", force=True)
 # Each worker would otherwise spend seconds importing these.
 multiprocessing.set_forkserver_preload(["hypothesis", "pytest", "torch", "flatload.loader.worker"])
 

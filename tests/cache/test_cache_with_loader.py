@@ -10,8 +10,6 @@ import torch
 
 import flatload
 
-pytestmark = pytest.mark.xfail(strict=True, reason="the walk over a dataset stops at CachedDataset")
-
 
 class Records:
     def __init__(self, count):

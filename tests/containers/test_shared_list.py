@@ -76,6 +76,7 @@ def test_exact_types():
         torch.ones(1, requires_grad=True),
         torch.ones(0, 2),
     ]
+    items += [np.arange(6, dtype=">i2")[::2]]
     assert_same(list(SharedList(items)), items)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 import torch
 from support.datasets import Holder, as_list, read_record, records
@@ -59,7 +60,13 @@ def memory_behind(address):
 
 def everything():
     table = torch.arange(30_000.0).view(-1, 3)
-    frame = pd.DataFrame({"x": np.arange(5000.0), "name": [f"n{i}" for i in range(5000)], "box": [[1]] * 5000})
+    frame = pd.DataFrame(
+        {
+            "x": np.arange(5000.0),
+            "name": pd.array([f"n{i}" for i in range(5000)], "string[pyarrow]"),
+            "box": [[1]] * 5000,
+        }
+    )
     return Holder(
         5000,
         read_record,
@@ -82,7 +89,8 @@ def read_everything(rank, folder):
     dataset.table[0, 1] = dataset.array[0] = rank + 100
     assert dataset.column[0] == rank + 100
     addresses = dataset.array.ctypes.data, dataset.table.data_ptr(), dataset.frame["x"].to_numpy().ctypes.data
-    return list(map(memory_behind, addresses))
+    names = pyarrow.chunked_array(dataset.frame["name"]).chunk(0).buffers()[2]
+    return list(map(memory_behind, [*addresses, names.address]))
 
 
 def test_one_rank_builds_and_all_read_one_copy(tmp_path, start_method):

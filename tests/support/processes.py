@@ -14,7 +14,8 @@ MIB = 1024 * 1024
 SHARED_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
 _CALL = """
-import importlib, json, sys
+import importlib, json, multiprocessing, sys
+multiprocessing.set_start_method("fork")
 module, name, arguments = json.loads(sys.argv[1])
 print(json.dumps(getattr(importlib.import_module(module), name)(*arguments)))
 """

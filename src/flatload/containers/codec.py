@@ -103,6 +103,8 @@ def explaining_dumps() -> Dumps:
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
+            if not value.dtype.isnative:  # Only protocol 5 keeps the byte order, and only of a contiguous array.
+                return value.copy().__reduce_ex__(PROTOCOL)
             return value.__reduce__()  # Protocol 5 would hand a read-only array back read-only.
         torch = sys.modules.get("torch")  # If it isn't imported, no tensor exists.
         if torch is None or not isinstance(value, torch.Tensor) or type(value) in copyreg.dispatch_table:

@@ -72,13 +72,15 @@ class Launcher:
         if self._forked:
             self._source = Inheritance(work, self.sharing)
             self.freeze()
+            # It comes first, so that memory which the main process frees from now on is never one worker's alone.
+            self._template = Template(self._context, self._source)
         else:
             self._source = automatic.wrap_unshared(work) if self.sharing is None else self.sharing.wrap(work)
 
-    def start(self, role: Role) -> WorkerHandle:
+    def start(self, role: Role, *, replacement: bool) -> WorkerHandle:
         handle = WorkerHandle()
         try:
-            handle.process = self._fork(role, handle) if self._template else self._start_child(role, handle)
+            handle.process = (self._fork if replacement and self._template else self._start_child)(role, handle)
         finally:
             for end in handle.far_ends:
                 end.close()
@@ -105,13 +107,9 @@ class Launcher:
             process = self._start_child(role, handle)
             for end in handle.far_ends:
                 end.close()
-            self.keep_template()
-            return process
-
-    def keep_template(self) -> None:
-        """Call it once the first workers are on their way."""
-        if isinstance(self._source, Inheritance):
+            assert isinstance(self._source, Inheritance)
             self._template = Template(self._context, self._source)
+            return process
 
     def pack_late(self) -> Parcel | None:
         assert self._template is not None and self.sharing is not None

@@ -1,5 +1,6 @@
 """Fetching without worker processes: in the consumer's own thread, or in a thread for each lane."""
 
+import math
 import pickle
 import queue
 import threading
@@ -14,6 +15,7 @@ from flatload.loader.portable import from_portable, is_stateful, to_portable
 from flatload.loader.settings import Settings
 from flatload.loader.snapshots import Progress, Snapshots
 from flatload.loader.tasks import Pool, Task, closed_early
+from flatload.memory import heap
 
 
 class _LocalPool(Pool):
@@ -106,6 +108,7 @@ class ThreadPool(_LocalPool):
         if saved:
             self._snapshots.restore(from_portable(saved[0]["snapshot"]))
         self._governor = governor
+        self._untrimmed, self._trim_after = 0, (settings.options.budget_bytes() or math.inf) / 32
         self._closed = False
         self._done: queue.SimpleQueue[Task] = queue.SimpleQueue()
         self._queues: list[queue.SimpleQueue[Task | None]] = [queue.SimpleQueue() for _ in range(settings.num_workers)]
@@ -143,6 +146,11 @@ class ThreadPool(_LocalPool):
         task.done, task.size = True, sum(array.nbytes for array in batches.arrays_in(task.batch))
         # While it collates, a thread holds the samples as well as the batch.
         self._governor.note(task, memory=task.size, first=True)
+        # The allocator keeps what the consumer frees, in a separate heap for each thread.
+        self._untrimmed += task.size
+        if self._untrimmed > self._trim_after:
+            self._untrimmed = 0
+            heap.trim()
         return [task]
 
     def close(self) -> None:

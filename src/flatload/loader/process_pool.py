@@ -70,19 +70,18 @@ class ProcessPool(Pool):
         self._launcher = Launcher(settings, expected_samples, share=settings.options.auto_share and history.stand_ins)
         try:
             for lane in self._lanes:
-                self._start(lane, lane.progress.copy())
-            self._launcher.keep_template()
+                self._start(lane, lane.progress.copy(), replacement=False)
         except BaseException:
             self._launcher.close()
             raise
         history.shared = self._launcher.sharing.parts() if self._launcher.sharing else ()
 
-    def _start(self, lane: _Lane, progress: Progress) -> None:
+    def _start(self, lane: _Lane, progress: Progress, *, replacement: bool) -> None:
         settings = self._settings
         role = Role(
             lane.id, settings.num_workers, self._base_seed, settings.prefetch_factor, progress, self._history.stand_ins
         )
-        lane.handle = self._launcher.start(role)
+        lane.handle = self._launcher.start(role, replacement=replacement)
         # What a worker has after fetching batches again is more than any worker needs.
         lane.is_new = not progress.count
         self._by_fd[lane.handle.channel.fd] = lane
@@ -247,7 +246,7 @@ class ProcessPool(Pool):
         del self._by_fd[lane.handle.channel.fd]
         self._launcher.dismiss(lane.handle)
         self._governor.replaced(lane.id)
-        self._start(lane, self._front(lane))
+        self._start(lane, self._front(lane), replacement=True)
         for task in lane.unanswered:
             self._send(lane, task)
 

@@ -28,6 +28,12 @@ if SUPPORTED:
     _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _MAP_FAILED = ctypes.c_void_p(-1).value
+_MFD_CLOEXEC = 1
+
+
+def _failure(action: str) -> OSError:
+    code = ctypes.get_errno()
+    return OSError(code, f"could not {action}: {os.strerror(code)}")
 
 
 def round_up(size: int, multiple: int = mmap.PAGESIZE) -> int:
@@ -47,8 +53,7 @@ class Mapping:
     def __init__(self, fd: int, size: int, flags: int) -> None:
         address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
         if address == _MAP_FAILED:
-            code = ctypes.get_errno()
-            raise OSError(code, f"could not map {size} bytes of shared memory: {os.strerror(code)}")
+            raise _failure(f"map {size} bytes of shared memory")
         self._unmap = _libc.munmap  # Module globals may be gone by the time of __del__.
         self.size = size
         self.address = address
@@ -102,7 +107,10 @@ class Segment(Descriptor):
     @classmethod
     def create(cls, purpose: str, size: int = 0) -> Self:
         """A new segment, whose pages take memory only once they are written."""
-        segment = cls(os.memfd_create(f"flatload-{purpose}"))
+        # conda's Python is built without os.memfd_create.
+        segment = cls(_libc.memfd_create(f"flatload-{purpose}".encode(), _MFD_CLOEXEC))
+        if segment.fd < 0:
+            raise _failure("create shared memory")
         os.fchmod(segment.fd, 0o600)
         os.ftruncate(segment.fd, size)
         return segment

@@ -22,7 +22,14 @@ CONTAINERS = (list, tuple, dict, set, frozenset)
 
 _OPAQUE = (type, types.ModuleType, torch.Tensor, np.ndarray, np.generic, logging.Logger, enum.Enum, set, frozenset)
 # Their insides are their own business, and partly read by C code.
-_OPAQUE_PACKAGES = ("flatload.containers.", "flatload.sharing.", "flatload.cache.", "pandas", "threading")
+_OPAQUE_PACKAGES = (
+    "flatload.containers.",
+    "flatload.sharing.",
+    "flatload.cache.handle",
+    "flatload.cache.array",
+    "pandas",
+    "threading",
+)
 # A dataset may refer to the whole program, through a trainer or a callback.
 _MOST_NODES = 100_000
 
