@@ -1,5 +1,6 @@
 """Workers that outgrow the budget or die are replaced, and the batches stay torch's."""
 
+import contextlib
 import ctypes
 import faulthandler
 import multiprocessing
@@ -117,7 +118,8 @@ def test_50_kills_at_random_moments_change_nothing():
 
     def kill_later(pid):
         time.sleep(chance.random() / 100)
-        os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):  # The last kill had yet to take effect.
+            os.kill(pid, signal.SIGKILL)
 
     def under_fire():
         nonlocal kills
