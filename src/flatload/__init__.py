@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from flatload.containers.shared_dict import SharedDict
     from flatload.containers.shared_list import SharedList
     from flatload.containers.shared_set import SharedSet
+    from flatload.doctor.watch import watch
     from flatload.integrations.install import install, uninstall
     from flatload.loader.array_dataset import ArrayDataset
     from flatload.loader.data_loader import DataLoader
@@ -40,6 +41,7 @@ __all__ = [
     "share",
     "shared_cache",
     "uninstall",
+    "watch",
 ]
 
 # Imported on first use, because importing torch takes seconds.
@@ -47,6 +49,7 @@ _MODULES = {
     "CachedDataset": "cache.dataset",
     "CachedArray": "cache.array",
     "shared_cache": "cache.decorator",
+    "watch": "doctor.watch",
     "ArrayDataset": "loader.array_dataset",
     "DataLoader": "loader.data_loader",
     "SharedDict": "containers.shared_dict",

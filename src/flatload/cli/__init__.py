@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 
 from flatload._errors import FlatloadError
-from flatload.cli import demo, run
+from flatload.cli import demo, doctor, run
 
-_COMMANDS = {"demo": demo, "run": run}
+_COMMANDS = {"demo": demo, "doctor": doctor, "run": run}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
