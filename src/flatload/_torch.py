@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch._utils import ExceptionWrapper
-from torch.utils.data import DataLoader, _utils
+from torch.utils.data import DataLoader, _utils, dataloader
 
 collate_functions: dict[Any, Callable[..., Any]] = _utils.collate.default_collate_fn_map
 stack_tensors: Callable[..., Any] = _utils.collate.collate_tensor_fn
@@ -74,3 +74,25 @@ def rebuild_error(captured: Any) -> BaseException:
         # Its frames would form a cycle, and keep the caller's frames and batches until the next collection.
         return error.with_traceback(None)
     raise AssertionError("reraise() returned")
+
+
+# What the doctor wraps, and reads.
+BaseIterator = dataloader._BaseDataLoaderIter
+ITERATORS = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
+FETCHERS = (_utils.fetch._MapDatasetFetcher, _utils.fetch._IterableDatasetFetcher)
+plain_tensors: Callable[[], Any] = torch._C.DisableTorchFunction
+"""A context in which reading a tensor's attributes runs no subclass's code."""
+
+
+def index_source(iterator: Any) -> Any:
+    """The running sampler of one of torch's iterators. Any other iterator is its own best guess."""
+    return getattr(iterator, "_sampler_iter", iterator)
+
+
+def storage_users(storage: Any) -> int:
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
+def graph_order(node: Any) -> int:
+    """Autograd numbers its nodes as it makes them."""
+    return int(node._sequence_nr())
