@@ -3,13 +3,14 @@
 The environment carries it: PYTHONPATH leads to a `sitecustomize` module, and FLATLOAD_STARTUP says what that calls.
 """
 
+import contextlib
 import importlib
 import importlib.abc
 import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,22 @@ def environment(function: str, argument: Any) -> dict[str, str]:
     calls = json.loads(os.environ.get(_VARIABLE, "{}")) | {function: argument}
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != _SITE]
     return {**os.environ, _VARIABLE: json.dumps(calls), "PYTHONPATH": os.pathsep.join([_SITE, *paths])}
+
+
+@contextlib.contextmanager
+def for_children(function: str, argument: Any) -> Iterator[None]:
+    """The same, for the Python processes that this one launches meanwhile."""
+    before = {name: os.environ.get(name) for name in (_VARIABLE, "PYTHONPATH")}
+    changed = environment(function, argument)
+    os.environ.update({name: changed[name] for name in before})
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def call_requested() -> None:

@@ -1,0 +1,78 @@
+"""Run a script, or watch a running job, and say why its memory grows, what holds it and how to fix it."""
+
+import argparse
+import json
+import math
+import os
+import sys
+from pathlib import Path
+
+from flatload._errors import FlatloadError
+from flatload.cli import script
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s [--seconds N] [--json FILE] [--html FILE] (SCRIPT [ARGS...] | -m MODULE [ARGS...] | --pid PID)"
+    )
+    parser.add_argument("--seconds", type=float, metavar="N", help="report after N seconds, and stop the script")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as one HTML file")
+    parser.add_argument("--pid", type=int, help="watch this running process and its children, from outside only")
+    script.add_arguments(parser)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    """Before the run, which may take days."""
+    if sys.platform != "linux":
+        raise FlatloadError("The doctor needs Linux, whose /proc shows which pages are shared.")
+    if arguments.seconds is not None and not 0 < arguments.seconds < math.inf:
+        raise FlatloadError(f"--seconds must be a number above 0, not {arguments.seconds:g}.")
+    if arguments.pid is not None and (arguments.script or arguments.module):
+        raise FlatloadError("Give either --pid or a script to run, not both.")
+    for option, path in (("--json", arguments.json), ("--html", arguments.html)):
+        if path is None:
+            continue
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise FlatloadError(
+                f"{option} can't write to {str(path)!r}. Name a file in a folder that you may write to."
+            )
+        if path.suffix == ".py":
+            raise FlatloadError(
+                f"{option} would write over {str(path)!r}. Name the report's file, and then the script."
+            )
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        print(f"flatload doctor: {str(path)!r} wasn't written: {error.strerror}.", file=sys.stderr)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check(arguments)
+    from flatload.doctor.diagnosis import diagnose
+    from flatload.doctor.recording import sessions
+
+    if arguments.pid is None:
+        record = sessions.record_command(script.python_command(arguments), arguments.seconds)
+    else:
+        sessions.check_pid(arguments.pid)
+        if arguments.seconds is None:
+            print(f"Watching process {arguments.pid}. Press Ctrl-C for the report.", file=sys.stderr, flush=True)
+        record = sessions.record_process(arguments.pid, arguments.seconds)
+    report = diagnose(record)
+
+    # Files first, since the terminal may have gone. The renderers load only now, so that they take no memory in the run.
+    if arguments.json:
+        _write(arguments.json, json.dumps(report.to_dict(), indent=1) + "\n")
+    if arguments.html:
+        from flatload.doctor.rendering.page import page
+
+        _write(arguments.html, page(report))
+    from flatload.doctor.rendering.terminal import show
+
+    # Standard output is the script's.
+    show(report, sys.stderr if arguments.pid is None else sys.stdout)
+    return 0 if record.ending == "stopped" else report.exit_status or 0

@@ -1,0 +1,116 @@
+"""The same data, held several times: by forked workers, by spawned workers, and by ranks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from flatload.doctor.diagnosis import fixes
+from flatload.doctor.diagnosis.holders import largest
+from flatload.doctor.diagnosis.trend import trend
+from flatload.doctor.diagnosis.view import MIB, View
+from flatload.doctor.record import Holding, Pool, Process
+from flatload.doctor.report import Finding
+from flatload.memory.sizes import format_size
+
+# A full collection in any worker copies about this much of torch's own objects.
+_USUAL_COPYING = 64 * MIB
+
+
+def findings(view: View) -> Iterator[Finding]:
+    for pool, workers in view.crews:
+        if pool and pool.start_method != "fork":
+            yield from _pickled(view, pool, workers)
+        elif finding := (pool and _named_copying(view, pool, workers)) or _unnamed_copying(view, workers):
+            yield finding
+    yield from _ranks(view)
+
+
+def _named_copying(view: View, pool: Pool, workers: dict[int, Process]) -> Finding | None:
+    copied: Counter[int] = Counter()
+    for worker in workers.values():
+        copied.update(worker.copied)
+    if not pool.holdings or not (size := copied.total()):
+        return None
+    shares = [(pool.holdings[position], amount) for position, amount in copied.items() if amount]
+    exposed = sum(holding.size for holding, amount in shares if amount >= size / 20)
+    lead = max(workers.values(), key=lambda worker: sum(worker.copied.values()))
+    growing = not trend([(lead.born, 0), *lead.copying]).levelled
+    # It ends when every worker has copied everything, so a small dataset is harmless.
+    if not view.matters(size, growing=growing) or not view.matters(exposed * len(workers), growing=False):
+        return None
+    culprit, first = largest(shares)
+    evidence = (
+        f"Of about {format_size(exposed)} that each of {len(workers)} forked workers inherited, pages holding "
+        f"{min(size / len(workers) / exposed, 1):.0%} are now its own copies."
+    )
+    if first.buffers <= first.size / 2:
+        evidence += " Reading an object writes its reference count."
+    return Finding("copy-on-write", culprit, size, fixes.copy_on_write(first), evidence, growing)
+
+
+def _copying(view: View, key: int, worker: Process) -> list[tuple[float, int]]:
+    """The part of its private memory that it didn't allocate."""
+    samples = [sample for sample in view.samples if key in sample.usage]
+    if not samples or not worker.forked:
+        return []
+    first = samples[0].usage
+    base = worker.base or min(first[key].anonymous, first[worker.parent if worker.parent in first else key].anonymous)
+    return [(s.time, s.usage[key].private - max(s.usage[key].anonymous - base, 0)) for s in samples]
+
+
+def _unnamed_copying(view: View, workers: dict[int, Process]) -> Finding | None:
+    curves = [curve for key, worker in workers.items() if (curve := _copying(view, key, worker))]
+    # A lone worker also becomes the only holder of each page that its parent writes to.
+    if not view.record.sharing_visible or len(curves) < (2 if view.record.probed else 1):
+        return None
+    size = sum(max(amount for _, amount in curve) for curve in curves)
+    trends = [trend(curve) for curve in curves]
+    growing = any(one.growing for one in trends)
+    rising = growing and not view.record.probed and sum(one.rise for one in trends) >= len(curves) * 24 * MIB
+    if not view.matters(size if rising else size - len(curves) * _USUAL_COPYING, growing=growing):
+        return None
+    evidence = f"The private memory of {len(curves)} forked workers is {format_size(size)} more than they allocated."
+    fix = fixes.copy_on_write(None) + "\n"
+    if view.record.probed:
+        fix += "The dataset doesn't lead to these objects. If the collector is what touches them, first call:\n"
+        fix += "    gc.freeze()"
+    else:
+        fix += fixes.LOOK_INSIDE
+    return Finding("copy-on-write", "objects that the workers inherit", size, fix, evidence, growing, True)
+
+
+def _private(holding: Holding) -> int:
+    return holding.size - holding.shared
+
+
+def _pickled(view: View, pool: Pool, workers: dict[int, Process]) -> Iterator[Finding]:
+    firsts = [worker.censuses[0] for worker in workers.values() if worker.censuses]
+    shares = [(holding, _private(holding)) for census in firsts for holding in census.holdings]
+    size = min(sum(amount for _, amount in shares), sum(census.anonymous for census in firsts))
+    if view.matters(size, growing=False) or (size >= 160 * MIB and size >= view.peak / 25):
+        culprit, first = largest(shares)
+        evidence = (
+            f"Under {pool.start_method}, each of {len(firsts)} workers started with its own copy, of about "
+            f"{format_size(size / len(firsts))}."
+        )
+        yield Finding("pickled-dataset", culprit, size, fixes.pickled_dataset(first), evidence)
+
+
+def _ranks(view: View) -> Iterator[Finding]:
+    moment = max(
+        (sample.usage.keys() for sample in view.samples), key=lambda keys: len(view.trainers.keys() & keys), default=()
+    )
+    copies: dict[tuple[str, str, int | None, int], dict[int, Holding]] = defaultdict(dict)
+    for pool in view.record.pools.values():
+        for holding in (pool.holdings or ()) if pool.trainer in moment else ():
+            # A forked rank may still share it with its parent. And equal sizes may be different shards.
+            if holding.fingerprint or pool.partial:
+                if MIB <= _private(holding) <= pool.private * 1.25:
+                    content = 0 if pool.partial and not holding.scope else holding.fingerprint
+                    copies[holding.scope, holding.path, holding.length, content][pool.trainer] = holding
+    repeated = [list(ranks.values()) for ranks in copies.values() if len(ranks) > 1]
+    shares = [(holding, _private(holding)) for holdings in repeated for holding in holdings[1:]]
+    size = sum(amount for _, amount in shares)
+    if view.matters(size, growing=False):
+        ranks = max(map(len, repeated))
+        evidence = f"Each of {ranks} training processes holds its own copy, of about {format_size(size / (ranks - 1))}."
+        yield Finding("rank-copies", largest(shares)[0], size, fixes.rank_copies(), evidence)

@@ -1,0 +1,83 @@
+"""Following holdings from census to census, and naming them."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from flatload.doctor.diagnosis.trend import Trend, trend
+from flatload.doctor.record import Census, Holding
+
+_MOST_NAMED = 3
+_POSITION = re.compile(r"\[\d+\]")
+
+
+@dataclass(frozen=True)
+class Grower:
+    first: Holding | None
+    """As it was in the first census, if it was notable then."""
+    last: Holding
+    trend: Trend
+
+
+def growers(
+    censuses: Sequence[Census], measure: Callable[[Holding], int], accept: Callable[[Trend], bool]
+) -> list[Grower]:
+    """The innermost holdings that account for each accepted rise in a measure."""
+    if len(censuses) < 2:
+        return []
+    by_name = [{(holding.scope, holding.path): holding for holding in census.holdings} for census in censuses]
+    by_identity = [{(holding.identity, holding.kind): holding for holding in census.holdings} for census in censuses]
+    fullest = max(reversed(censuses), key=lambda census: sum(measure(h) for h in census.holdings if h.parent is None))
+    children: dict[int | None, list[int]] = defaultdict(list)
+    for position, holding in enumerate(fullest.holdings):
+        children[holding.parent].append(position)
+
+    def within(position: int) -> list[Grower]:
+        holding = fullest.holdings[position]
+        inner = [grower for child in children[position] for grower in within(child)]
+        # The shortest way to an object changes as functions come and go.
+        history = [
+            names.get((holding.scope, holding.path)) or identities.get((holding.identity, holding.kind))
+            for names, identities in zip(by_name, by_identity, strict=True)
+        ]
+        own = trend([(census.time, measure(h) if h else 0) for census, h in zip(censuses, history, strict=True)])
+        explained = len(inner) <= _MOST_NAMED and sum(grower.trend.rise for grower in inner) >= own.rise * 0.6
+        if explained or not accept(own):
+            return inner
+        latest = max(filter(None, reversed(history)), key=measure)
+        return [Grower(history[0], latest, own)]
+
+    return [grower for root in children[None] for grower in within(root)]
+
+
+def name(holding: Holding) -> str:
+    """Such as `trainer.outputs (list, in main() in train.py)`."""
+    details = [holding.kind]
+    if holding.alias and holding.alias != holding.path:
+        details.append(f"also the global {holding.alias}")
+    if holding.scope.startswith("module "):
+        module = holding.scope.removeprefix("module ")
+        details.append("a global" if module == "__main__" else f"a global of {module}")
+    elif holding.scope:
+        details.append(f"in {holding.scope}")
+    return f"{holding.path} ({', '.join(details)})"
+
+
+def largest(shares: Iterable[tuple[Holding, float]]) -> tuple[str, Holding]:
+    """A name for the few holdings that have most of a total, and the first of them."""
+    sizes: Counter[tuple[str, str]] = Counter()
+    examples: dict[tuple[str, str], Holding] = {}
+    for holding, size in sorted(shares, key=lambda share: -share[1]):
+        # The same attribute of each dataset in a list is one culprit.
+        key = holding.scope, _POSITION.sub("[]", holding.path)
+        sizes[key] += int(size)
+        examples.setdefault(key, holding)
+    ranked = sizes.most_common(_MOST_NAMED)
+    chosen = [examples[key] for key, size in ranked if size >= ranked[0][1] / 4]
+    return ", ".join(map(name, chosen)), chosen[0]
+
+
+def attribute(holding: Holding) -> str:
+    """How the code that owns it would write it."""
+    return f"self.{holding.path.rpartition('.')[2]}" if holding.owner else holding.path

@@ -1,0 +1,68 @@
+"""Growth that no census accounts for, and the likeliest reason."""
+
+from collections.abc import Iterable
+
+from flatload.doctor.diagnosis import fixes
+from flatload.doctor.diagnosis.trend import trend
+from flatload.doctor.diagnosis.view import MIB, View
+from flatload.doctor.record import Process
+from flatload.doctor.report import Finding
+from flatload.memory.sizes import format_size
+
+_BYTES_PER_BLOCK = 80
+# Those best known for caching or leaking come first.
+_SUSPECTS = {
+    "h5py": "HDF5",
+    "libhdf5": "HDF5",
+    "netCDF4": "netCDF",
+    "libnetcdf": "netCDF",
+    "decord": "decord",
+    "av": "FFmpeg",
+    "libavcodec": "FFmpeg",
+    "rasterio": "GDAL",
+    "libgdal": "GDAL",
+    "cv2": "OpenCV",
+    "tokenizers": "tokenizers",
+    "pyarrow": "Arrow",
+}
+_EVERYWHERE = frozenset({"torch", "numpy", "psutil", "nvidia", "triton", "cuda", "markupsafe"})
+
+
+def _library(libraries: Iterable[str]) -> str:
+    others = [library for library in libraries if library not in _EVERYWHERE]
+    known = [name for library, name in _SUSPECTS.items() if library in others]
+    return known[0] if known else " or ".join(others[:3]) or "torch or a C extension"
+
+
+def unexplained(view: View, key: int, process: Process, size: float, *, workers: int = 0) -> Finding:
+    """`size` is the growth of one process, or of this many workers together."""
+    each = size / max(workers, 1)
+    who = f"{workers} workers, such as process" if workers > 1 else "process"
+    who = f"the training process {process.pid}" if process.role == "trainer" else f"{who} {process.pid}"
+    rose = f"Anonymous memory rose by {format_size(size)}"
+    recycle = fixes.recycle(max(workers * 96 * MIB, view.peak // 4)) if workers else ""
+
+    code = trend(view.series(key, lambda usage: usage.code))
+    if code.steady and code.rise >= MIB:
+        evidence = f"{rose}, along with {format_size(code.rise)} of machine code that was generated as it ran."
+        culprit = f"{who}, probably oneDNN's cache of kernels (a guess)"
+        return Finding("native-growth", culprit, int(size), fixes.kernel_cache(), evidence, True, True)
+
+    blocks = trend([(census.time, census.blocks) for census in process.censuses]).rise
+    if not view.record.probed or process.role == "other" or blocks * _BYTES_PER_BLOCK >= each / 2:
+        if blocks:
+            evidence = f"{rose}, with {blocks:,.0f} more Python objects, which no variable in reach leads to."
+        else:
+            evidence = f"{rose}. From outside, Python's objects and native memory look alike."
+        fix = "\n".join(filter(None, [recycle, fixes.profile() if view.record.probed else fixes.LOOK_INSIDE]))
+        cause = "worker-growth" if workers else "main-growth"
+        return Finding(cause, f"something in {who}", int(size), fix, evidence, True, True)  # type: ignore[arg-type]
+
+    evidence = f"{rose}, and no Python object in reach accounts for it."
+    idle = trend([(census.time, census.idle_heap) for census in process.censuses])
+    if idle.rise >= each / 2:
+        evidence += f" The allocator holds {format_size(idle.rise)} more that has been freed."
+        suspect, fix = "fragmentation in the allocator", fixes.fragmentation()
+    else:
+        suspect, fix = _library(process.libraries), recycle or fixes.profile()
+    return Finding("native-growth", f"{who}, probably {suspect} (a guess)", int(size), fix, evidence, True, True)

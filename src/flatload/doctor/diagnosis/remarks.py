@@ -1,0 +1,96 @@
+"""What is worth saying besides the findings: limits that are near, and what only looks like a leak."""
+
+import signal
+from collections.abc import Iterator
+
+import humanfriendly
+
+from flatload.doctor.diagnosis.holders import growers, name
+from flatload.doctor.diagnosis.training import is_filling
+from flatload.doctor.diagnosis.trend import slope, smoothed, trend
+from flatload.doctor.diagnosis.view import View
+from flatload.doctor.record import Gauge, Record
+from flatload.memory.sizes import format_size
+
+_NEARLY_FULL = 0.8
+_SOON_SECONDS = 600
+
+
+def duration(seconds: float) -> str:
+    return str(humanfriendly.format_timespan(max(round(seconds), 1), max_units=2 if seconds >= 3600 else 1))
+
+
+def _outlook(view: View, gauge: Gauge) -> str | None:
+    if not gauge.limit:
+        return None
+    if gauge.peak >= gauge.limit * _NEARLY_FULL:
+        return ""
+    curve = [point for point in gauge.curve if view.start <= point[0] <= view.end]
+    rate = slope(curve)
+    if rate > 0 and trend(smoothed(curve)).growing and (left := (gauge.limit - gauge.peak) / rate) < _SOON_SECONDS:
+        return f", and will run out in about {duration(left)}" if gauge.peak >= gauge.limit / 20 else None
+    return None
+
+
+def warnings(view: View) -> Iterator[str]:
+    record = view.record
+    if (outlook := _outlook(view, record.shm)) is not None:
+        yield (
+            f"/dev/shm has reached {format_size(record.shm.peak)} of {format_size(record.shm.limit)}{outlook}. When it "
+            "is full, torch's workers die with a bus error. Enlarge it (docker run --shm-size), or use "
+            "flatload.DataLoader, which needs none."
+        )
+    if (outlook := _outlook(view, record.files)) is not None:
+        yield (
+            f"A process has reached {record.files.peak:,} of its {record.files.limit:,} open files{outlook}. Each "
+            "tensor kept from one of torch's workers holds one: keep a .clone() of it, or raise `ulimit -n`."
+        )
+    if not record.sharing_visible:
+        yield (
+            "This kernel can't show which pages are shared (gVisor can't), so the footprint counts them once for each "
+            "process, and copy-on-write can't be seen. Run the doctor on an ordinary Linux kernel to check for it."
+        )
+    for fault in record.faults:
+        yield f"A look inside the program failed, so a culprit may be missing: {fault}"
+
+
+def ending(record: Record) -> str | None:
+    if record.ending == "out-of-memory":
+        return f"It was killed for running out of memory, after {duration(record.seconds)}."
+    if record.ending == "stopped":
+        return f"The doctor stopped the script after {duration(record.seconds)}, as asked."
+    if record.ending == "interrupted":
+        return f"The run was interrupted after {duration(record.seconds)}."
+    if record.ending == "gone":
+        return f"The process ended after {duration(record.seconds)} of watching."
+    if record.status and record.status < 0:
+        return f"The script was killed by signal {-record.status} ({signal.strsignal(-record.status)})."
+    if record.status and record.error:
+        return f"The script raised {record.error} and exited with status {record.status}. Its traceback is above."
+    return f"The script failed, with exit status {record.status}." if record.status else None
+
+
+def filling(view: View) -> Iterator[tuple[str, float]]:
+    for process in view.trainers.values():
+        for holder in growers(process.censuses, lambda h: h.total, lambda t: t.rise >= view.least_growth):
+            if is_filling(holder):
+                yield name(holder.last), holder.trend.rise
+
+
+def look_alikes(view: View) -> Iterator[str]:
+    if not view.samples:
+        return
+    fullest = max(view.samples, key=lambda sample: sample.summed_rss)
+    if view.record.sharing_visible and fullest.summed_rss > 1.5 * (fullest.footprint + fullest.file_cache):
+        yield (
+            f"Summed RSS, as in top, reaches {format_size(fullest.summed_rss)}, but counts a shared page once for each "
+            f"process. The real footprint then was {format_size(fullest.footprint)}."
+        )
+    cache = trend([(sample.time, sample.file_cache) for sample in view.samples])
+    if cache.rise >= 2 * view.least_growth:
+        yield f"Mapped files rose by {format_size(cache.rise)}. That is file cache, which the kernel drops as needed."
+    footprint = trend(smoothed([(sample.time, sample.footprint) for sample in view.samples]))
+    if footprint.levelled and footprint.rise >= view.least_growth:
+        yield f"The footprint rose by {format_size(footprint.rise)} and then levelled off. A warm-up is not a leak."
+    for culprit, size in filling(view):
+        yield f"{format_size(size)} of the rise is {culprit} being filled in. It was allocated whole, so that will end."

@@ -1,0 +1,114 @@
+"""What piles up in a training process."""
+
+from collections.abc import Iterator
+
+from flatload.doctor.diagnosis import fixes, native
+from flatload.doctor.diagnosis.holders import Grower, growers, name
+from flatload.doctor.diagnosis.trend import trend
+from flatload.doctor.diagnosis.view import View
+from flatload.doctor.record import Process
+from flatload.doctor.report import Finding
+from flatload.memory.sizes import format_size
+
+_LEAST_GRAPH_NODES = 50
+
+
+def findings(view: View) -> Iterator[Finding]:
+    for key, process in view.record.processes.items():
+        if key in view.trainers:
+            yield from _trainer(view, key, process)
+        elif process.role == "other" and (helper := view.trend(process)).growing:
+            # One that starts late is only importing.
+            if process.born <= view.start and view.matters(helper.rise, growing=True):
+                yield native.unexplained(view, key, process, helper.rise)
+
+
+def _trainer(view: View, key: int, process: Process) -> Iterator[Finding]:
+    anonymous = view.trend(process)
+    mapped = trend(view.series(key, lambda usage: usage.mapped))
+    # An estimate counts only as far as the kernel saw the process grow.
+    real = trend(view.curve(process)).rise + mapped.rise
+    holders = growers(process.censuses, lambda h: h.total, lambda t: t.steady and t.rise >= view.least_growth / 4)
+    held = sum(holder.trend.rise for holder in holders)
+    left = max(anonymous.rise - max(held - mapped.rise, 0), 0)
+
+    if process.garbage and left:
+        size = min(process.garbage.size, real)
+        left = max(left - size, 0)
+        if view.matters(size, growing=anonymous.growing):
+            yield cycles(process, size, "the training process", growing=anonymous.growing)
+
+    graphs = growers(process.censuses, lambda h: h.graph_nodes, lambda t: t.rise >= _LEAST_GRAPH_NODES)
+    graphs = [graph for graph in graphs if _keeps_old_steps(graph)]
+    nodes, outside = sum(graph.trend.rise for graph in graphs), left
+    # The tensors that a graph saves are out of a census's sight, and so are its nodes. Some may be shared batches.
+    unseen = max(real - held - (process.garbage.size if process.garbage else 0), 0)
+    for graph in graphs:
+        size = unseen * graph.trend.rise / nodes
+        same = [h for h in holders if (h.last.scope, h.last.path) == (graph.last.scope, graph.last.path)]
+        if size >= sum(holder.trend.rise for holder in same) / 2:
+            holders = [holder for holder in holders if holder not in same]
+            size += sum(holder.trend.rise for holder in same)
+            left -= outside * graph.trend.rise / nodes
+            growing = anonymous.growing or mapped.growing or graph.trend.growing
+            if view.matters(size, growing=growing):
+                yield _graph(graph, size, growing=growing)
+
+    for holder in holders:
+        if (finding := _holder(view, holder, min(holder.trend.rise, real))) is not None:
+            yield finding
+
+    if mapped.growing and not graphs and held < mapped.rise / 3 and view.matters(mapped.rise, growing=True):
+        yield _unnamed_batches(view, process, mapped.rise)
+    if anonymous.growing and left >= anonymous.rise * 0.6 and view.matters(left, growing=True):
+        yield native.unexplained(view, key, process, left)
+
+
+def _keeps_old_steps(graph: Grower) -> bool:
+    """Counting stops at a limit, so a fast-growing graph may show as one jump from a small start."""
+    return graph.trend.steady or (graph.first is not None and graph.last.graph_nodes > 20 * graph.first.graph_nodes)
+
+
+def _graph(graph: Grower, size: float, *, growing: bool) -> Finding:
+    evidence = (
+        f"Its autograd graph grew by at least {graph.trend.rise:,.0f} nodes, and the process by {format_size(size)} "
+        "that nothing else accounts for."
+    )
+    return Finding("autograd-graph", name(graph.last), int(size), fixes.autograd_graph(graph.last), evidence, growing)
+
+
+def is_filling(holder: Grower) -> bool:
+    """Whether it was allocated whole at the start, and only becomes resident as it is written to."""
+    return holder.first is not None and holder.first.reserved - holder.last.reserved >= holder.trend.rise / 2
+
+
+def _holder(view: View, holder: Grower, size: float) -> Finding | None:
+    last, growing = holder.last, holder.trend.growing
+    if is_filling(holder) or not view.matters(size, growing=growing):
+        return None
+    evidence = f"It grew by about {format_size(size)}" + (f", to {last.length:,} items." if last.length else ".")
+    if last.batches >= last.total / 2:
+        evidence += " Its tensors are the very ones that the loader delivered."
+        return Finding("kept-batches", name(last), int(size), fixes.kept_batches(last), evidence, growing)
+    if growing or holder.trend.recurring:
+        return Finding("main-growth", name(last), int(size), fixes.main_growth(last), evidence, growing)
+    return None
+
+
+def _unnamed_batches(view: View, process: Process, size: float) -> Finding:
+    evidence = f"It has mapped {format_size(size)} more of shared memory, which is how workers send batches."
+    fix = "Look for a list of batches, of slices of them, or an itertools.cycle over the loader."
+    fix += "" if view.record.probed else f" {fixes.LOOK_INSIDE}"
+    return Finding(
+        "kept-batches", f"something in the training process {process.pid}", int(size), fix, evidence, True, True
+    )
+
+
+def cycles(process: Process, size: float, where: str, *, growing: bool) -> Finding:
+    assert process.garbage is not None
+    evidence = (
+        f"Unreachable objects that refer to each other held {format_size(size)} in {where}. The collector runs by "
+        "counts of objects, not by bytes."
+    )
+    culprit = ", ".join(process.garbage.types)
+    return Finding("uncollected-cycles", culprit, int(size), fixes.uncollected_cycles(), evidence, growing)

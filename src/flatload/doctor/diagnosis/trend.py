@@ -1,0 +1,74 @@
+"""Telling growth from a step, from noise, and from a warm-up that levels off."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Points = Sequence[tuple[float, float]]
+
+_NOTICEABLE = 0.02
+_NEARLY_ALL = 0.94
+_BINS = 10
+
+
+@dataclass(frozen=True)
+class Trend:
+    rise: float = 0.0
+    """From the lowest value before the peak, to the peak."""
+    steady: bool = False
+    """It rose several times, and far more often than it fell."""
+    levelled: bool = False
+    """It has stayed at or below its peak for a good part of the time, and longer than it ever paused before."""
+    recurring: bool = False
+    """It fell most of the way back, and climbed again."""
+
+    @property
+    def growing(self) -> bool:
+        return self.steady and not self.levelled
+
+
+def trend(points: Points) -> Trend:
+    if len(points) < 2:
+        return Trend()
+    times, values = zip(*points, strict=True)
+    top = values.index(max(values))
+    low = min(values[: top + 1])
+    rise = values[top] - low
+    if rise <= 0:
+        return Trend(levelled=True)
+    steps = [after - before for before, after in itertools.pairwise(values)]
+    ups = sum(step > rise * min(_NOTICEABLE, 0.5 / len(steps)) for step in steps)
+    downs = sum(step < -rise * _NOTICEABLE * 2 for step in steps)
+    # One jump with a little drift around it is still one jump.
+    gradual = sum(step for step in steps if step > 0) - max(steps) >= rise * 0.3
+
+    peaks = list(itertools.accumulate(values, max))
+    reached = next(time for time, peak in zip(times, peaks, strict=True) if peak >= low + rise * _NEARLY_ALL)
+    gains = [times[i] for i in range(1, len(times)) if peaks[i] > peaks[i - 1] and times[i] <= reached]
+    pause = max((after - before for before, after in itertools.pairwise(gains)), default=0.0)
+    rest = times[-1] - reached
+    climbed = sum(step for step in steps if step > 0)
+    return Trend(
+        rise=rise,
+        steady=ups >= 3 and ups >= 2 * downs and gradual,
+        levelled=rest >= (times[-1] - times[0]) * 0.3 and rest > pause * 1.5,
+        recurring=climbed >= rise * 1.6 and min(steps) <= -rise / 2,
+    )
+
+
+def smoothed(points: Points) -> list[tuple[float, float]]:
+    """The median of each of a few stretches, which leaves out what one step allocates and frees."""
+    if len(points) < 2 * _BINS:
+        return list(points)
+    edges = [round(i * len(points) / _BINS) for i in range(_BINS + 1)]
+    stretches = [points[start:stop] for start, stop in itertools.pairwise(edges)]
+    return [(stretch[len(stretch) // 2][0], statistics.median(value for _, value in stretch)) for stretch in stretches]
+
+
+def slope(points: Points) -> float:
+    """Per second, and unmoved by a few outliers."""
+    half = (len(points) + 1) // 2
+    pairs = zip(points, points[half:], strict=False)
+    slopes = [(later - earlier) / (then - now) for (now, earlier), (then, later) in pairs if then > now]
+    return statistics.median(slopes) if slopes else 0.0

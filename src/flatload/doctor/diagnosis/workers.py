@@ -1,0 +1,67 @@
+"""What workers allocate and keep."""
+
+from collections.abc import Iterator
+
+from flatload.doctor.diagnosis import fixes, native
+from flatload.doctor.diagnosis.holders import Grower, growers, name
+from flatload.doctor.diagnosis.training import cycles
+from flatload.doctor.diagnosis.view import MIB, View
+from flatload.doctor.record import Census, Pool, Process
+from flatload.doctor.report import Finding
+from flatload.memory.sizes import format_size
+
+
+def findings(view: View) -> Iterator[Finding]:
+    for pool, workers in view.crews:
+        yield from _crew(view, pool, workers)
+
+
+def growth(view: View, worker: Process) -> int:
+    sizes = [size for _, size in view.curve(worker)] + [census.anonymous for census in worker.censuses]
+    return max(max(sizes) - (sizes[0] if worker.base is None else worker.base), 0) if sizes else 0
+
+
+def _shares(pool: Pool | None, worker: Process) -> list[tuple[Grower, float]]:
+    """Each holding that grew, and its share of what the worker had gained by then."""
+    censuses = worker.censuses
+    if not censuses or worker.base is None:
+        return []
+    if pool and pool.start_method == "fork" and pool.holdings is not None:
+        censuses = [Census(pool.time, worker.base, pool.holdings), *censuses]
+    gained = max(max(census.anonymous for census in censuses) - worker.base, 1)
+    found = growers(censuses, lambda holding: holding.total, lambda trend: trend.rise >= max(gained / 10, 4 * MIB))
+    claimed = max(sum(grower.trend.rise for grower in found), gained)
+    return [(grower, grower.trend.rise / claimed) for grower in found]
+
+
+def _crew(view: View, pool: Pool | None, workers: dict[int, Process]) -> Iterator[Finding]:
+    total = sum(growth(view, worker) for worker in workers.values())
+    if total < view.least_growth:
+        return
+    key, lead = max(workers.items(), key=lambda item: growth(view, item[1]))
+    growing, count = view.trend(lead).growing, len(workers)
+    where = f"{count} workers" if count > 1 else "the worker"
+    explained = 0.0
+
+    for grower, share in _shares(pool, lead):
+        explained += share
+        size = share * total
+        # A cache that has filled is doing its job, unless its copies are a large part of the footprint.
+        if view.matters(size if growing else size * (count - 1) / count / 1.5, growing=growing):
+            evidence = f"It grew by about {format_size(size)} in {where}, each of which has its own."
+            fix = fixes.worker_growth(grower.last, grower.first)
+            yield Finding("worker-growth", name(grower.last), int(size), fix, evidence, growing)
+
+    littered = [(w.garbage.size / max(growth(view, w), 1), w) for w in workers.values() if w.garbage]
+    if littered:
+        share, worker = max(littered, key=lambda item: item[0])
+        share = max(min(share, 1 - explained), 0)
+        explained += share
+        if view.matters(share * total, growing=growing):
+            yield cycles(worker, share * total, where, growing=growing)
+
+    # Batches that aren't tensors wait inside the worker that made them.
+    queued = pool.depth * pool.batch_bytes if pool else 0
+    left = sum(max(view.trend(worker).rise - queued, 0) for worker in workers.values()) * (1 - explained)
+    if growing and explained < 0.4 and view.matters(left, growing=True) and left >= count * 8 * MIB:
+        yield native.unexplained(view, key, lead, left, workers=count)

@@ -1,0 +1,101 @@
+"""Finding the cycles that wait for the collector, without collecting them.
+
+It reasons as the collector does: a group of objects is garbage if all the references to its members come from members.
+"""
+
+import gc
+import sys
+from collections import Counter
+from typing import Any
+
+from flatload import _torch
+from flatload.doctor.probe.buffers import spread
+from flatload.doctor.probe.census import kind_name
+from flatload.doctor.probe.line import Line
+from flatload.doctor.probe.weigh import Scale
+from flatload.memory import heap
+
+_MOST_OBJECTS = 20_000
+_MOST_WEIGHED = 2000
+_LONG = 10_000
+_WORTH_A_LOOK = 16 << 20
+_WORTH_A_DEEP_LOOK = 96 << 20
+_BYTES_PER_BLOCK = 64
+_PLUMBING = frozenset({"dict", "list", "tuple", "cell", "set"})
+
+
+class GarbageWatch:
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self._deep_at = _WORTH_A_DEEP_LOOK
+
+    def explain(self, growth: int, *, thorough: bool) -> None:
+        """Look for garbage that accounts for growth which no census does."""
+        if growth < _WORTH_A_LOOK:
+            return
+        size, types = find_garbage(old=False)
+        if thorough and size < growth / 2 and growth >= self._deep_at:
+            self._deep_at = growth * 2
+            # Listing the oldest generation touches all of it, which copies what forked relatives share.
+            if not heap.is_shared(_WORTH_A_LOOK) or sys.getallocatedblocks() * _BYTES_PER_BLOCK < growth:
+                size, types = find_garbage(old=True)
+        if size:
+            self._line.send("garbage", size=size, types=types)
+
+
+def _counts(objects: list[Any]) -> list[int]:
+    return list(map(sys.getrefcount, objects))
+
+
+def _referents(value: Any) -> list[Any]:
+    # Listing a long container's items would touch them all. They then seem to be referred to from outside.
+    return [] if type(value) in (list, tuple, dict, set) and len(value) > _LONG else gc.get_referents(value)
+
+
+def find_garbage(*, old: bool) -> tuple[int, list[str]]:
+    """The bytes that the newest garbage holds, and its commonest types."""
+    objects: list[Any] = []
+    for generation in (2, 1, 0) if old else (1, 0):
+        objects += gc.get_objects(generation)[-_MOST_OBJECTS:]
+    ours = _counts([[]])[0]
+    outside = {id(value): count - ours for value, count in zip(objects, _counts(objects), strict=True)}
+    outside.pop(id(objects), None)
+    edges = {id(value): [id(part) for part in _referents(value)] for value in objects if id(value) in outside}
+    for parts in edges.values():
+        for key in parts:
+            if key in outside:
+                outside[key] -= 1
+    stack = [key for key, count in outside.items() if count > 0]
+    while stack:
+        stack += edges.pop(stack.pop(), ())
+    garbage = [value for value in objects if id(value) in edges]
+    objects.clear()  # It lists itself.
+    if not garbage:
+        return 0, []
+    chosen = [garbage[position] for position in spread(len(garbage), _MOST_WEIGHED)]
+    scale = Scale(outside, samples=16)
+    with _torch.plain_tensors():
+        sizes = [scale.weigh(value, alone=True).size for value in chosen]
+    names = Counter(_name(value) for value in _near(chosen, sizes, edges, {id(value): value for value in garbage}))
+    types = [name for name, _ in names.most_common() if name not in _PLUMBING] or list(names)
+    return int(sum(sizes) * len(garbage) / len(chosen)), types[:4]
+
+
+def _name(value: Any) -> str:
+    return f"function {value.__qualname__}" if type(value) is type(_name) else kind_name(type(value))
+
+
+def _near(chosen: list[Any], sizes: list[float], edges: dict[int, list[int]], garbage: dict[int, Any]) -> list[Any]:
+    """The garbage that leads to the members which hold most of the bytes, rather than whatever else is waiting."""
+    holders: dict[int, list[int]] = {}
+    for key, parts in edges.items():
+        for part in parts:
+            holders.setdefault(part, []).append(key)
+    mean = sum(sizes) / len(sizes)
+    stack = [id(value) for value, size in zip(chosen, sizes, strict=True) if size >= mean]
+    found: dict[int, Any] = {}
+    while stack:
+        if (key := stack.pop()) not in found:
+            found[key] = garbage[key]
+            stack += holders.get(key, ())
+    return list(found.values())

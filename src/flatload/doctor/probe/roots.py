@@ -1,0 +1,158 @@
+"""Where a census starts: the loader's arguments, the program's globals and the variables of running functions."""
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from flatload.sharing.walk import ATOMS, instance_dict
+
+Roots = dict[tuple[str, str], Any]
+"""Objects by scope and name."""
+
+CACHED_FUNCTION: type = type(functools.lru_cache(len))
+
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), _OURS, "<frozen")
+# They hold nothing of the program's, or a shell's view of all of it, and have tens of thousands of globals.
+_IGNORED = sys.stdlib_module_names | {"torch", "numpy", "sympy", "mpmath", "flatload", "typing_extensions", "psutil"}
+_SHELLS = frozenset({"IPython", "ipykernel", "_pytest", "pluggy", "tornado", "zmq", "traitlets"})
+_STORES = (list, dict, set, deque, CACHED_FUNCTION)
+_MOST_LIBRARY_STORES = 40
+_OPTIMIZED = 1
+
+
+def is_installed(file: str) -> bool:
+    return file.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in file
+
+
+def _package(name: object) -> str:
+    return str(name).partition(".")[0]
+
+
+def _stack(frame: types.FrameType | None) -> Iterator[types.FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def call_site() -> str:
+    """The innermost line of the program's own that is running, or else of a library other than torch."""
+    frames = [frame for frame in _stack(sys._getframe()) if _package(frame.f_globals.get("__name__")) not in _IGNORED]
+    for frame in [frame for frame in frames if not is_installed(frame.f_code.co_filename)] or frames:
+        code = frame.f_code
+        function = "" if code.co_name == "<module>" else f" in {code.co_qualname}()"
+        return f"{os.path.basename(code.co_filename)}:{frame.f_lineno}{function}"
+    return "an unknown place"
+
+
+def variables() -> tuple[Roots, Roots]:
+    """Those of the running functions in all threads, outermost first: the program's own, and libraries'."""
+    own: Roots = {}
+    others: Roots = {}
+    for top in sys._current_frames().values():
+        for frame in reversed(list(_stack(top))):
+            code, package = frame.f_code, _package(frame.f_globals.get("__name__"))
+            installed = is_installed(code.co_filename)
+            if code.co_flags & _OPTIMIZED and not (installed and (package in _IGNORED or package in _SHELLS)):
+                scope = f"{code.co_qualname}() in {os.path.basename(code.co_filename)}"
+                (others if installed else own).update(((scope, name), value) for name, value in _locals(frame).items())
+    return own, others
+
+
+def _locals(frame: types.FrameType) -> dict[str, Any]:
+    snapshot = frame.f_locals
+    copy = dict(snapshot)
+    # Before Python 3.13 the frame keeps this snapshot, which would keep alive what the function has since let go.
+    # More references than ours and the frame's mean that the function is using it, as `locals()`.
+    if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
+        snapshot.clear()
+    return copy
+
+
+class Modules:
+    """The globals that are worth a look. A worker inherits the list, so that it needn't touch every module."""
+
+    def __init__(self) -> None:
+        self._known = 0
+        self._own: dict[str, dict[str, Any]] = {}
+        self._stores: list[tuple[str, dict[str, Any], str]] = []
+
+    @property
+    def listed(self) -> bool:
+        return self._known > 0
+
+    def refresh(self) -> None:
+        if len(sys.modules) == self._known:
+            return
+        self._known, self._own, self._stores = len(sys.modules), {}, []
+        for name in list(sys.modules):
+            package = _package(name)
+            if package in _IGNORED or package in _SHELLS:
+                continue
+            namespace = instance_dict(sys.modules.get(name))
+            file = namespace.get("__file__")
+            if name in ("__main__", "__mp_main__"):
+                self._own["__main__"] = namespace
+            elif isinstance(file, str) and not is_installed(file):
+                self._own[name] = namespace
+            else:
+                stores = [key for key, value in list(namespace.items()) if issubclass(type(value), _STORES)]
+                self._stores += [(name, namespace, key) for key in stores if not str(key).startswith("__")]
+
+    def namespace_ids(self) -> set[int]:
+        return set(map(id, self._own.values()))
+
+    def own_globals(self) -> Roots:
+        roots: Roots = {}
+        for module, namespace in self._own.items():
+            for name, value in list(namespace.items()):
+                if issubclass(type(value), type):
+                    if vars(value).get("__module__") == namespace.get("__name__"):
+                        roots.update(class_attributes([value]))
+                elif not str(name).startswith("__") and _is_data(value):
+                    roots[f"module {module}", str(name)] = value
+        return roots
+
+    def library_stores(self) -> Roots:
+        """The longest containers and caches among the globals of installed packages."""
+        lengths = [_length(namespace.get(name)) for _, namespace, name in self._stores]
+        longest = sorted(range(len(lengths)), key=lengths.__getitem__)[-_MOST_LIBRARY_STORES:]
+        chosen = (self._stores[position] for position in longest if lengths[position])
+        return {(f"module {module}", name): namespace.get(name) for module, namespace, name in chosen}
+
+
+def _length(store: Any) -> int:
+    if type(store) is CACHED_FUNCTION:
+        return int(store.cache_info().currsize)
+    return next((kind.__len__(store) for kind in (list, dict, set, deque) if issubclass(type(store), kind)), 0)
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) is types.MethodType:
+        value = value.__self__
+    kind = type(value)
+    return not (kind in ATOMS or issubclass(kind, types.ModuleType) or _package(kind.__module__) in _SHELLS)
+
+
+def class_attributes(kinds: Iterable[type]) -> Roots:
+    """What these classes hold themselves, such as a dict that all instances share, or a cached method."""
+    roots: Roots = {}
+    for base in dict.fromkeys(base for kind in kinds for base in kind.__mro__):
+        members: Mapping[str, Any] = vars(base)
+        if _package(module := members.get("__module__", "builtins")) not in _IGNORED:
+            scope = "module __main__" if module == "__mp_main__" else f"module {module}"
+            for name, value in list(members.items()):
+                if type(value) in (staticmethod, classmethod):
+                    value = value.__func__
+                if type(value) is CACHED_FUNCTION or (not name.startswith("__") and _is_data(value)):
+                    roots[scope, f"{base.__name__}.{name}"] = value
+    return roots
+
+
+MODULES = Modules()

@@ -1,0 +1,192 @@
+"""The probe in a process that iterates over loaders."""
+
+import itertools
+import multiprocessing
+import os
+import weakref
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from torch.utils.data import BatchSampler
+
+from flatload import _torch
+from flatload.doctor.probe import census, roots
+from flatload.doctor.probe.buffers import Marks
+from flatload.doctor.probe.garbage import GarbageWatch
+from flatload.doctor.probe.indices import index_lists
+from flatload.doctor.probe.line import Line
+from flatload.doctor.probe.worker import loader_roots
+from flatload.memory.usage import kernel_fields
+from flatload.sharing.walk import instance_dict
+
+_SECONDS_BETWEEN_REPORTS = 0.25
+# Marking a batch takes some 15 µs, so a loop faster than this has only some of its batches marked.
+_SECONDS_BETWEEN_MARKS = 0.002
+_MOST_DATASETS = 8
+
+
+@dataclass
+class Launch:
+    number: int
+    loader: "weakref.ref[Any] | None" = None
+    fields: dict[str, Any] | None = None
+    children: frozenset[int | None] = frozenset()
+    time: float = 0.0
+    anonymous: int = 0
+    batch_bytes: int = -1
+
+
+def _sampler(loader: Any) -> Any:
+    batcher = loader.batch_sampler
+    if batcher is None:
+        return loader.sampler
+    return batcher.sampler if type(batcher) is BatchSampler else batcher
+
+
+def _start_method(loader: Any) -> str:
+    if context := loader.multiprocessing_context:
+        return str(context.get_start_method())
+    # Asking plainly would fix the method, and the program may yet set it.
+    return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+
+
+def _reads_a_part(loader: Any) -> bool:
+    """Whether it divides the dataset between ranks, which shows that each rank has the whole of it."""
+    replicas = instance_dict(_sampler(loader)).get("num_replicas")
+    return isinstance(replicas, int) and replicas > 1
+
+
+class Trainer:
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self.loading = False
+        self._sites: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._launches: weakref.WeakKeyDictionary[Any, Launch] = weakref.WeakKeyDictionary()
+        self._surveys: dict[tuple[int, type], list[dict[str, Any]]] = {}
+        self._numbers = itertools.count()
+        self._marks = Marks()
+        self._garbage = GarbageWatch(line)
+        self._private: int | None = None
+        self._baseline: int | None = None
+        self._mark_due = self._report_due = self._census_due = 0.0
+        self._first = self._latest = self._waited = 0.0
+
+    def created(self, loader: Any) -> None:
+        with self._line.inspecting():
+            self._sites[loader] = roots.call_site()
+
+    def starting(self, loader: Any) -> Launch:
+        """Before the workers exist, so that looking at the dataset copies nothing."""
+        self.loading = True
+        launch = Launch(next(self._numbers), time=monotonic())
+        with self._line.inspecting():
+            launch.loader = weakref.ref(loader)
+            launch.children = frozenset(child.pid for child in multiprocessing.active_children())
+            if self._private is None:
+                self._private = kernel_fields(os.getpid(), "smaps_rollup").get("Private_Dirty", 0)
+            roots.MODULES.refresh()
+            launch.fields = {
+                "site": self._sites.get(loader) or roots.call_site(),
+                "workers": int(loader.num_workers),
+                "depth": loader.prefetch_factor or 0,
+                "start_method": _start_method(loader),
+                "pinned": bool(loader.pin_memory),
+                "partial": _reads_a_part(loader),
+                "private": self._private,
+                "holdings": self._survey(loader),
+            }
+            launch.anonymous = census.anonymous_bytes()
+        return launch
+
+    def _survey(self, loader: Any) -> list[dict[str, Any]] | None:
+        key = id(loader.dataset), type(loader.dataset)
+        # Many short epochs make do with an earlier survey. A dataset that is new deserves one, even on credit.
+        if self._line.credit() > (0 if key in self._surveys else -1):
+            survey = census.Survey()
+            survey.add(loader_roots(loader.dataset, loader.collate_fn))
+            survey.add_globals()
+            holdings = survey.holdings()
+            survey.add_addresses(holdings)
+            if len(self._surveys) >= _MOST_DATASETS:
+                del self._surveys[next(iter(self._surveys))]
+            self._surveys[key] = holdings
+        return self._surveys.get(key)
+
+    def started(self, iterator: Any, launch: Launch) -> None:
+        with self._line.inspecting():
+            if iterator in self._launches or launch.fields is None:  # Persistent workers, in another epoch.
+                return
+            self._launches[iterator] = launch
+            children = [child for child in multiprocessing.active_children() if child.pid not in launch.children]
+            self._line.send(
+                "pool",
+                number=launch.number,
+                time=launch.time,
+                pids=[child.pid for child in children],
+                engine="torch" if isinstance(iterator, _torch.BaseIterator) else "flatload",
+                **launch.fields,
+            )
+            launch.fields = None
+
+    def delivered(self, iterator: Any, batch: Any, asked: float) -> None:
+        self._latest = now = monotonic()
+        self._marks.delivered += 1
+        if self._first:
+            self._waited += now - asked
+        else:
+            self._first, self.loading = now, True
+        if now >= self._mark_due:
+            self._mark_due = now + _SECONDS_BETWEEN_MARKS
+            self._look(iterator, batch, now)
+
+    def _look(self, iterator: Any, batch: Any, now: float) -> None:
+        try:
+            size = self._marks.mark(batch)
+            launch = self._launches.get(iterator)
+        except Exception:  # The batch and the iterator may be of any type.
+            size, launch = 0, None
+        if launch and size > launch.batch_bytes * 1.1:
+            with self._line.inspecting():
+                self._describe(iterator, launch, size)
+        if now >= self._report_due:
+            self._report_due = now + _SECONDS_BETWEEN_REPORTS
+            self.report_progress()
+            # By the third batch a training step has been through once, and has made its gradients and optimizer state.
+            if self._marks.delivered < 3:
+                self._report_due = now
+            elif now >= self._census_due and (self._baseline is None or self._line.credit() > 0):
+                self._census_due = now + max(_SECONDS_BETWEEN_REPORTS, min((now - self._first) / 20, 60))
+                self.take_census()
+
+    def _describe(self, iterator: Any, launch: Launch, size: int) -> None:
+        fields: dict[str, Any] = {"batch_bytes": size}
+        if launch.batch_bytes < 0 and launch.loader and (loader := launch.loader()) is not None:
+            count, index_bytes = index_lists(_torch.index_source(iterator), loader.dataset)
+            fields |= {"sampler": type(_sampler(loader)).__name__, "indices": count, "index_bytes": index_bytes}
+        launch.batch_bytes = size
+        self._line.send("batches", number=launch.number, **fields)
+
+    def report_progress(self) -> None:
+        if self._first:
+            looped = self._latest - self._first
+            self._line.send("progress", batches=self._marks.delivered, waited=self._waited, looped=looped)
+
+    def take_census(self) -> None:
+        with self._line.inspecting():
+            unexplained = self._send_census()
+            if self._baseline is None:
+                self._baseline = unexplained
+            self._garbage.explain(unexplained - self._baseline, thorough=True)
+
+    def _send_census(self) -> int:
+        roots.MODULES.refresh()
+        own, others = roots.variables()
+        survey = census.Survey()
+        survey.add(roots.MODULES.own_globals() | own)
+        survey.add(others)
+        survey.add_globals()
+        holdings, figures = survey.holdings(self._marks), census.process_figures()
+        self._line.send("census", holdings=holdings, **figures)
+        private = sum(holding["total"] for holding in holdings if holding["parent"] is None)
+        return int(figures["anonymous"] - private + sum(holding["shared"] for holding in holdings))

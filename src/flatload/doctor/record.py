@@ -1,0 +1,175 @@
+"""What is known about a run, as plain data. Sizes are in bytes, and times in seconds since the recording began."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Role = Literal["trainer", "worker", "other"]
+Ending = Literal["exited", "stopped", "interrupted", "out-of-memory", "gone", "running"]
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A variable, attribute or item that holds a notable amount. Large containers are estimated from samples."""
+
+    path: str
+    scope: str = ""
+    """Where the path's first name lives, such as "main() in train.py". Empty for the loader's own arguments."""
+    parent: int | None = None
+    """The position, in the same census, of what holds this."""
+    identity: int = 0
+    kind: str = ""
+    owner: str = ""
+    """The class of the object that has it as an attribute."""
+    alias: str = ""
+    """A global name for the same object."""
+    length: int | None = None
+    size: int = 0
+    """Its own resident bytes, without those of the holdings under it."""
+    total: int = 0
+    """With them. The rest are totals too, unless they say otherwise."""
+    shared: int = 0
+    """The part of `size` that is in shared memory."""
+    buffers: int = 0
+    """The part of `size` that is in arrays, tensors and the like, rather than small objects."""
+    reserved: int = 0
+    """Allocated, but not yet written to."""
+    batches: int = 0
+    """Bytes that a loader delivered."""
+    graph_nodes: int = 0
+    loaders: int = 0
+    fingerprint: int = 0
+
+
+@dataclass(frozen=True)
+class Census:
+    time: float
+    anonymous: int
+    holdings: tuple[Holding, ...] = ()
+    blocks: int = 0
+    """How many small objects the interpreter has allocated."""
+    idle_heap: int = 0
+    """What the C allocator has been given back, and still holds."""
+
+
+@dataclass(frozen=True)
+class Garbage:
+    """Unreachable objects that wait for the collector."""
+
+    size: int
+    types: tuple[str, ...]
+
+
+@dataclass
+class Pool:
+    """One iterator over a loader, and its workers if it has any."""
+
+    time: float
+    trainer: int
+    site: str
+    """Where the loader was created."""
+    engine: str = "torch"
+    workers: int = 0
+    depth: int = 0
+    start_method: str = ""
+    pinned: bool = False
+    partial: bool = False
+    """Its sampler reads only a part of the dataset, as a rank's does."""
+    private: int = 0
+    """What the training process shared with no other, before these workers started."""
+    holdings: tuple[Holding, ...] | None = None
+    """What the workers can reach, as it was before they started. None if that isn't known."""
+    batch_bytes: int = 0
+    sampler: str = ""
+    indices: int = 0
+    index_bytes: int = 0
+
+
+@dataclass
+class Process:
+    pid: int
+    parent: int | None
+    """Like every reference to a process, this is a key of `Record.processes`, since pids are reused."""
+    born: float
+    seen: float
+    """When it was last seen alive."""
+    role: Role = "other"
+    forked: bool = False
+    pool: int | None = None
+    began: float | None = None
+    """When it first delivered or fetched a batch."""
+    base: int | None = None
+    """A worker's anonymous memory as it was forked, or else at its first batch."""
+    finished: float | None = None
+    """When its interpreter began to shut down."""
+    curve: list[tuple[float, int]] = field(default_factory=list)
+    """Its anonymous memory, which allocating raises and copying doesn't."""
+    censuses: list[Census] = field(default_factory=list)
+    garbage: Garbage | None = None
+    copied: dict[int, int] = field(default_factory=dict)
+    """How much it has copied of each of its pool's holdings, by position."""
+    copying: list[tuple[float, int]] = field(default_factory=list)
+    """The sum of those."""
+    libraries: tuple[str, ...] = ()
+    batches: int = 0
+    waited: float = 0.0
+    looped: float = 0.0
+    """The time from asking for the first batch to getting the latest."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    anonymous: int
+    proportional: int
+    private: int = 0
+    code: int = 0
+    """Machine code generated at run time."""
+    mapped: int = 0
+    """Shared memory that it has mapped."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    time: float
+    usage: dict[int, Usage]
+    shared: int = 0
+    file_cache: int = 0
+    summed_rss: int = 0
+
+    @property
+    def footprint(self) -> int:
+        return self.shared + sum(usage.proportional for usage in self.usage.values())
+
+
+@dataclass
+class Gauge:
+    """The use of something that can run out."""
+
+    limit: int = 0
+    peak: int = 0
+    curve: list[tuple[float, int]] = field(default_factory=list)
+
+
+@dataclass
+class Record:
+    target: str
+    probed: bool = True
+    """Whether the processes were asked for notes. Without them there is only outside evidence."""
+    sharing_visible: bool = True
+    seconds: float = 0.0
+    ending: Ending = "running"
+    status: int | None = None
+    """The script's exit status, or minus the signal that ended it."""
+    error: str = ""
+    """The type of the exception that ended it."""
+    limit: int = 0
+    available: int = 0
+    samples: list[Sample] = field(default_factory=list)
+    processes: dict[int, Process] = field(default_factory=dict)
+    pools: dict[int, Pool] = field(default_factory=dict)
+    files: Gauge = field(default_factory=Gauge)
+    shm: Gauge = field(default_factory=Gauge)
+    faults: list[str] = field(default_factory=list)
+    """Inspections that failed."""
+
+    def with_role(self, role: Role) -> list[Process]:
+        return [process for process in self.processes.values() if process.role == role]

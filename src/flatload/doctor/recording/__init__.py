@@ -1,0 +1,1 @@
+"""Keeping the record, from outside the watched processes."""

@@ -1,0 +1,37 @@
+"""The recorder for `watch()`, as a program: it watches its parent, until told to stop on its standard input.
+
+It writes its mailbox's address on a line, and then the pickled record. If the parent dies first, it prints the report.
+"""
+
+import contextlib
+import os
+import pickle
+import select
+import sys
+
+from flatload.doctor.record import Record
+from flatload.doctor.recording import kernel
+from flatload.doctor.recording.mailbox import Mailbox
+from flatload.doctor.recording.recorder import Recorder
+
+
+def main(parent: int) -> None:
+    record, kills = Record("the watched block"), kernel.oom_kills()
+    with contextlib.closing(Mailbox()) as mailbox:
+        recorder = Recorder(record, mailbox)
+        print(mailbox.address, flush=True)
+        # Forked workers inherit the pipe, so its closing is no sign of anything.
+        recorder.follow(parent, lambda: os.getppid() != parent or bool(select.select([0], [], [], 0)[0]))
+    if os.getppid() == parent and os.read(0, 1):
+        recorder.take_last_reading()
+        pickle.dump(record, sys.stdout.buffer)
+        return
+    from flatload.doctor.diagnosis import diagnose
+    from flatload.doctor.rendering.terminal import show
+
+    record.ending = "out-of-memory" if kernel.oom_kills() > kills else "gone"
+    show(diagnose(record), sys.stderr)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,99 @@
+"""What the recorder reads in /proc, beyond the footprint."""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from flatload.doctor.record import Usage
+from flatload.memory.usage import kernel_fields
+
+_FORKED_WITHOUT_EXEC = 0x40
+_GENERATED_CODE = re.compile(r"^(\w+)-(\w+) ..xp \w+ 00:00 0 *$", re.MULTILINE)
+_SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s \w+ \S+ \d+ +(?:/memfd:|/dev/shm/)", re.MULTILINE)
+_EXTENSION = re.compile(r"-packages/([^/.\n]+)[^\n]*\.so|/(libhdf5|libnetcdf|libgdal|libavcodec)[^/\n]*$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Identity:
+    parent: int
+    started: int
+    """In clock ticks. With the pid, it tells a process from any other."""
+    forked: bool
+
+
+def _text(pid: int, file: str) -> str:
+    try:
+        return Path(f"/proc/{pid}/{file}").read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def identify(pid: int) -> Identity | None:
+    """None if it has ended, even if nobody has waited for it yet."""
+    fields = _text(pid, "stat").rpartition(")")[2].split()
+    if not fields or fields[0] in "ZX":
+        return None
+    return Identity(int(fields[1]), int(fields[19]), bool(int(fields[6]) & _FORKED_WITHOUT_EXEC))
+
+
+def is_spawned(pid: int) -> bool:
+    """Whether multiprocessing started it afresh to run a function."""
+    return "--multiprocessing-fork" in _text(pid, "cmdline").split("\0")
+
+
+def shows_sharing(pid: int) -> bool:
+    return "Pss_Anon" in kernel_fields(pid, "smaps_rollup")
+
+
+def anonymous_bytes(status: dict[str, int]) -> int:
+    return status.get("RssAnon", status.get("VmRSS", 0)) + status.get("VmSwap", 0)
+
+
+def read_usage(pid: int) -> tuple[Usage, dict[str, int], str]:
+    """Also gives the kernel's own figures, and its list of mappings."""
+    fields, maps = kernel_fields(pid, "smaps_rollup") or kernel_fields(pid, "status"), _text(pid, "maps")
+    anonymous = fields["Anonymous"] if "Anonymous" in fields else anonymous_bytes(fields)
+    usage = Usage(
+        anonymous=anonymous,
+        proportional=fields.get("Pss_Anon", anonymous),
+        # Shared memory that no other process has mapped counts as private and dirty too.
+        private=max(fields.get("Private_Dirty", 0) - fields.get("Pss_Shmem", 0), 0),
+        code=_length(_GENERATED_CODE, maps),
+        mapped=_length(_SHARED_MAPPING, maps),
+    )
+    return usage, fields, maps
+
+
+def _length(pattern: re.Pattern[str], maps: str) -> int:
+    return sum(int(stop, 16) - int(start, 16) for start, stop in pattern.findall(maps))
+
+
+def libraries(maps: str) -> tuple[str, ...]:
+    """The packages and system libraries whose native code is mapped."""
+    return tuple(sorted({package or library for package, library in _EXTENSION.findall(maps)}))
+
+
+def open_files(pid: int) -> tuple[int, int]:
+    """How many it has, and may have."""
+    with contextlib.suppress(OSError, psutil.Error):
+        return len(os.listdir(f"/proc/{pid}/fd")), psutil.Process(pid).rlimit(psutil.RLIMIT_NOFILE)[0]
+    return 0, 0
+
+
+def shm_space(pid: int) -> tuple[int, int]:
+    """The used and total bytes of /dev/shm, as that process sees it."""
+    with contextlib.suppress(OSError):
+        space = os.statvfs(f"/proc/{pid}/root/dev/shm")
+        return (space.f_blocks - space.f_bavail) * space.f_frsize, space.f_blocks * space.f_frsize
+    return 0, 0
+
+
+def oom_kills() -> int:
+    with contextlib.suppress(OSError):
+        if match := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(match[1])
+    return 0

@@ -1,0 +1,70 @@
+"""Entering the probes' notes in the record."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from flatload.doctor.record import Census, Garbage, Holding, Pool, Record
+from flatload.doctor.recording import bounds
+
+_MOST_FAULTS = 5
+
+Spots = dict[int, tuple[int, list[int]]]
+"""For some holdings, by position: how many bytes reading could copy, and addresses among them."""
+
+
+class Clerk:
+    def __init__(self, record: Record, origin: float, find: Callable[[int], int | None]) -> None:
+        """`find` gives the key of the process that has a pid, and `origin` is the monotonic time of the start."""
+        self._record, self._origin, self._find = record, origin, find
+        self._keys = itertools.count()
+        self._pools: dict[tuple[int, int], int] = {}
+        self.spots: dict[int, Spots] = {}
+
+    def enter(self, pid: int, note: dict[str, Any]) -> None:
+        record, key = self._record, self._find(pid)
+        if key is None:
+            return
+        process, subject, time = record.processes[key], note.pop("subject"), note.pop("time") - self._origin
+        if subject == "pool":
+            process.role = "trainer"
+            self._add_pool(key, time, note)
+        elif subject == "batches":
+            if (pool := record.pools.get(self._pools.get((key, note.pop("number")), -1))) is not None:
+                vars(pool).update(note)
+        elif subject == "progress":
+            process.role = "trainer"
+            process.began = time - note["looped"] if process.began is None else process.began
+            vars(process).update(note)
+        elif subject == "fetching":
+            process.role, process.began, process.base = "worker", time, note["anonymous"]
+        elif subject == "census":
+            census = Census(time, holdings=tuple(Holding(**fields) for fields in note.pop("holdings")), **note)
+            bounds.append(process.censuses, census, bounds.MOST_CENSUSES, lambda census: census.time)
+        elif subject == "garbage":
+            if process.garbage is None or note["size"] > process.garbage.size:
+                process.garbage = Garbage(note["size"], tuple(note["types"]))
+        elif subject == "finished":
+            process.finished = time
+            record.error = record.error or note["error"]
+        elif subject == "fault" and note["text"] not in record.faults and len(record.faults) < _MOST_FAULTS:
+            record.faults.append(note["text"])
+
+    def _add_pool(self, trainer: int, time: float, note: dict[str, Any]) -> None:
+        key = self._pools[trainer, note.pop("number")] = next(self._keys)
+        holdings = note.pop("holdings")
+        self.spots[key] = {
+            position: (fields.pop("exposed"), fields.pop("addresses"))
+            for position, fields in enumerate(holdings or ())
+            if "addresses" in fields
+        }
+        for pid in note.pop("pids"):
+            if (child := self._find(pid)) is not None:
+                self._record.processes[child].pool = key
+        known = None if holdings is None else tuple(Holding(**fields) for fields in holdings)
+        self._record.pools[key] = Pool(time, trainer, holdings=known, **note)
+
+    def prune(self) -> None:
+        pools = self._record.pools
+        self._pools = {name: key for name, key in self._pools.items() if key in pools}
+        self.spots = {key: spots for key, spots in self.spots.items() if key in pools and pools[key].holdings}

@@ -1,0 +1,169 @@
+"""Watching a process tree: a cheap look at each process several times a second, and a full reading when affordable."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+
+from flatload.doctor import pages
+from flatload.doctor.record import Gauge, Process, Record, Sample, Usage
+from flatload.doctor.recording import bounds, kernel
+from flatload.doctor.recording.mailbox import Mailbox
+from flatload.doctor.recording.notes import Clerk
+from flatload.memory.limits import headroom
+from flatload.memory.usage import kernel_fields, process_tree, shared_segments
+
+_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_BETWEEN_READINGS = 0.4
+# Of one core, for looks and for readings. A reading costs about 7 ms for each resident GiB of each process.
+_LOOK_SHARE, _READING_SHARE = 0.015, 0.035
+_LOOKS_PER_PRUNING = 50
+
+
+class Recorder:
+    def __init__(self, record: Record, mailbox: Mailbox | None) -> None:
+        self.record = record
+        self._mailbox = mailbox
+        self._origin = time.monotonic()
+        self._clerk = Clerk(record, self._origin, self._find)
+        self._keys = itertools.count()
+        self._alive: dict[int, tuple[int, kernel.Identity]] = {}
+        self._just_ended: dict[int, int] = {}
+        self._root = 0
+        self._torn = False
+
+    def now(self) -> float:
+        return time.monotonic() - self._origin
+
+    def survivors(self) -> list[int]:
+        """The pids of the watched processes that are still running, even if their parent isn't."""
+        return [pid for pid, (_, known) in self._alive.items() if _same(known, kernel.identify(pid))]
+
+    def follow(self, pid: int, done: Callable[[], bool]) -> None:
+        self._root = pid
+        self.record.sharing_visible = kernel.shows_sharing(os.getpid())
+        look_due = reading_due = 0.0
+        looks = itertools.count(1)
+        while not done():
+            if self.now() >= look_due:
+                look_due = self._paced(self._look, _SECONDS_BETWEEN_LOOKS, _LOOK_SHARE)
+                if self.now() >= reading_due:
+                    reading_due = self._paced(self._read, _SECONDS_BETWEEN_READINGS, _READING_SHARE)
+                if not next(looks) % _LOOKS_PER_PRUNING:
+                    bounds.prune(self.record, {key for key, _ in self._alive.values()})
+                    self._clerk.prune()
+            self._receive(min(look_due - self.now(), 0.05))
+        self._receive(0)
+        self.record.seconds = self.now()
+
+    def take_last_reading(self) -> None:
+        """For a process that is still running."""
+        self._torn = True
+        self._look()
+        self._read()
+
+    def _paced(self, work: Callable[[], None], least: float, share: float) -> float:
+        """Does the work, and says when it is due again."""
+        started = time.thread_time()
+        work()
+        return self.now() + max(least, (time.thread_time() - started) / share)
+
+    def _receive(self, seconds: float) -> None:
+        if self._mailbox is None:
+            time.sleep(max(seconds, 0))
+            return
+        for pid, note in self._mailbox.notes(seconds):
+            self._clerk.enter(pid, note)
+
+    def _find(self, pid: int) -> int | None:
+        if pid in self._alive:
+            return self._alive[pid][0]
+        if (identity := kernel.identify(pid)) is None:
+            return self._just_ended.get(pid)
+        parent = self._alive[identity.parent][0] if identity.parent in self._alive else None
+        key, now = next(self._keys), self.now()
+        self._alive[pid] = key, identity
+        self.record.processes[key] = process = Process(pid, parent, now, now, forked=identity.forked)
+        if not self.record.probed:
+            # Without notes, a worker is what multiprocessing starts, and a trainer what it starts them from.
+            process.began = now
+            if parent is None:
+                process.role = "trainer"
+            elif identity.forked or kernel.is_spawned(pid):
+                process.role, self.record.processes[parent].role = "worker", "trainer"
+        return key
+
+    def _tree(self) -> list[int]:
+        """`watch()` starts this process from the one that it watches."""
+        return [pid for pid in process_tree(self._root) if pid != os.getpid()]
+
+    def _look(self) -> None:
+        record, now = self.record, self.now()
+        running = set(self.survivors())
+        self._just_ended = {pid: key for pid, (key, _) in self._alive.items() if pid not in running}
+        self._alive = {pid: known for pid, known in self._alive.items() if pid in running}
+        for pid in self._tree():
+            self._find(pid)
+        files = []
+        for pid, (key, _) in self._alive.items():
+            process = record.processes[key]
+            if size := kernel.anonymous_bytes(kernel_fields(pid, "status")):
+                process.seen = now
+                bounds.add_point(process.curve, now, size)
+            if process.pool is None and process.role == "worker" and process.parent in record.processes:
+                process.pool = record.processes[process.parent].pool  # A replacement, forked from a template.
+            files.append(kernel.open_files(pid))
+        _note(record.files, now, *max(files, key=lambda use: use[0] / max(use[1], 1), default=(0, 0)))
+        _note(record.shm, now, *kernel.shm_space(self._root))
+
+    def _read(self) -> None:
+        record, now = self.record, self.now()
+        pids = list(self._alive)
+        usages: dict[int, Usage] = {}
+        file_cache = summed_rss = 0
+        for pid in pids:
+            key = self._alive[pid][0]
+            usage, fields, maps = kernel.read_usage(pid)
+            if fields:
+                usages[key], process = usage, record.processes[key]
+                file_cache += fields.get("Pss_File", 0)
+                summed_rss += fields.get("Rss", fields.get("VmRSS", 0))
+                if process.role != "other" and (not process.libraries or len(record.samples) % 8 == 0):
+                    process.libraries = kernel.libraries(maps)
+                self._read_copies(process, now)
+        sample = Sample(now, usages, sum(shared_segments(pids).values()), file_cache, summed_rss)
+        # The shares don't add up if a process came or went meanwhile. But where that never stops, they must do.
+        self._torn = not self._torn and (len(usages) < len(pids) or not set(self._tree()) <= set(pids))
+        if usages and not self._torn:
+            bounds.append(record.samples, sample, bounds.MOST_SAMPLES, lambda sample: sample.time)
+            room = headroom(self._root)
+            if kernel.identify(self._root):
+                record.limit, record.available = room.limit, room.available
+
+    def _read_copies(self, process: Process, now: float) -> None:
+        pool = self.record.pools.get(-1 if process.pool is None else process.pool)
+        if process.pool is None or pool is None or pool.start_method != "fork" or process.role != "worker":
+            return
+        # A worker whose parent has died is the last holder of everything that it inherited.
+        if all(key != pool.trainer for key, _ in self._alive.values()):
+            return
+        copied = 0.0
+        for position, (exposed, addresses) in self._clerk.spots.get(process.pool, {}).items():
+            if not (flags := pages.page_flags(process.pid, addresses)):
+                return
+            size = sum(bool(flag & pages.EXCLUSIVE) for flag in flags) / len(flags) * exposed
+            process.copied[position] = max(int(size), process.copied.get(position, 0))
+            copied += process.copied[position]
+        if copied or process.copying:
+            bounds.add_point(process.copying, now, int(copied))
+
+
+def _same(known: kernel.Identity, current: kernel.Identity | None) -> bool:
+    return current is not None and current.started == known.started
+
+
+def _note(gauge: Gauge, now: float, used: int, limit: int) -> None:
+    if limit > 0:
+        if used * max(gauge.limit, 1) >= gauge.peak * limit:
+            gauge.limit, gauge.peak = limit, used
+        bounds.add_point(gauge.curve, now, used)

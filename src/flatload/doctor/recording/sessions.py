@@ -1,0 +1,120 @@
+"""The two ways that the command records: running a script, and attaching to a process."""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+
+import psutil
+
+from flatload import _startup
+from flatload._errors import FlatloadError
+from flatload.doctor.probe.hooks import ENTRY
+from flatload.doctor.record import Record
+from flatload.doctor.recording import kernel
+from flatload.doctor.recording.mailbox import Mailbox
+from flatload.doctor.recording.recorder import Recorder
+
+_GRACE_SECONDS = 5.0
+_ECHO_SECONDS = 1.0
+
+
+@contextlib.contextmanager
+def _caught_signals() -> Iterator[list[tuple[int, float]]]:
+    """Collects the signals that would end this process, so that it lives to report."""
+    caught: list[tuple[int, float]] = []
+    # One that is ignored, as under nohup, has to stay so for the script to inherit that.
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
+    before = {n: signal.signal(n, lambda number, _: caught.append((number, time.monotonic()))) for n in numbers}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _in_foreground() -> bool:
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def record_command(command: Sequence[str], seconds: float | None) -> Record:
+    """Run a Python command to its end, or for so many seconds."""
+    record, kills = Record(shlex.join(command[1:])), kernel.oom_kills()
+    with contextlib.closing(Mailbox()) as mailbox, _caught_signals() as caught:
+        recorder = Recorder(record, mailbox)
+        script = subprocess.Popen(command, env=_startup.environment(ENTRY, mailbox.address), close_fds=False)
+
+        def done() -> bool:
+            if caught:
+                record.ending = "interrupted"
+                number, moment = caught[0]
+                # Ctrl-C reaches the script by itself, and a second would cut its cleaning up short.
+                if number != signal.SIGINT or time.monotonic() > moment + _ECHO_SECONDS:
+                    del caught[0]
+                    if number != signal.SIGINT or not _in_foreground():
+                        script.send_signal(number)
+            return script.poll() is not None or (seconds is not None and recorder.now() >= seconds)
+
+        recorder.follow(script.pid, done)
+        if script.poll() is None:
+            recorder.take_last_reading()
+            mailbox.close()
+            record.ending = "stopped"
+            _stop(script, recorder)
+        elif script.returncode == -signal.SIGKILL and kernel.oom_kills() > kills:
+            record.ending = "out-of-memory"
+        elif record.ending == "running":
+            record.ending = "exited"
+        record.status = script.returncode
+    return record
+
+
+def _stop(script: "subprocess.Popen[bytes]", recorder: Recorder) -> None:
+    """The script goes first, or it would complain of losing its workers."""
+    script.terminate()
+    try:
+        script.wait(_GRACE_SECONDS)
+    except subprocess.TimeoutExpired:
+        script.kill()
+        script.wait()
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for pid in recorder.survivors():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+        deadline = time.monotonic() + _GRACE_SECONDS / 2
+        while recorder.survivors() and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def check_pid(pid: int) -> kernel.Identity:
+    if pid <= 0 or (identity := kernel.identify(pid)) is None:
+        raise FlatloadError(f"There is no process {pid}: it may have ended. Find the job's pid with `ps` or `pgrep`.")
+    try:
+        psutil.Process(pid).open_files()
+    except psutil.Error:
+        raise FlatloadError(f"Process {pid} can't be read. Run the doctor as the user who owns it.") from None
+    return identity
+
+
+def record_process(pid: int, seconds: float | None) -> Record:
+    """Watch a running job until it ends, the time is up or Ctrl-C is pressed. The job isn't touched."""
+    identity, kills = check_pid(pid), kernel.oom_kills()
+    record = Record(f"process {pid}", probed=False)
+    recorder = Recorder(record, None)
+
+    def gone() -> bool:
+        current = kernel.identify(pid)
+        return current is None or current.started != identity.started
+
+    with _caught_signals() as caught:
+        recorder.follow(pid, lambda: bool(caught) or gone() or (seconds is not None and recorder.now() >= seconds))
+    if not gone():
+        recorder.take_last_reading()
+    else:
+        record.ending = "out-of-memory" if kernel.oom_kills() > kills else "gone"
+    return record

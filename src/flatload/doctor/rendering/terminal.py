@@ -1,0 +1,59 @@
+"""The report in a terminal."""
+
+from typing import IO
+
+import plotext
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from flatload.doctor.rendering.words import figures, fix_lines, printable
+from flatload.doctor.report import Finding, Report, Timeline
+from flatload.memory.sizes import format_size
+
+_COLOURS = {"growing": "red", "wasteful": "yellow", "healthy": "green", "inconclusive": "cyan"}
+
+
+def show(report: Report, file: IO[str]) -> None:
+    console = Console(file=file, force_jupyter=False, highlight=False)
+    console.print()
+    heading = (f"flatload doctor: {report.verdict}.", f"bold {_COLOURS[report.verdict]}")
+    console.print(Text.assemble(heading, " ", printable(report.summary)), soft_wrap=True)
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    for row in figures(report):
+        table.add_row(*map(Text, row))
+    console.print(Padding(table, (1, 0, 0, 2), expand=False))
+    for rank, finding in enumerate(report.findings, 1):
+        _show_finding(console, rank, finding)
+    for label, style, texts in (("Warning: ", "bold yellow", report.warnings), ("Note: ", "bold", report.notes)):
+        for text in texts:
+            console.print(Text.assemble("\n", (label, style), printable(text)), soft_wrap=True)
+    if len(report.timeline.seconds) > 2 and not console.options.ascii_only:
+        console.print()
+        console.print(_chart(report.timeline, min(console.width, 80)), soft_wrap=True)
+
+
+def _show_finding(console: Console, rank: int, finding: Finding) -> None:
+    title = (f"\n{rank}. {finding.cause}, {format_size(finding.bytes)}: ", "bold")
+    console.print(Text.assemble(title, printable(finding.culprit)), soft_wrap=True)
+    console.print(Padding.indent(Text(printable(finding.evidence)), 3))
+    for position, (code, line) in enumerate(fix_lines(finding.fix)):
+        if code:  # Unwrapped, so that it can be pasted.
+            console.print(Text(f"       {line}", "cyan"), soft_wrap=True)
+        else:
+            console.print(Padding.indent(Text.assemble(("" if position else "Fix: ", "bold"), line), 3))
+
+
+def _chart(timeline: Timeline, width: int) -> Text:
+    sizes = [size / 2**20 for size in timeline.totals()]
+    figure = plotext.figure
+    figure.clear()
+    figure.theme("colorless")
+    figure.plot_size(width, 12)
+    figure.draw(figure.signal(list(timeline.seconds), sizes).lines())
+    figure.ruler("y").lim(0, max(*sizes, 1))
+    figure.title("Footprint in MiB, by second")
+    return Text.from_ansi(figure.build().string().rstrip())

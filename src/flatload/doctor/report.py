@@ -1,0 +1,67 @@
+"""The doctor's conclusions, as plain data."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+FORMAT = 1
+
+Verdict = Literal["growing", "wasteful", "healthy", "inconclusive"]
+Cause = Literal[
+    "copy-on-write",
+    "worker-growth",
+    "uncollected-cycles",
+    "prefetch",
+    "kept-batches",
+    "autograd-graph",
+    "main-growth",
+    "sampler",
+    "pickled-dataset",
+    "rank-copies",
+    "worker-pileup",
+    "native-growth",
+]
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Cause
+    culprit: str
+    bytes: int
+    fix: str
+    """Sentences, and lines to paste, which are indented by four spaces."""
+    evidence: str
+    growing: bool = False
+    guess: bool = False
+    """The growth is measured, but the culprit is only the likeliest one."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    seconds: tuple[float, ...] = ()
+    parts: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    """The footprint at those times, by process and kind. They add up to it."""
+
+    def totals(self) -> list[int]:
+        return [sum(sizes) for sizes in zip(*self.parts.values(), strict=True)]
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Verdict
+    summary: str
+    findings: tuple[Finding, ...]
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+    target: str
+    seconds: float
+    exit_status: int | None
+    peak_bytes: int
+    limit_bytes: int
+    growth_bytes_per_minute: int | None
+    seconds_to_limit: float | None
+    waiting_share: float | None
+    timeline: Timeline
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **dataclasses.asdict(self)}

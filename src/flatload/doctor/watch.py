@@ -1,0 +1,93 @@
+"""`flatload.watch()`: the doctor around a block."""
+
+import contextlib
+import io
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from flatload import _startup
+from flatload._errors import FlatloadError
+from flatload.doctor.diagnosis import diagnose
+from flatload.doctor.probe.hooks import ENTRY, Hooks
+from flatload.doctor.report import Finding, Report, Verdict
+
+
+class WatchReport:
+    """What `watch()` found. It can be read once the block has ended, and displays itself in a notebook."""
+
+    def __init__(self) -> None:
+        self._report: Report | None = None
+
+    def _finished(self) -> Report:
+        if self._report is None:
+            raise FlatloadError("The report isn't ready. Read it after the `with flatload.watch()` block has ended.")
+        return self._report
+
+    @property
+    def verdict(self) -> Verdict:
+        """One of "growing", "wasteful", "healthy" and "inconclusive"."""
+        return self._finished().verdict
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Largest first. Each has a `cause`, `culprit`, `bytes`, `evidence` and `fix`."""
+        return list(self._finished().findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `flatload doctor --json` writes."""
+        return self._finished().to_dict()
+
+    def __repr__(self) -> str:
+        if self._report is None:
+            return "<flatload.watch(): still watching>"
+        from flatload.doctor.rendering.terminal import show
+
+        text = io.StringIO()
+        show(self._report, text)
+        return text.getvalue().strip()
+
+    def _repr_html_(self) -> str | None:
+        from flatload.doctor.rendering.page import fragment
+
+        return None if self._report is None else fragment(self._report)
+
+
+@contextlib.contextmanager
+def watch() -> Iterator[WatchReport]:
+    """Diagnose the memory of this process and its workers while the block runs.
+
+    The report is complete when the block ends, even by an exception. If the process is killed first, the report goes
+    to its standard error.
+    """
+    if sys.platform != "linux":
+        raise FlatloadError("flatload.watch() needs Linux, whose /proc shows which pages are shared.")
+    report = WatchReport()
+    command = [sys.executable, "-P", "-m", "flatload.doctor.recording.companion", str(os.getpid())]
+    # A notebook may have found this package through a path that it added itself.
+    paths = os.pathsep.join(path for path in sys.path if path)
+    # In a session of its own, so that interrupting the block doesn't end the recorder.
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**os.environ, "PYTHONPATH": paths},
+        start_new_session=True,
+    ) as recorder:
+        assert recorder.stdout is not None
+        if not (address := recorder.stdout.readline().decode().strip()):
+            raise FlatloadError("The doctor's recorder didn't start. Its own error is above.")
+        hooks = Hooks(address)
+        try:
+            with _startup.for_children(ENTRY, address):
+                yield report
+        finally:
+            hooks.remove()
+            record, _ = recorder.communicate(b"stop")
+            if not recorder.returncode:
+                report._report = diagnose(pickle.loads(record))
+    if recorder.returncode:
+        raise FlatloadError(f"The doctor's recorder ended with status {recorder.returncode}, so there is no report.")
