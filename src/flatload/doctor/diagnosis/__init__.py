@@ -12,7 +12,6 @@ from flatload.doctor.report import Finding, Report, Verdict
 from flatload.memory.sizes import format_size
 
 _LEAST_SECONDS = 2.0
-_LEAST_SAMPLES = 3
 _LEAST_BATCHES = 5
 
 
@@ -63,9 +62,9 @@ def _footprints(view: View) -> list[tuple[float, int]]:
 
 def _rate(view: View, verdict: Verdict) -> float | None:
     points = _footprints(view)
-    if len(points) < _LEAST_SAMPLES or not view.trainers:
+    if len(points) < 2 or not view.trainers:
         return None
-    recent = slope(points[len(points) // 2 :] if len(points) >= 4 * _LEAST_SAMPLES else points)
+    recent = slope(points[len(points) // 2 :] if len(points) >= 12 else points)
     # Where memory is freed at each epoch's end, the latest stretch may happen to fall.
     return max(recent, slope(points)) if verdict == "growing" else recent
 
@@ -85,7 +84,7 @@ def _judge(view: View, findings: tuple[Finding, ...]) -> tuple[Verdict, str]:
         )
     batches = sum(process.batches for process in view.trainers.values())
     seconds = view.end - view.start
-    if seconds < _LEAST_SECONDS or len(view.samples) < _LEAST_SAMPLES or (record.probed and batches < _LEAST_BATCHES):
+    if seconds < _LEAST_SECONDS or not view.samples or (record.probed and batches < _LEAST_BATCHES):
         seen = f"{seconds:.1f} s" + (f" and {batches:,} batches" if record.probed else "")
         return "inconclusive", f"The evidence is too thin: only {seen}. Let it run for ten seconds or more."
     if not record.sharing_visible:

@@ -54,8 +54,9 @@ def _trainer(view: View, key: int, process: Process) -> Iterator[Finding]:
             if view.matters(size, growing=growing):
                 yield _graph(graph, size, growing=growing)
 
+    settled = max(anonymous, mapped, key=lambda kind: kind.rise).levelled
     for holder in holders:
-        if (finding := _holder(view, holder, min(holder.trend.rise, real))) is not None:
+        if (finding := _holder(view, holder, min(holder.trend.rise, real), settled=settled)) is not None:
             yield finding
 
     if mapped.growing and not graphs and held < mapped.rise / 3 and view.matters(mapped.rise, growing=True):
@@ -82,8 +83,8 @@ def is_filling(holder: Grower) -> bool:
     return holder.first is not None and holder.first.reserved - holder.last.reserved >= holder.trend.rise / 2
 
 
-def _holder(view: View, holder: Grower, size: float) -> Finding | None:
-    last, growing = holder.last, holder.trend.growing
+def _holder(view: View, holder: Grower, size: float, *, settled: bool) -> Finding | None:
+    last, growing = holder.last, holder.trend.growing and not settled
     if is_filling(holder) or not view.matters(size, growing=growing):
         return None
     evidence = f"It grew by about {format_size(size)}" + (f", to {last.length:,} items." if last.length else ".")

@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import os
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +26,7 @@ _MOST_GRAPH_NODES = 20_000
 _ADDRESSES = 96
 _MOST_ADDRESSED = 32
 _WORTH_ADDRESSES = 1 << 20
+_SIZED: tuple[Any, ...] = (*walk.CONTAINERS, deque)
 _TOTALS = ("total", "reserved", "batches", "graph_nodes", "loaders")
 
 
@@ -43,7 +45,11 @@ class _Place:
 def _length(value: Any) -> int | None:
     if type(value) is CACHED_FUNCTION:
         return int(value.cache_info().currsize)
-    return next((kind.__len__(value) for kind in walk.CONTAINERS if issubclass(type(value), kind)), None)
+    if type(value) in walk.CONTAINERS:
+        return len(value)
+    if not issubclass(type(value), _SIZED):
+        return None
+    return int(next(kind.__len__(value) for kind in _SIZED if issubclass(type(value), kind)))
 
 
 class Survey:

@@ -24,6 +24,8 @@ _SECONDS_BETWEEN_REPORTS = 0.25
 # Marking a batch takes some 15 µs, so a loop faster than this has only some of its batches marked.
 _SECONDS_BETWEEN_MARKS = 0.002
 _MOST_DATASETS = 8
+_LEAST_CHANGE = 3 << 20
+_MOST_BORROWED_SECONDS = 0.5
 
 
 @dataclass
@@ -70,6 +72,7 @@ class Trainer:
         self._private: int | None = None
         self._baseline: int | None = None
         self._mark_due = self._report_due = self._census_due = 0.0
+        self._sizes, self._census_age = (0, 0), 0.0
         self._first = self._latest = self._waited = 0.0
 
     def created(self, loader: Any) -> None:
@@ -155,9 +158,23 @@ class Trainer:
             # By the third batch a training step has been through once, and has made its gradients and optimizer state.
             if self._marks.delivered < 3:
                 self._report_due = now
-            elif now >= self._census_due and (self._baseline is None or self._line.credit() > 0):
-                self._census_due = now + max(_SECONDS_BETWEEN_REPORTS, min((now - self._first) / 20, 60))
-                self.take_census()
+            elif now >= self._census_due:
+                self._census_due = now + min((now - self._first) / 20, 60)
+                self._consider_census(now - self._first)
+
+    def _consider_census(self, age: float) -> None:
+        status = kernel_fields(os.getpid(), "status")
+        # A batch that is kept but never read shows only in the address space.
+        sizes = status.get("RssAnon", status.get("VmRSS", 0)), status.get("VmSize", 0)
+        change = max(abs(now - then) for now, then in zip(sizes, self._sizes, strict=True))
+        if change < _LEAST_CHANGE:
+            self._line.send("unchanged")
+            return
+        # A short run that is growing needs several censuses, well apart, sooner than it could save up for them.
+        on_credit = change >= 4 * _LEAST_CHANGE and age >= self._census_age * 1.6 + 0.4
+        if self._baseline is None or self._line.credit() > (-_MOST_BORROWED_SECONDS if on_credit else 0):
+            self._sizes, self._census_age = sizes, age
+            self.take_census()
 
     def _describe(self, iterator: Any, launch: Launch, size: int) -> None:
         fields: dict[str, Any] = {"batch_bytes": size}

@@ -76,16 +76,17 @@ class Scale:
                     entry[1] /= _holders(entry)
             if alone:
                 level = [entry for entry in level if entry[1] >= _LEAST_SHARE]
-            if len(level) > (most := self.samples * 8):
+            if len(level) > (most := self.samples * 4):
                 factor = len(level) / most
                 level = [[level[i][0], level[i][1] * factor, True] for i in spread(len(level), most, self.offset)]
         return weight
 
     def _visit(self, entry: list[Any], samples: int, weight: Weight, below: dict[int, list[Any]]) -> None:
         value, count, sampled = entry
-        self._add(value, count, weight)
-        if type(value) in ATOMS:
+        if type(value) in ATOMS and not self.detailed and (size := sys.getsizeof(value)) <= _BULK:
+            weight.size += size * count
             return
+        self._add(value, count, weight)
         parts, factor = _parts(value, samples, self.offset)
         for part in parts:
             key = id(part)
@@ -99,9 +100,9 @@ class Scale:
 
     def _add(self, value: Any, count: float, weight: Weight) -> None:
         kind = type(value)
-        buffer = None if kind in ATOMS else buffer_of(value)
+        buffer = buffer_of(value)
         size = _shallow_size(value)
-        marked = self.marks.weight(value) if self.marks else 0.0
+        marked = self.marks.weight(value) if self.marks and (buffer or kind is np.ndarray) else 0.0
         if buffer:
             # A batch in a shared block takes memory whether or not this process has touched it.
             size, addresses = (buffer.size, []) if marked else buffer.resident()

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from flatload.doctor.record import Census, Garbage, Holding, Pool, Record
@@ -41,6 +42,12 @@ class Clerk:
         elif subject == "census":
             census = Census(time, holdings=tuple(Holding(**fields) for fields in note.pop("holdings")), **note)
             bounds.append(process.censuses, census, bounds.MOST_CENSUSES, lambda census: census.time)
+        elif subject == "unchanged" and process.censuses:
+            last = process.censuses[-1]
+            # Two entries are enough to say that a stretch was level.
+            if len(process.censuses) > 1 and process.censuses[-2].holdings is last.holdings:
+                process.censuses.pop()
+            bounds.append(process.censuses, replace(last, time=time), bounds.MOST_CENSUSES, lambda census: census.time)
         elif subject == "garbage":
             if process.garbage is None or note["size"] > process.garbage.size:
                 process.garbage = Garbage(note["size"], tuple(note["types"]))

@@ -15,8 +15,9 @@ from flatload.memory.usage import kernel_fields, process_tree, shared_segments
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_BETWEEN_READINGS = 0.4
-# Of one core, for looks and for readings. A reading costs about 7 ms for each resident GiB of each process.
-_LOOK_SHARE, _READING_SHARE = 0.015, 0.035
+# Of one core, for each kind of work. A reading costs about 7 ms for each resident GiB of each process.
+_LOOK_SHARE, _COPIES_SHARE, _READING_SHARE = 0.015, 0.005, 0.04
+_SECONDS_BETWEEN_EARLY_READINGS = 1.0
 _LOOKS_PER_PRUNING = 50
 
 
@@ -31,6 +32,7 @@ class Recorder:
         self._just_ended: dict[int, int] = {}
         self._root = 0
         self._torn = False
+        self._last_reading = self._reading_due = 0.0
 
     def now(self) -> float:
         return time.monotonic() - self._origin
@@ -42,13 +44,14 @@ class Recorder:
     def follow(self, pid: int, done: Callable[[], bool]) -> None:
         self._root = pid
         self.record.sharing_visible = kernel.shows_sharing(os.getpid())
-        look_due = reading_due = 0.0
+        look_due = copies_due = 0.0
         looks = itertools.count(1)
         while not done():
             if self.now() >= look_due:
                 look_due = self._paced(self._look, _SECONDS_BETWEEN_LOOKS, _LOOK_SHARE)
-                if self.now() >= reading_due:
-                    reading_due = self._paced(self._read, _SECONDS_BETWEEN_READINGS, _READING_SHARE)
+                if self.now() >= copies_due:
+                    copies_due = self._paced(self._read_copies, _SECONDS_BETWEEN_READINGS, _COPIES_SHARE)
+                self._consider_reading()
                 if not next(looks) % _LOOKS_PER_PRUNING:
                     bounds.prune(self.record, {key for key, _ in self._alive.values()})
                     self._clerk.prune()
@@ -60,7 +63,17 @@ class Recorder:
         """For a process that is still running."""
         self._torn = True
         self._look()
+        self._read_copies()
         self._read()
+
+    def _consider_reading(self) -> None:
+        """Little happens before the first batch. After it, one reading is due however much it costs."""
+        began = [process.began for process in self.record.with_role("trainer") if process.began is not None]
+        first = bool(began) and self._last_reading < min(began) <= self.now() - _SECONDS_BETWEEN_READINGS
+        if first or self.now() >= self._reading_due:
+            self._last_reading = self.now()
+            least = _SECONDS_BETWEEN_READINGS if began else _SECONDS_BETWEEN_EARLY_READINGS
+            self._reading_due = self._paced(self._read, least, _READING_SHARE)
 
     def _paced(self, work: Callable[[], None], least: float, share: float) -> float:
         """Does the work, and says when it is due again."""
@@ -130,17 +143,20 @@ class Recorder:
                 summed_rss += fields.get("Rss", fields.get("VmRSS", 0))
                 if process.role != "other" and (not process.libraries or len(record.samples) % 8 == 0):
                     process.libraries = kernel.libraries(maps)
-                self._read_copies(process, now)
         sample = Sample(now, usages, sum(shared_segments(pids).values()), file_cache, summed_rss)
-        # The shares don't add up if a process came or went meanwhile. But where that never stops, they must do.
-        self._torn = not self._torn and (len(usages) < len(pids) or not set(self._tree()) <= set(pids))
+        # The shares don't add up if a process ended meanwhile. But where that never stops, they must do.
+        self._torn = not self._torn and len(usages) < len(pids)
         if usages and not self._torn:
             bounds.append(record.samples, sample, bounds.MOST_SAMPLES, lambda sample: sample.time)
             room = headroom(self._root)
             if kernel.identify(self._root):
                 record.limit, record.available = room.limit, room.available
 
-    def _read_copies(self, process: Process, now: float) -> None:
+    def _read_copies(self) -> None:
+        for key, _ in self._alive.values():
+            self._read_copies_of(self.record.processes[key], self.now())
+
+    def _read_copies_of(self, process: Process, now: float) -> None:
         pool = self.record.pools.get(-1 if process.pool is None else process.pool)
         if process.pool is None or pool is None or pool.start_method != "fork" or process.role != "worker":
             return

@@ -31,7 +31,7 @@ def show(report: Report, file: IO[str]) -> None:
     for label, style, texts in (("Warning: ", "bold yellow", report.warnings), ("Note: ", "bold", report.notes)):
         for text in texts:
             console.print(Text.assemble("\n", (label, style), printable(text)), soft_wrap=True)
-    if len(report.timeline.seconds) > 2 and not console.options.ascii_only:
+    if len(report.timeline.seconds) > 2 and report.peak_bytes and not console.options.ascii_only:
         console.print()
         console.print(_chart(report.timeline, min(console.width, 80)), soft_wrap=True)
 
@@ -48,12 +48,14 @@ def _show_finding(console: Console, rank: int, finding: Finding) -> None:
 
 
 def _chart(timeline: Timeline, width: int) -> Text:
-    sizes = [size / 2**20 for size in timeline.totals()]
+    totals = timeline.totals()
+    unit, scale = ("GiB", 2**30) if max(totals) >= 1000 * 2**20 else ("MiB", 2**20)
+    sizes = [size / scale for size in totals]
     figure = plotext.figure
     figure.clear()
     figure.theme("colorless")
     figure.plot_size(width, 12)
     figure.draw(figure.signal(list(timeline.seconds), sizes).lines())
-    figure.ruler("y").lim(0, max(*sizes, 1))
-    figure.title("Footprint in MiB, by second")
+    figure.ruler("y").lim(0, max(sizes))
+    figure.title(f"Footprint in {unit}, by second")
     return Text.from_ansi(figure.build().string().rstrip())
