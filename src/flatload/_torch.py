@@ -93,6 +93,10 @@ def storage_users(storage: Any) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata))
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
 def graph_order(node: Any) -> int:
     """Autograd numbers its nodes as it makes them."""
     return int(node._sequence_nr())

@@ -57,6 +57,8 @@ class Garbage:
 
     size: int
     types: tuple[str, ...]
+    share: float = 1.0
+    """Of the growth that no census accounted for, at the time."""
 
 
 @dataclass

@@ -1,12 +1,12 @@
 """Growth that no census accounts for, and the likeliest reason."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from flatload.doctor.diagnosis import fixes
 from flatload.doctor.diagnosis.trend import trend
 from flatload.doctor.diagnosis.view import MIB, View
 from flatload.doctor.record import Process
-from flatload.doctor.report import Finding
+from flatload.doctor.report import Cause, Finding
 from flatload.memory.sizes import format_size
 
 _BYTES_PER_BLOCK = 80
@@ -34,7 +34,7 @@ def _library(libraries: Iterable[str]) -> str:
     return known[0] if known else " or ".join(others[:3]) or "torch or a C extension"
 
 
-def unexplained(view: View, key: int, process: Process, size: float, *, workers: int = 0) -> Finding:
+def unexplained(view: View, key: int, process: Process, size: float, *, workers: int = 0) -> Iterator[Finding]:
     """`size` is the growth of one process, or of this many workers together."""
     each = size / max(workers, 1)
     who = f"{workers} workers, such as process" if workers > 1 else "process"
@@ -46,7 +46,8 @@ def unexplained(view: View, key: int, process: Process, size: float, *, workers:
     if code.steady and code.rise >= MIB:
         evidence = f"{rose}, along with {format_size(code.rise)} of machine code that was generated as it ran."
         culprit = f"{who}, probably oneDNN's cache of kernels (a guess)"
-        return Finding("native-growth", culprit, int(size), fixes.kernel_cache(), evidence, True, True)
+        yield Finding("native-growth", culprit, int(size), fixes.kernel_cache(), evidence, True, True)
+        return
 
     blocks = trend([(census.time, census.blocks) for census in process.censuses]).rise
     if not view.record.probed or process.role == "other" or blocks * _BYTES_PER_BLOCK >= each / 2:
@@ -55,14 +56,18 @@ def unexplained(view: View, key: int, process: Process, size: float, *, workers:
         else:
             evidence = f"{rose}. From outside, Python's objects and native memory look alike."
         fix = "\n".join(filter(None, [recycle, fixes.profile() if view.record.probed else fixes.LOOK_INSIDE]))
-        cause = "worker-growth" if workers else "main-growth"
-        return Finding(cause, f"something in {who}", int(size), fix, evidence, True, True)  # type: ignore[arg-type]
+        cause: Cause = "worker-growth" if workers else "main-growth"
+        yield Finding(cause, f"something in {who}", int(size), fix, evidence, True, True)
+        return
 
     evidence = f"{rose}, and no Python object in reach accounts for it."
     idle = trend([(census.time, census.idle_heap) for census in process.censuses])
     if idle.rise >= each / 2:
+        # Any job that allocates large tensors fragments its heap for a while.
+        if size < max(2 * view.least_waste, view.peak / 4):
+            return
         evidence += f" The allocator holds {format_size(idle.rise)} more that has been freed."
         suspect, fix = "fragmentation in the allocator", fixes.fragmentation()
     else:
         suspect, fix = _library(process.libraries), recycle or fixes.profile()
-    return Finding("native-growth", f"{who}, probably {suspect} (a guess)", int(size), fix, evidence, True, True)
+    yield Finding("native-growth", f"{who}, probably {suspect} (a guess)", int(size), fix, evidence, True, True)

@@ -20,7 +20,7 @@ def findings(view: View) -> Iterator[Finding]:
         elif process.role == "other" and (helper := view.trend(process)).growing:
             # One that starts late is only importing.
             if process.born <= view.start and view.matters(helper.rise, growing=True):
-                yield native.unexplained(view, key, process, helper.rise)
+                yield from native.unexplained(view, key, process, helper.rise)
 
 
 def _trainer(view: View, key: int, process: Process) -> Iterator[Finding]:
@@ -32,17 +32,18 @@ def _trainer(view: View, key: int, process: Process) -> Iterator[Finding]:
     held = sum(holder.trend.rise for holder in holders)
     left = max(anonymous.rise - max(held - mapped.rise, 0), 0)
 
-    if process.garbage and left:
-        size = min(process.garbage.size, real)
-        left = max(left - size, 0)
-        if view.matters(size, growing=anonymous.growing):
-            yield cycles(process, size, "the training process", growing=anonymous.growing)
+    litter = 0.0
+    if process.garbage:
+        litter = max(min(process.garbage.size, real), process.garbage.share * left)
+        left = max(left - litter, 0)
+        if view.matters(litter, growing=anonymous.growing):
+            yield cycles(process, litter, "the training process", growing=anonymous.growing)
 
     graphs = growers(process.censuses, lambda h: h.graph_nodes, lambda t: t.rise >= _LEAST_GRAPH_NODES)
     graphs = [graph for graph in graphs if _keeps_old_steps(graph)]
     nodes, outside = sum(graph.trend.rise for graph in graphs), left
     # The tensors that a graph saves are out of a census's sight, and so are its nodes. Some may be shared batches.
-    unseen = max(real - held - (process.garbage.size if process.garbage else 0), 0)
+    unseen = max(real - held - litter, 0)
     for graph in graphs:
         size = unseen * graph.trend.rise / nodes
         same = [h for h in holders if (h.last.scope, h.last.path) == (graph.last.scope, graph.last.path)]
@@ -62,7 +63,7 @@ def _trainer(view: View, key: int, process: Process) -> Iterator[Finding]:
     if mapped.growing and not graphs and held < mapped.rise / 3 and view.matters(mapped.rise, growing=True):
         yield _unnamed_batches(view, process, mapped.rise)
     if anonymous.growing and left >= anonymous.rise * 0.6 and view.matters(left, growing=True):
-        yield native.unexplained(view, key, process, left)
+        yield from native.unexplained(view, key, process, left)
 
 
 def _keeps_old_steps(graph: Grower) -> bool:

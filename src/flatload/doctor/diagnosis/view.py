@@ -20,7 +20,14 @@ class View:
         self.least_waste = max(96 * MIB, self.peak // 10)
         self.trainers = {key: p for key, p in record.processes.items() if p.role == "trainer" and p.began is not None}
         self.start = min((process.began or 0.0 for process in self.trainers.values()), default=0.0)
-        self.end = max((process.finished or process.seen for process in self.trainers.values()), default=record.seconds)
+        self.end = max(map(self._end_of, self.trainers.values()), default=record.seconds)
+
+    @staticmethod
+    def _end_of(trainer: Process) -> float:
+        """What follows the last batch counts only in a process that didn't live to finish."""
+        if trainer.finished is None or trainer.began is None:
+            return trainer.seen
+        return min(trainer.began + trainer.looped, trainer.finished)
 
     @cached_property
     def samples(self) -> list[Sample]:

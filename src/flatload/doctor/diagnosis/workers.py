@@ -52,10 +52,11 @@ def _crew(view: View, pool: Pool | None, workers: dict[int, Process]) -> Iterato
             fix = fixes.worker_growth(grower.last, grower.first)
             yield Finding("worker-growth", name(grower.last), int(size), fix, evidence, growing)
 
-    littered = [(w.garbage.size / max(growth(view, w), 1), w) for w in workers.values() if w.garbage]
+    littered = [(worker.garbage.size, worker.garbage.share, worker) for worker in workers.values() if worker.garbage]
     if littered:
-        share, worker = max(littered, key=lambda item: item[0])
-        share = max(min(share, 1 - explained), 0)
+        found, share, worker = max(littered, key=lambda item: item[0])
+        # Only one worker is searched thoroughly, and not to the end, so the rest is taken to be alike.
+        share = (1 - explained) * share if share >= 0.4 else min(found / max(growth(view, worker), 1), 1 - explained)
         explained += share
         if view.matters(share * total, growing=growing):
             yield cycles(worker, share * total, where, growing=growing)
@@ -64,4 +65,4 @@ def _crew(view: View, pool: Pool | None, workers: dict[int, Process]) -> Iterato
     queued = pool.depth * pool.batch_bytes if pool else 0
     left = sum(max(view.trend(worker).rise - queued, 0) for worker in workers.values()) * (1 - explained)
     if growing and explained < 0.4 and view.matters(left, growing=True) and left >= count * 8 * MIB:
-        yield native.unexplained(view, key, lead, left, workers=count)
+        yield from native.unexplained(view, key, lead, left, workers=count)

@@ -40,7 +40,7 @@ class GarbageWatch:
             if not heap.is_shared(_WORTH_A_LOOK) or sys.getallocatedblocks() * _BYTES_PER_BLOCK < growth:
                 size, types = find_garbage(old=True)
         if size:
-            self._line.send("garbage", size=size, types=types)
+            self._line.send("garbage", size=size, types=types, share=min(size / growth, 1))
 
 
 def _counts(objects: list[Any]) -> list[int]:

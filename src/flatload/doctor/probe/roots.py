@@ -41,12 +41,16 @@ def _stack(frame: types.FrameType | None) -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
+def _function(code: types.CodeType) -> str:
+    return code.co_qualname.rpartition("<locals>.")[2] + "()"
+
+
 def call_site() -> str:
     """The innermost line of the program's own that is running, or else of a library other than torch."""
     frames = [frame for frame in _stack(sys._getframe()) if _package(frame.f_globals.get("__name__")) not in _IGNORED]
     for frame in [frame for frame in frames if not is_installed(frame.f_code.co_filename)] or frames:
         code = frame.f_code
-        function = "" if code.co_name == "<module>" else f" in {code.co_qualname}()"
+        function = "" if code.co_name == "<module>" else f" in {_function(code)}"
         return f"{os.path.basename(code.co_filename)}:{frame.f_lineno}{function}"
     return "an unknown place"
 
@@ -60,7 +64,7 @@ def variables() -> tuple[Roots, Roots]:
             code, package = frame.f_code, _package(frame.f_globals.get("__name__"))
             installed = is_installed(code.co_filename)
             if code.co_flags & _OPTIMIZED and not (installed and (package in _IGNORED or package in _SHELLS)):
-                scope = f"{code.co_qualname}() in {os.path.basename(code.co_filename)}"
+                scope = f"{_function(code)} in {os.path.basename(code.co_filename)}"
                 (others if installed else own).update(((scope, name), value) for name, value in _locals(frame).items())
     return own, others
 

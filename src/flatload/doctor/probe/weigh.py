@@ -56,6 +56,8 @@ class Scale:
     detailed: bool = False
     """Whether to take addresses and a fingerprint."""
     counted: set[int] = field(default_factory=set)
+    _viewed: set[int] = field(default_factory=set)
+    """Storages reached through a view, whose hidden base tensor is one more user of each."""
 
     def weigh(self, root: Any, *, alone: bool = False) -> Weight:
         """With `alone`, leave out what many others refer to, and which freeing the object wouldn't free."""
@@ -73,7 +75,7 @@ class Scale:
             seen.update(below)
             for entry in level:
                 if entry[2]:
-                    entry[1] /= _holders(entry)
+                    entry[1] /= max(_holders(entry) - (id(entry[0]) in self._viewed), 1)
             if alone:
                 level = [entry for entry in level if entry[1] >= _LEAST_SHARE]
             if len(level) > (most := self.samples * 4):
@@ -88,6 +90,8 @@ class Scale:
             return
         self._add(value, count, weight)
         parts, factor = _parts(value, samples, self.offset)
+        if parts and issubclass(type(value), torch.Tensor) and _torch.is_view(value):
+            self._viewed.add(id(parts[0]))
         for part in parts:
             key = id(part)
             if key in self.stops or key in self.counted or issubclass(type(part), _BARRIERS):

@@ -9,9 +9,10 @@ from pathlib import Path
 import psutil
 
 from flatload.doctor.record import Usage
-from flatload.memory.usage import kernel_fields
+from flatload.memory.usage import kernel_fields, private_bytes
 
 _FORKED_WITHOUT_EXEC = 0x40
+_LARGE = 64 << 20
 _GENERATED_CODE = re.compile(r"^(\w+)-(\w+) ..xp \w+ 00:00 0 *$", re.MULTILINE)
 _SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s \w+ \S+ \d+ +(?:/memfd:|/dev/shm/)", re.MULTILINE)
 _EXTENSION = re.compile(r"-packages/([^/.\n]+)[^\n]*\.so|/(libhdf5|libnetcdf|libgdal|libavcodec)[^/\n]*$", re.MULTILINE)
@@ -53,15 +54,17 @@ def anonymous_bytes(status: dict[str, int]) -> int:
     return status.get("RssAnon", status.get("VmRSS", 0)) + status.get("VmSwap", 0)
 
 
-def read_usage(pid: int) -> tuple[Usage, dict[str, int], str]:
+def read_usage(pid: int, *, forked: bool) -> tuple[Usage, dict[str, int], str]:
     """Also gives the kernel's own figures, and its list of mappings."""
     fields, maps = kernel_fields(pid, "smaps_rollup") or kernel_fields(pid, "status"), _text(pid, "maps")
     anonymous = fields["Anonymous"] if "Anonymous" in fields else anonymous_bytes(fields)
+    dirty, mapped = fields.get("Private_Dirty", 0), fields.get("Pss_Shmem", 0)
+    # Pages of shared memory, and freshly written files, count as private and dirty until a second process maps them.
+    doubtful = forked and min(dirty * 2, mapped + fields.get("Pss_File", 0)) > _LARGE
     usage = Usage(
         anonymous=anonymous,
         proportional=fields.get("Pss_Anon", anonymous),
-        # Shared memory that no other process has mapped counts as private and dirty too.
-        private=max(fields.get("Private_Dirty", 0) - fields.get("Pss_Shmem", 0), 0),
+        private=private_bytes(pid) if doubtful else max(dirty - mapped, 0),
         code=_length(_GENERATED_CODE, maps),
         mapped=_length(_SHARED_MAPPING, maps),
     )

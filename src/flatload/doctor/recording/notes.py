@@ -50,7 +50,7 @@ class Clerk:
             bounds.append(process.censuses, replace(last, time=time), bounds.MOST_CENSUSES, lambda census: census.time)
         elif subject == "garbage":
             if process.garbage is None or note["size"] > process.garbage.size:
-                process.garbage = Garbage(note["size"], tuple(note["types"]))
+                process.garbage = Garbage(note["size"], tuple(note["types"]), note["share"])
         elif subject == "finished":
             process.finished = time
             record.error = record.error or note["error"]

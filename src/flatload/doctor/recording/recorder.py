@@ -136,7 +136,7 @@ class Recorder:
         file_cache = summed_rss = 0
         for pid in pids:
             key = self._alive[pid][0]
-            usage, fields, maps = kernel.read_usage(pid)
+            usage, fields, maps = kernel.read_usage(pid, forked=record.processes[key].forked)
             if fields:
                 usages[key], process = usage, record.processes[key]
                 file_cache += fields.get("Pss_File", 0)
