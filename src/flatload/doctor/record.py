@@ -30,7 +30,7 @@ class Holding:
     shared: int = 0
     """The part of `size` that is in shared memory."""
     buffers: int = 0
-    """The part of `size` that is in arrays, tensors and the like, rather than small objects."""
+    """The part of `size` that is the data of large arrays and tensors."""
     reserved: int = 0
     """Allocated, but not yet written to."""
     batches: int = 0
@@ -47,6 +47,8 @@ class Census:
     holdings: tuple[Holding, ...] = ()
     blocks: int = 0
     """How many small objects the interpreter has allocated."""
+    kept: int = 0
+    """Delivered batches that are still alive, whatever holds them."""
     idle_heap: int = 0
     """What the C allocator has been given back, and still holds."""
 

@@ -276,7 +276,9 @@ class Meter:
         self.total = 0
 
     def add(self, loss):
-        self.total += loss.detach() if FIXED else loss
+        self.total += loss
+        if FIXED:
+            self.total = self.total.detach()
 
 
 def summed_loss():
@@ -365,7 +367,7 @@ def preallocated():
 
 
 def many_epochs():
-    model = nn.Sequential(nn.Linear(64, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 1))
+    model = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 1))
     optimizer, losses = torch.optim.Adam(model.parameters()), []
 
     def step(_, batch):

@@ -23,10 +23,10 @@ def diagnose(record: Record) -> Report:
     looped = sum(process.looped for process in view.trainers.values())
     return Report(
         verdict=verdict,
-        summary=summary,
+        summary=" ".join(filter(None, [summary, remarks.ending(record)])),
         findings=findings,
         warnings=tuple(remarks.warnings(view)),
-        notes=tuple(filter(None, [remarks.ending(record), *(remarks.look_alikes(view) if view.trainers else ())])),
+        notes=tuple(remarks.look_alikes(view)) if view.trainers else (),
         target=record.target,
         seconds=round(record.seconds, 2),
         exit_status=record.status if record.status is None or record.status >= 0 else 128 - record.status,
@@ -76,7 +76,7 @@ def _judge(view: View, findings: tuple[Finding, ...]) -> tuple[Verdict, str]:
         largest = f"The largest cause is {top.cause}, with {format_size(top.bytes)}: {top.culprit}."
         if any(finding.growing for finding in findings):
             return "growing", f"Memory is growing. {largest}"
-        return "wasteful", f"Memory is level, but higher than it need be. {largest}"
+        return "wasteful", f"Memory is higher than it need be. {largest}"
     if not view.trainers:
         return "inconclusive", (
             "No DataLoader delivered a batch, so there was no data loading to examine. The footprint peaked at "
@@ -90,12 +90,14 @@ def _judge(view: View, findings: tuple[Finding, ...]) -> tuple[Verdict, str]:
     if not record.sharing_visible:
         return "inconclusive", "No cause was found, but this kernel can't show whether workers are copying pages."
     overall = trend(smoothed(_footprints(view)))
-    rise = overall.rise - sum(size for _, size in remarks.filling(view))
+    rise = overall.rise - sum(size for _, size in remarks.filling(view)) - remarks.freed(view)
     if overall.growing and view.matters(rise, growing=False):
         return "inconclusive", (
             f"The footprint rose by {format_size(rise)}, but no one cause stands out. Let it run longer, to see "
             "whether it levels off."
         )
+    if (later := remarks.afterwards(view)).steady and view.matters(later.rise, growing=False):
+        return "inconclusive", "Nothing grew while batches were being loaded, but memory kept growing afterwards."
     if record.ending == "out-of-memory":
         return (
             "inconclusive",

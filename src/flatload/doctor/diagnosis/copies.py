@@ -35,15 +35,20 @@ def _named_copying(view: View, pool: Pool, workers: dict[int, Process]) -> Findi
     lead = max(workers.values(), key=lambda worker: sum(worker.copied.values()))
     growing = not trend([(lead.born, 0), *lead.copying]).levelled
     # It ends when every worker has copied everything, so a small dataset is harmless.
-    if not view.matters(size, growing=growing) or not view.matters(exposed * len(workers), growing=False):
+    if not view.matters(size, growing=growing and not view.is_renewed(pool)) or not view.matters(
+        exposed * len(workers), growing=False
+    ):
         return None
     culprit, first = largest(shares)
     evidence = (
         f"Of about {format_size(exposed)} that each of {len(workers)} forked workers inherited, pages holding "
         f"{min(size / len(workers) / exposed, 1):.0%} are now its own copies."
     )
-    if first.buffers <= first.size / 2:
-        evidence += " Reading an object writes its reference count."
+    if max(amount for holding, amount in shares if holding is first) > 1.5 * (first.size - first.buffers) * len(
+        workers
+    ):
+        return Finding("copy-on-write", culprit, size, fixes.written_buffer(first), evidence, growing)
+    evidence += " Reading an object writes its reference count."
     return Finding("copy-on-write", culprit, size, fixes.copy_on_write(first), evidence, growing)
 
 

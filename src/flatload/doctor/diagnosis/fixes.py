@@ -15,12 +15,15 @@ def _budget(size: float) -> str:
     return f'memory_budget="{math.ceil(size / 2**26) * 64}MiB"'
 
 
+def written_buffer(holding: Holding) -> str:
+    method = "clone" if holding.kind == "torch.Tensor" else "copy"
+    return (
+        "Reading an array copies nothing, so the workers write to this one, as `x -= mean` does. Work on a copy:\n"
+        f"    row = {attribute(holding)}[index].{method}()"
+    )
+
+
 def copy_on_write(holding: Holding | None) -> str:
-    if holding and holding.buffers > holding.size / 2:
-        return (
-            "Reading a buffer copies nothing, so the workers write to this one, as `x -= mean` does. Copy the row "
-            f"first (for a tensor, use .clone()):\n    row = {attribute(holding)}[index].copy()"
-        )
     if holding and holding.scope:
         root = holding.path.replace("[", ".").partition(".")[0]
         if holding.parent is not None:
@@ -96,8 +99,8 @@ def main_growth(holding: Holding) -> str:
 def autograd_graph(holding: Holding) -> str:
     if holding.kind == "torch.Tensor":
         return (
-            "Detach whatever is carried from one step to the next, and evaluate under torch.no_grad():\n"
-            f"    {attribute(holding)} += loss.detach()"
+            "Add loss.item() or loss.detach() to a sum, not the loss itself, and evaluate under torch.no_grad(). Or "
+            f"cut the graph after each step:\n    {attribute(holding)} = {attribute(holding)}.detach()"
         )
     place = ".append(loss.detach())" if holding.kind in ("list", "collections.deque") else "[key] = loss.detach()"
     return f"Detach each tensor as you store it, and evaluate under torch.no_grad():\n    {attribute(holding)}{place}"

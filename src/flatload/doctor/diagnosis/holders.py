@@ -80,4 +80,5 @@ def largest(shares: Iterable[tuple[Holding, float]]) -> tuple[str, Holding]:
 
 def attribute(holding: Holding) -> str:
     """How the code that owns it would write it."""
-    return f"self.{holding.path.rpartition('.')[2]}" if holding.owner else holding.path
+    local = holding.path.rpartition(".<")[2].removesuffix(">")  # A closure's variable is written `function.<name>`.
+    return f"self.{holding.path.rpartition('.')[2]}" if holding.owner and not holding.path.endswith(">") else local

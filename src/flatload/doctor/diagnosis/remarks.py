@@ -1,15 +1,15 @@
 """What is worth saying besides the findings: limits that are near, and what only looks like a leak."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import humanfriendly
 
 from flatload.doctor.diagnosis.holders import growers, name
 from flatload.doctor.diagnosis.training import is_filling
-from flatload.doctor.diagnosis.trend import slope, smoothed, trend
+from flatload.doctor.diagnosis.trend import Trend, slope, smoothed, trend
 from flatload.doctor.diagnosis.view import View
-from flatload.doctor.record import Gauge, Record
+from flatload.doctor.record import Gauge, Process, Record
 from flatload.memory.sizes import format_size
 
 _NEARLY_FULL = 0.8
@@ -77,6 +77,21 @@ def filling(view: View) -> Iterator[tuple[str, float]]:
                 yield name(holder.last), holder.trend.rise
 
 
+def freed(view: View) -> float:
+    """How much more the C allocator holds on to than it did, in the training processes and the largest crew."""
+
+    def gain(processes: Iterable[Process]) -> float:
+        return sum(trend([(c.time, c.idle_heap) for c in process.censuses]).rise for process in processes)
+
+    return gain(view.trainers.values()) + max((gain(workers.values()) for _, workers in view.crews), default=0)
+
+
+def afterwards(view: View) -> Trend:
+    """The footprint from the last batch on."""
+    later = [sample for sample in view.record.samples if sample.time > view.end]
+    return trend([(sample.time, sample.footprint) for sample in [*view.samples[-1:], *later]])
+
+
 def look_alikes(view: View) -> Iterator[str]:
     if not view.samples:
         return
@@ -92,5 +107,12 @@ def look_alikes(view: View) -> Iterator[str]:
     footprint = trend(smoothed([(sample.time, sample.footprint) for sample in view.samples]))
     if footprint.levelled and footprint.rise >= view.least_growth:
         yield f"The footprint rose by {format_size(footprint.rise)} and then levelled off. A warm-up is not a leak."
+    if (idle := freed(view)) >= 2 * view.least_growth:
+        yield (
+            f"The C allocator holds on to {format_size(idle)} that has been freed. That usually levels off. If it "
+            "doesn't, set MALLOC_MMAP_THRESHOLD_=65536 in the environment."
+        )
+    if (later := afterwards(view).rise) >= view.least_waste:
+        yield f"The footprint rose by {format_size(later)} after the last batch, where the doctor doesn't look inside."
     for culprit, size in filling(view):
         yield f"{format_size(size)} of the rise is {culprit} being filled in. It was allocated whole, so that will end."

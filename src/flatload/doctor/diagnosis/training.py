@@ -60,15 +60,18 @@ def _trainer(view: View, key: int, process: Process) -> Iterator[Finding]:
         if (finding := _holder(view, holder, min(holder.trend.rise, real), settled=settled)) is not None:
             yield finding
 
-    if mapped.growing and not graphs and held < mapped.rise / 3 and view.matters(mapped.rise, growing=True):
-        yield _unnamed_batches(view, process, mapped.rise)
+    kept = trend([(census.time, census.kept) for census in process.censuses]) if view.record.probed else mapped
+    size = min(kept.rise, real)
+    if kept.steady and not graphs and held + litter < size / 3 and view.matters(size, growing=not settled):
+        left -= max(size - mapped.rise, 0)
+        yield _unnamed_batches(view, process, size, growing=not settled)
     if anonymous.growing and left >= anonymous.rise * 0.6 and view.matters(left, growing=True):
         yield from native.unexplained(view, key, process, left)
 
 
 def _keeps_old_steps(graph: Grower) -> bool:
     """Counting stops at a limit, so a fast-growing graph may show as one jump from a small start."""
-    return graph.trend.steady or (graph.first is not None and graph.last.graph_nodes > 20 * graph.first.graph_nodes)
+    return graph.trend.steady or graph.last.graph_nodes > (20 * graph.first.graph_nodes if graph.first else 10_000)
 
 
 def _graph(graph: Grower, size: float, *, growing: bool) -> Finding:
@@ -97,12 +100,15 @@ def _holder(view: View, holder: Grower, size: float, *, settled: bool) -> Findin
     return None
 
 
-def _unnamed_batches(view: View, process: Process, size: float) -> Finding:
-    evidence = f"It has mapped {format_size(size)} more of shared memory, which is how workers send batches."
-    fix = "Look for a list of batches, of slices of them, or an itertools.cycle over the loader."
-    fix += "" if view.record.probed else f" {fixes.LOOK_INSIDE}"
+def _unnamed_batches(view: View, process: Process, size: float, *, growing: bool) -> Finding:
+    fix = "Look for list(loader), a list of batches or of slices of them, or an itertools.cycle over the loader."
+    if view.record.probed:
+        evidence = f"{format_size(size)} of delivered batches are still alive, though no variable leads to them."
+    else:
+        evidence = f"It has mapped {format_size(size)} more of shared memory, which is how workers send batches."
+        fix += f" {fixes.LOOK_INSIDE}"
     return Finding(
-        "kept-batches", f"something in the training process {process.pid}", int(size), fix, evidence, True, True
+        "kept-batches", f"something in the training process {process.pid}", int(size), fix, evidence, growing, True
     )
 
 

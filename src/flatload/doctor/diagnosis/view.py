@@ -52,6 +52,21 @@ class View:
             crews.append((pool, workers))
         return crews
 
+    def is_renewed(self, pool: Pool | None) -> bool:
+        """Whether its workers keep being replaced, epoch after epoch or by a budget, which bounds what they gain."""
+        if pool is None:
+            return False
+        workers = self._workers_by_site[pool.trainer, pool.site]
+        return sum(worker.seen < self.end - 0.5 for worker in workers) >= 2 * pool.workers
+
+    @cached_property
+    def _workers_by_site(self) -> dict[tuple[int, str], list[Process]]:
+        workers = defaultdict(list)
+        for process in self.record.with_role("worker"):
+            if process.pool is not None and (pool := self.record.pools.get(process.pool)):
+                workers[pool.trainer, pool.site].append(process)
+        return workers
+
     def curve(self, process: Process) -> list[tuple[float, int]]:
         """Its anonymous memory while it was at work."""
         start = self.start if process.began is None else process.began

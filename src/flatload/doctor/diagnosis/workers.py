@@ -36,7 +36,7 @@ def _shares(pool: Pool | None, worker: Process) -> list[tuple[Grower, float]]:
 
 def _crew(view: View, pool: Pool | None, workers: dict[int, Process]) -> Iterator[Finding]:
     total = sum(growth(view, worker) for worker in workers.values())
-    if total < view.least_growth:
+    if not view.matters(total, growing=not view.is_renewed(pool)):
         return
     key, lead = max(workers.items(), key=lambda item: growth(view, item[1]))
     growing, count = view.trend(lead).growing, len(workers)
@@ -64,5 +64,10 @@ def _crew(view: View, pool: Pool | None, workers: dict[int, Process]) -> Iterato
     # Batches that aren't tensors wait inside the worker that made them.
     queued = pool.depth * pool.batch_bytes if pool else 0
     left = sum(max(view.trend(worker).rise - queued, 0) for worker in workers.values()) * (1 - explained)
-    if growing and explained < 0.4 and view.matters(left, growing=True) and left >= count * 8 * MIB:
+    if (
+        growing
+        and explained < 0.4
+        and view.matters(left, growing=not view.is_renewed(pool))
+        and left >= count * 8 * MIB
+    ):
         yield from native.unexplained(view, key, lead, left, workers=count)

@@ -93,6 +93,10 @@ def _arrays(batch: Any, weight: float = 1.0, depth: int = 0) -> Iterator[tuple[A
             yield from _arrays(part, weight * max(len(parts) / _MOST_PARTS, 1), depth + 1)
 
 
+def _bytes(array: Any) -> int:
+    return int(array.nbytes if isinstance(array, np.ndarray) else array.nbytes())
+
+
 class Marks:
     """Remembers, without keeping them, the buffers of some of the batches that were delivered."""
 
@@ -107,9 +111,18 @@ class Marks:
         if len(self._alive) < _MOST_MARKS:
             self._marked += 1
             self._alive.update({key: array for key, (array, _) in arrays.items()})
-        sizes = ((a.nbytes if isinstance(a, np.ndarray) else a.nbytes()) * weight for a, weight in arrays.values())
-        return int(sum(sizes))
+        return int(sum(_bytes(array) * weight for array, weight in arrays.values()))
+
+    def kept(self) -> int:
+        """About how much of what was delivered is still alive, whatever holds it."""
+        alive = self._alive.valuerefs()
+        sizes = [_bytes(array) for i in spread(len(alive), 256) if (array := alive[i]()) is not None]
+        # A few that are alive are the current batch, and stand for no others.
+        return int(sum(sizes) * max(len(alive) / 256, 1) * (self._factor() if len(alive) > _MOST_PARTS else 1))
+
+    def _factor(self) -> float:
+        return max(self.delivered / self._marked, 1)
 
     def weight(self, value: Any) -> float:
         """How many delivered buffers this one stands for: 0 if it isn't marked."""
-        return max(self.delivered / self._marked, 1) if id(value) in self._alive else 0.0
+        return self._factor() if id(value) in self._alive else 0.0

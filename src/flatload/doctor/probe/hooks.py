@@ -77,7 +77,7 @@ class Hooks:
 
     def _finish(self) -> None:
         if self._trainer:
-            self._trainer.report_progress()
+            self._trainer.report_progress(patience=0.5)
         error = getattr(sys, "last_type", None)
         self.line.send("finished", error=error.__name__ if error else "")
 

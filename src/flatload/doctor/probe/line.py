@@ -25,15 +25,15 @@ class Line:
     def close(self) -> None:
         self.open = False
 
-    def send(self, subject: str, **fields: Any) -> None:
-        """A note that can't be sent is dropped: the program matters more."""
+    def send(self, subject: str, *, patience: float = 0.5, **fields: Any) -> None:
+        """A note that can't be sent within `patience` seconds is dropped: the program matters more."""
         if not self.open:
             return
         note = json.dumps({"subject": subject, "time": time.monotonic(), **fields}, ensure_ascii=False)
         try:
             # A socket for each note, since the program may close descriptors that it doesn't know, or count them.
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-                sender.settimeout(0.5)
+                sender.settimeout(patience)
                 sender.sendto(note.encode(errors="replace"), self._address)
         except ConnectionRefusedError:
             self.close()

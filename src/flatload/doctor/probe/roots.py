@@ -5,6 +5,7 @@ import os
 import site
 import sys
 import sysconfig
+import threading
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -59,7 +60,8 @@ def variables() -> tuple[Roots, Roots]:
     """Those of the running functions in all threads, outermost first: the program's own, and libraries'."""
     own: Roots = {}
     others: Roots = {}
-    for top in sys._current_frames().values():
+    # Not this frame itself: held in its own variable it would be a cycle, and keep all that is found here alive.
+    for top in (sys._current_frames() | {threading.get_ident(): sys._getframe(1)}).values():
         for frame in reversed(list(_stack(top))):
             code, package = frame.f_code, _package(frame.f_globals.get("__name__"))
             installed = is_installed(code.co_filename)

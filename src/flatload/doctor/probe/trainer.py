@@ -1,5 +1,6 @@
 """The probe in a process that iterates over loaders."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -35,6 +36,7 @@ class Launch:
     fields: dict[str, Any] | None = None
     children: frozenset[int | None] = frozenset()
     time: float = 0.0
+    ready: float = 0.0
     anonymous: int = 0
     batch_bytes: int = -1
 
@@ -65,7 +67,7 @@ class Trainer:
         self.loading = False
         self._sites: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._launches: weakref.WeakKeyDictionary[Any, Launch] = weakref.WeakKeyDictionary()
-        self._surveys: dict[tuple[int, type], list[dict[str, Any]]] = {}
+        self._surveys: dict[int, list[dict[str, Any]]] = {}
         self._numbers = itertools.count()
         self._marks = Marks()
         self._garbage = GarbageWatch(line)
@@ -82,7 +84,11 @@ class Trainer:
     def starting(self, loader: Any) -> Launch:
         """Before the workers exist, so that looking at the dataset copies nothing."""
         self.loading = True
-        launch = Launch(next(self._numbers), time=monotonic())
+        now = monotonic()
+        launch = Launch(next(self._numbers), time=now, ready=now)
+        # A loop that calls iter() for every batch can't afford more, and without workers there is little to miss.
+        if not loader.num_workers and self._first and self._line.credit() < 0 and id(loader.dataset) in self._surveys:
+            return launch
         with self._line.inspecting():
             launch.loader = weakref.ref(loader)
             launch.children = frozenset(child.pid for child in multiprocessing.active_children())
@@ -100,10 +106,11 @@ class Trainer:
                 "holdings": self._survey(loader),
             }
             launch.anonymous = census.anonymous_bytes()
+        launch.ready = monotonic()
         return launch
 
     def _survey(self, loader: Any) -> list[dict[str, Any]] | None:
-        key = id(loader.dataset), type(loader.dataset)
+        key = id(loader.dataset)
         # Many short epochs make do with an earlier survey. A dataset that is new deserves one, even on credit.
         if self._line.credit() > (0 if key in self._surveys else -1):
             survey = census.Survey()
@@ -113,12 +120,19 @@ class Trainer:
             survey.add_addresses(holdings)
             if len(self._surveys) >= _MOST_DATASETS:
                 del self._surveys[next(iter(self._surveys))]
+            if key not in self._surveys:
+                with contextlib.suppress(TypeError):  # A plain list can't be watched for its end.
+                    weakref.finalize(loader.dataset, self._surveys.pop, key, None)
             self._surveys[key] = holdings
         return self._surveys.get(key)
 
     def started(self, iterator: Any, launch: Launch) -> None:
+        if self._first:
+            self._waited += monotonic() - launch.ready
+        if launch.fields is None:
+            return
         with self._line.inspecting():
-            if iterator in self._launches or launch.fields is None:  # Persistent workers, in another epoch.
+            if iterator in self._launches:  # Persistent workers, in another epoch.
                 return
             self._launches[iterator] = launch
             children = [child for child in multiprocessing.active_children() if child.pid not in launch.children]
@@ -168,7 +182,7 @@ class Trainer:
         sizes = status.get("RssAnon", status.get("VmRSS", 0)), status.get("VmSize", 0)
         change = max(abs(now - then) for now, then in zip(sizes, self._sizes, strict=True))
         if change < _LEAST_CHANGE:
-            self._line.send("unchanged")
+            self._line.send("unchanged", patience=0)
             return
         # A short run that is growing needs several censuses, well apart, sooner than it could save up for them.
         on_credit = change >= 4 * _LEAST_CHANGE and age >= self._census_age * 1.6 + 0.4
@@ -184,10 +198,12 @@ class Trainer:
         launch.batch_bytes = size
         self._line.send("batches", number=launch.number, **fields)
 
-    def report_progress(self) -> None:
+    def report_progress(self, patience: float = 0) -> None:
         if self._first:
             looped = self._latest - self._first
-            self._line.send("progress", batches=self._marks.delivered, waited=self._waited, looped=looped)
+            self._line.send(
+                "progress", patience=patience, batches=self._marks.delivered, waited=self._waited, looped=looped
+            )
 
     def take_census(self) -> None:
         with self._line.inspecting():
@@ -204,6 +220,6 @@ class Trainer:
         survey.add(others)
         survey.add_globals()
         holdings, figures = survey.holdings(self._marks), census.process_figures()
-        self._line.send("census", holdings=holdings, **figures)
+        self._line.send("census", holdings=holdings, kept=self._marks.kept(), **figures)
         private = sum(holding["total"] for holding in holdings if holding["parent"] is None)
         return int(figures["anonymous"] - private + sum(holding["shared"] for holding in holdings))

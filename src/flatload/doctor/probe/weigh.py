@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from flatload import _torch
+from flatload.doctor.pages import PAGE
 from flatload.doctor.probe.buffers import Marks, buffer_of, fingerprint, spread, storage_of
 from flatload.sharing.walk import ATOMS
 
@@ -26,6 +27,7 @@ _DEEPEST = 12
 # Stepping through a dict or set touches every item, so a longer one is judged by its ends.
 _STEPPABLE = 2048
 _BULK = 2048
+_HEADER = 160
 # A buffer with a few holders is likely shared within one cycle, and one with many is the program's live data.
 _LEAST_SHARE = 0.25
 
@@ -85,8 +87,8 @@ class Scale:
 
     def _visit(self, entry: list[Any], samples: int, weight: Weight, below: dict[int, list[Any]]) -> None:
         value, count, sampled = entry
-        if type(value) in ATOMS and not self.detailed and (size := sys.getsizeof(value)) <= _BULK:
-            weight.size += size * count
+        if type(value) in ATOMS and not self.detailed:
+            weight.size += _shallow_size(value) * count
             return
         self._add(value, count, weight)
         parts, factor = _parts(value, samples, self.offset)
@@ -113,9 +115,9 @@ class Scale:
             weight.reserved += (buffer.size - size) * count
             weight.shared += size * count * buffer.shared
         else:
-            addresses = [id(value)]
-        weight.size += size * count
-        if buffer or (size > _BULK and not issubclass(kind, list | tuple | dict | set)):
+            addresses = []
+        weight.size += (size + _HEADER * bool(buffer)) * count
+        if buffer and size > _BULK:
             weight.buffers += size * count
         if marked:
             if not buffer:  # An array over a shared block, which has no other owner to count it.
@@ -129,10 +131,9 @@ class Scale:
             weight.loaders += count
         if self.detailed:
             weight.fingerprint = (weight.fingerprint + fingerprint(value)) % 2**32
-            if not buffer and size > _BULK:
-                # Reading a long string writes only to its first page, and reading a list never to its array.
-                size = _BULK
-            if not (buffer and (buffer.shared or not buffer.address)):
+            # Reading a long string or an array writes only to the page that its header is in.
+            weight.addresses.append((id(value), (_HEADER if buffer else min(size, PAGE)) * count))
+            if buffer and buffer.address and not buffer.shared:
                 weight.addresses += [(address, size * count / len(addresses)) for address in addresses]
 
 
@@ -151,6 +152,8 @@ def _holders(entry: list[Any]) -> int:
 
 def _shallow_size(value: Any) -> int:
     kind = type(value)
+    if kind in ATOMS:
+        return (sys.getsizeof(value) + 15) & -16  # As the allocator rounds it.
     if issubclass(kind, torch.Tensor):
         return 400  # With its C++ half.
     # One written in Python is the program's code, and may visit every item, as a DataFrame's does.

@@ -1,13 +1,11 @@
 """Where the probes' notes arrive. The socket is abstract, so nothing is left behind when the doctor is killed."""
 
-import json
 import os
 import secrets
 import select
 import socket
 import struct
 from collections.abc import Iterator
-from typing import Any
 
 _CREDENTIALS = struct.Struct("3i")
 _LARGEST_NOTE = 1 << 18
@@ -22,7 +20,7 @@ class Mailbox:
         self._socket.bind("\0" + self.address)
         self._socket.setblocking(False)
 
-    def notes(self, seconds: float) -> Iterator[tuple[int, dict[str, Any]]]:
+    def notes(self, seconds: float) -> Iterator[tuple[int, bytes]]:
         """Each waiting note, with its sender's pid. If there is none, this waits so long for one."""
         select.select([self._socket], [], [], max(seconds, 0))
         for _ in range(_MOST_AT_ONCE):
@@ -33,7 +31,7 @@ class Mailbox:
             pid, user, _ = _CREDENTIALS.unpack(extras[0][2])
             # Anyone on the machine can write to an abstract socket.
             if user == os.getuid():
-                yield pid, json.loads(data)
+                yield pid, data
 
     def close(self) -> None:
         self._socket.close()

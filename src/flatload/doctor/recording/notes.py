@@ -1,6 +1,7 @@
 """Entering the probes' notes in the record."""
 
 import itertools
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -22,7 +23,17 @@ class Clerk:
         self._pools: dict[tuple[int, int], int] = {}
         self.spots: dict[int, Spots] = {}
 
-    def enter(self, pid: int, note: dict[str, Any]) -> None:
+    def receive(self, pid: int, note: bytes) -> None:
+        try:
+            self._enter(pid, json.loads(note))
+        except (ValueError, TypeError, KeyError, AttributeError):
+            self._add_fault("a note couldn't be read. Is another version of flatload installed in the job?")
+
+    def _add_fault(self, text: str) -> None:
+        if text not in self._record.faults and len(self._record.faults) < _MOST_FAULTS:
+            self._record.faults.append(text)
+
+    def _enter(self, pid: int, note: dict[str, Any]) -> None:
         record, key = self._record, self._find(pid)
         if key is None:
             return
@@ -54,8 +65,8 @@ class Clerk:
         elif subject == "finished":
             process.finished = time
             record.error = record.error or note["error"]
-        elif subject == "fault" and note["text"] not in record.faults and len(record.faults) < _MOST_FAULTS:
-            record.faults.append(note["text"])
+        elif subject == "fault":
+            self._add_fault(note["text"])
 
     def _add_pool(self, trainer: int, time: float, note: dict[str, Any]) -> None:
         key = self._pools[trainer, note.pop("number")] = next(self._keys)

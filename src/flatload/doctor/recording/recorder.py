@@ -86,7 +86,7 @@ class Recorder:
             time.sleep(max(seconds, 0))
             return
         for pid, note in self._mailbox.notes(seconds):
-            self._clerk.enter(pid, note)
+            self._clerk.receive(pid, note)
 
     def _find(self, pid: int) -> int | None:
         if pid in self._alive:
@@ -135,6 +135,7 @@ class Recorder:
         usages: dict[int, Usage] = {}
         file_cache = summed_rss = 0
         for pid in pids:
+            self._receive(0)  # The mailbox may hold only ten notes, and a reading can take seconds.
             key = self._alive[pid][0]
             usage, fields, maps = kernel.read_usage(pid, forked=record.processes[key].forked)
             if fields:
