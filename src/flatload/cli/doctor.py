@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         record = sessions.record_process(arguments.pid, arguments.seconds)
     report = diagnose(record)
 
-    # Files first, since the terminal may have gone. The renderers load only now, so that they take no memory in the run.
+    # Files first, since the terminal may have gone. The renderers load only now, to take no memory in the run.
     if arguments.json:
         _write(arguments.json, json.dumps(report.to_dict(), indent=1) + "\n")
     if arguments.html:

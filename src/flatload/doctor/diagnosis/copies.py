@@ -108,10 +108,9 @@ def _ranks(view: View) -> Iterator[Finding]:
     for pool in view.record.pools.values():
         for holding in (pool.holdings or ()) if pool.trainer in moment else ():
             # A forked rank may still share it with its parent. And equal sizes may be different shards.
-            if holding.fingerprint or pool.partial:
-                if MIB <= _private(holding) <= pool.private * 1.25:
-                    content = 0 if pool.partial and not holding.scope else holding.fingerprint
-                    copies[holding.scope, holding.path, holding.length, content][pool.trainer] = holding
+            if (holding.fingerprint or pool.partial) and MIB <= _private(holding) <= pool.private * 1.25:
+                content = 0 if pool.partial and not holding.scope else holding.fingerprint
+                copies[holding.scope, holding.path, holding.length, content][pool.trainer] = holding
     repeated = [list(ranks.values()) for ranks in copies.values() if len(ranks) > 1]
     shares = [(holding, _private(holding)) for holdings in repeated for holding in holdings[1:]]
     size = sum(amount for _, amount in shares)

@@ -34,6 +34,11 @@ def _library(libraries: Iterable[str]) -> str:
     return known[0] if known else " or ".join(others[:3]) or "torch or a C extension"
 
 
+def idle_gain(process: Process) -> float:
+    """How much more of what has been freed the C allocator holds on to than it did."""
+    return trend([(census.time, census.idle_heap) for census in process.censuses]).rise
+
+
 def unexplained(view: View, key: int, process: Process, size: float, *, workers: int = 0) -> Iterator[Finding]:
     """`size` is the growth of one process, or of this many workers together."""
     each = size / max(workers, 1)
@@ -61,12 +66,11 @@ def unexplained(view: View, key: int, process: Process, size: float, *, workers:
         return
 
     evidence = f"{rose}, and no Python object in reach accounts for it."
-    idle = trend([(census.time, census.idle_heap) for census in process.censuses])
-    if idle.rise >= each / 2:
+    if (idle := idle_gain(process)) >= each / 2:
         # Any job that allocates large tensors fragments its heap for a while.
         if size < max(2 * view.least_waste, view.peak / 4):
             return
-        evidence += f" The allocator holds {format_size(idle.rise)} more that has been freed."
+        evidence += f" The allocator holds {format_size(idle)} more that has been freed."
         suspect, fix = "fragmentation in the allocator", fixes.fragmentation()
     else:
         suspect, fix = _library(process.libraries), recycle or fixes.profile()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import humanfriendly
 
 from flatload.doctor.diagnosis.holders import growers, name
+from flatload.doctor.diagnosis.native import idle_gain
 from flatload.doctor.diagnosis.training import is_filling
 from flatload.doctor.diagnosis.trend import Trend, slope, smoothed, trend
 from flatload.doctor.diagnosis.view import View
@@ -81,7 +82,7 @@ def freed(view: View) -> float:
     """How much more the C allocator holds on to than it did, in the training processes and the largest crew."""
 
     def gain(processes: Iterable[Process]) -> float:
-        return sum(trend([(c.time, c.idle_heap) for c in process.censuses]).rise for process in processes)
+        return sum(map(idle_gain, processes))
 
     return gain(view.trainers.values()) + max((gain(workers.values()) for _, workers in view.crews), default=0)
 

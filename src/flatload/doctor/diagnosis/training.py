@@ -1,25 +1,28 @@
 """What piles up in a training process."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from flatload.doctor.diagnosis import fixes, native
 from flatload.doctor.diagnosis.holders import Grower, growers, name
-from flatload.doctor.diagnosis.trend import trend
+from flatload.doctor.diagnosis.trend import smoothed, trend, value_at
 from flatload.doctor.diagnosis.view import View
 from flatload.doctor.record import Process
 from flatload.doctor.report import Finding
 from flatload.memory.sizes import format_size
 
 _LEAST_GRAPH_NODES = 50
+_MOST_EXTENDED = 3
 
 
 def findings(view: View) -> Iterator[Finding]:
     for key, process in view.record.processes.items():
         if key in view.trainers:
             yield from _trainer(view, key, process)
-        elif process.role == "other" and (helper := view.trend(process)).growing:
-            # One that starts late is only importing.
-            if process.born <= view.start and view.matters(helper.rise, growing=True):
+        # A helper, such as a Manager's server. One that starts late is only importing.
+        elif process.role == "other" and process.born <= view.start:
+            helper = view.trend(process)
+            if helper.growing and view.matters(helper.rise, growing=True):
                 yield from native.unexplained(view, key, process, helper.rise)
 
 
@@ -28,7 +31,8 @@ def _trainer(view: View, key: int, process: Process) -> Iterator[Finding]:
     mapped = trend(view.series(key, lambda usage: usage.mapped))
     # An estimate counts only as far as the kernel saw the process grow.
     real = trend(view.curve(process)).rise + mapped.rise
-    holders = growers(process.censuses, lambda h: h.total, lambda t: t.steady and t.rise >= view.least_growth / 4)
+    holders = growers(process.censuses, lambda h: h.total, lambda t: t.steady and t.rise >= view.least_growth / 8)
+    holders = _to_the_end(view, key, process, holders)
     held = sum(holder.trend.rise for holder in holders)
     left = max(anonymous.rise - max(held - mapped.rise, 0), 0)
 
@@ -56,9 +60,10 @@ def _trainer(view: View, key: int, process: Process) -> Iterator[Finding]:
                 yield _graph(graph, size, growing=growing)
 
     settled = max(anonymous, mapped, key=lambda kind: kind.rise).levelled
-    for holder in holders:
-        if (finding := _holder(view, holder, min(holder.trend.rise, real), settled=settled)) is not None:
-            yield finding
+    named = [_holder(view, holder, min(holder.trend.rise, real), settled=settled) for holder in holders]
+    yield from filter(None, named)
+    if any(named):  # What is kept pins the freed memory around it, so that is no cause of its own.
+        left -= native.idle_gain(process)
 
     kept = trend([(census.time, census.kept) for census in process.censuses]) if view.record.probed else mapped
     size = min(kept.rise, real)
@@ -67,6 +72,19 @@ def _trainer(view: View, key: int, process: Process) -> Iterator[Finding]:
         yield _unnamed_batches(view, process, size, growing=not settled)
     if anonymous.growing and left >= anonymous.rise * 0.6 and view.matters(left, growing=True):
         yield from native.unexplained(view, key, process, left)
+
+
+def _to_the_end(view: View, key: int, process: Process, holders: list[Grower]) -> list[Grower]:
+    """The last census may be well before the end. What was growing then keeps its share of what came after."""
+    if not holders:
+        return []
+    curves = smoothed(view.curve(process)), view.series(key, lambda usage: usage.mapped)
+    first, last, end = (
+        sum(value_at(curve, time) for curve in curves)
+        for time in (process.censuses[0].time, process.censuses[-1].time, view.end)
+    )
+    factor = min(max((end - first) / (last - first), 1), _MOST_EXTENDED) if last > first else 1
+    return [replace(h, trend=replace(h.trend, rise=h.trend.rise * factor)) if h.trend.growing else h for h in holders]
 
 
 def _keeps_old_steps(graph: Grower) -> bool:

@@ -66,6 +66,14 @@ def smoothed(points: Points) -> list[tuple[float, float]]:
     return [(stretch[len(stretch) // 2][0], statistics.median(value for _, value in stretch)) for stretch in stretches]
 
 
+def value_at(points: Points, time: float) -> float:
+    """By a straight line between the nearest two, and level beyond the ends."""
+    for (before, low), (after, high) in itertools.pairwise(points):
+        if time <= after and after > before:
+            return low + (high - low) * max(time - before, 0) / (after - before)
+    return points[-1][1] if points else 0.0
+
+
 def slope(points: Points) -> float:
     """Per second, and unmoved by a few outliers."""
     half = (len(points) + 1) // 2

@@ -5,14 +5,13 @@ import ctypes
 import itertools
 import os
 import sys
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from flatload import _torch
 from flatload.doctor.probe.buffers import Marks, spread
-from flatload.doctor.probe.roots import CACHED_FUNCTION, MODULES, Roots, class_attributes
+from flatload.doctor.probe.roots import CACHED_FUNCTION, MODULES, Roots, class_attributes, length
 from flatload.doctor.probe.weigh import Scale, Weight
 from flatload.memory.usage import kernel_fields
 from flatload.sharing import walk
@@ -26,7 +25,6 @@ _MOST_GRAPH_NODES = 20_000
 _ADDRESSES = 96
 _MOST_ADDRESSED = 32
 _WORTH_ADDRESSES = 1 << 20
-_SIZED: tuple[Any, ...] = (*walk.CONTAINERS, deque)
 _TOTALS = ("total", "reserved", "batches", "graph_nodes", "loaders")
 
 
@@ -40,16 +38,6 @@ class _Place:
 
     def importance(self) -> float:
         return self.totals["total"] + self.totals["graph_nodes"] * (_NOTABLE / 16) + self.totals["loaders"] * _NOTABLE
-
-
-def _length(value: Any) -> int | None:
-    if type(value) is CACHED_FUNCTION:
-        return int(value.cache_info().currsize)
-    if type(value) in walk.CONTAINERS:
-        return len(value)
-    if not issubclass(type(value), _SIZED):
-        return None
-    return int(next(kind.__len__(value) for kind in _SIZED if issubclass(type(value), kind)))
 
 
 class Survey:
@@ -78,13 +66,13 @@ class Survey:
         self.add(MODULES.library_stores())
 
     def _enter(self, node: walk.Node) -> bool:
-        if id(node.value) in self._places or not 0 < (_length(node.value) or 0) <= _SMALL:
+        if id(node.value) in self._places or not 0 < (length(node.value) or 0) <= _SMALL:
             return False
         self._entered += 1
         return self._entered <= _MOST_ENTERED
 
     def _scale(self, **settings: Any) -> Scale:
-        large = sum((_length(place.node.value) or 0) > _SMALL for place in self._places.values())
+        large = sum((length(place.node.value) or 0) > _SMALL for place in self._places.values())
         # A traceback or a generator may lead to a module's globals, and from there to everything.
         return Scale(self._places, min(max(2048 // (large or 1), 8), 128), counted=MODULES.namespace_ids(), **settings)
 
@@ -93,7 +81,7 @@ class Survey:
         scale, places = self._scale(marks=marks), list(self._places.values())
         with _torch.plain_tensors():
             for place in places:
-                if _length(place.node.value) != 0:
+                if length(place.node.value) != 0:
                     place.weight = weight = scale.weigh(place.node.value)
                     place.totals.update(
                         total=weight.size, reserved=weight.reserved, batches=weight.batches, loaders=weight.loaders
@@ -141,7 +129,7 @@ def _describe(place: _Place, parent: int | None) -> dict[str, Any]:
         "kind": kind_name(type(value)),
         "owner": "" if holder is None or type(holder) in walk.CONTAINERS else type(holder).__name__,
         "alias": place.alias,
-        "length": _length(value),
+        "length": length(value),
         "size": int(weight.size),
         "shared": int(weight.shared),
         "buffers": int(weight.buffers),

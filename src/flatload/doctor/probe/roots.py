@@ -11,12 +11,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from flatload.sharing.walk import ATOMS, instance_dict
+from flatload.sharing.walk import ATOMS, CONTAINERS, instance_dict
 
 Roots = dict[tuple[str, str], Any]
 """Objects by scope and name."""
 
-CACHED_FUNCTION: type = type(functools.lru_cache(len))
+CACHED_FUNCTION: Any = type(functools.lru_cache(len))
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), _OURS, "<frozen")
@@ -24,7 +24,8 @@ _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get
 _IGNORED = sys.stdlib_module_names | {"torch", "numpy", "sympy", "mpmath", "flatload", "typing_extensions", "psutil"}
 _SHELLS = frozenset({"IPython", "ipykernel", "_pytest", "pluggy", "tornado", "zmq", "traitlets"})
 _STORES = (list, dict, set, deque, CACHED_FUNCTION)
-_MOST_LIBRARY_STORES = 40
+_SIZED: tuple[Any, ...] = (*CONTAINERS, deque)
+_MOST_LIBRARY_STORES = 20
 _OPTIMIZED = 1
 
 
@@ -87,29 +88,32 @@ class Modules:
     def __init__(self) -> None:
         self._known = 0
         self._own: dict[str, dict[str, Any]] = {}
-        self._stores: list[tuple[str, dict[str, Any], str]] = []
+        self._seen: set[str] = set()
+        self._stores: dict[tuple[str, str], tuple[dict[str, Any], int]] = {}
 
     @property
     def listed(self) -> bool:
         return self._known > 0
 
     def refresh(self) -> None:
+        self._own["__main__"] = instance_dict(sys.modules.get("__main__"))
         if len(sys.modules) == self._known:
             return
-        self._known, self._own, self._stores = len(sys.modules), {}, []
+        self._known = len(sys.modules)
         for name in list(sys.modules):
-            package = _package(name)
-            if package in _IGNORED or package in _SHELLS:
+            if name in self._seen:
+                continue
+            self._seen.add(name)
+            if (package := _package(name)) in _IGNORED or package in _SHELLS or name in ("__main__", "__mp_main__"):
                 continue
             namespace = instance_dict(sys.modules.get(name))
             file = namespace.get("__file__")
-            if name in ("__main__", "__mp_main__"):
-                self._own["__main__"] = namespace
-            elif isinstance(file, str) and not is_installed(file):
+            if isinstance(file, str) and not is_installed(file):
                 self._own[name] = namespace
             else:
-                stores = [key for key, value in list(namespace.items()) if issubclass(type(value), _STORES)]
-                self._stores += [(name, namespace, key) for key in stores if not str(key).startswith("__")]
+                for key, value in list(namespace.items()):
+                    if issubclass(type(value), _STORES) and not str(key).startswith("__"):
+                        self._stores[name, key] = namespace, length(value) or 0
 
     def namespace_ids(self) -> set[int]:
         return set(map(id, self._own.values()))
@@ -126,17 +130,26 @@ class Modules:
         return roots
 
     def library_stores(self) -> Roots:
-        """The longest containers and caches among the globals of installed packages."""
-        lengths = [_length(namespace.get(name)) for _, namespace, name in self._stores]
-        longest = sorted(range(len(lengths)), key=lengths.__getitem__)[-_MOST_LIBRARY_STORES:]
-        chosen = (self._stores[position] for position in longest if lengths[position])
-        return {(f"module {module}", name): namespace.get(name) for module, namespace, name in chosen}
+        """The containers and caches among installed packages' globals that have at least doubled in length."""
+        grown = [
+            (now, module, name, store)
+            for (module, name), (namespace, then) in self._stores.items()
+            if (now := length(store := namespace.get(name)) or 0) > 2 * then
+        ]
+        grown.sort(key=lambda entry: -entry[0])
+        return {(f"module {module}", name): store for _, module, name, store in grown[:_MOST_LIBRARY_STORES]}
 
 
-def _length(store: Any) -> int:
-    if type(store) is CACHED_FUNCTION:
-        return int(store.cache_info().currsize)
-    return next((kind.__len__(store) for kind in (list, dict, set, deque) if issubclass(type(store), kind)), 0)
+def length(value: Any) -> int | None:
+    """Of a builtin container or a cached function, without running a subclass's code."""
+    kind = type(value)
+    if kind in _SIZED:
+        return len(value)
+    if kind is CACHED_FUNCTION:
+        return int(value.cache_info().currsize)
+    if not issubclass(kind, _SIZED):
+        return None
+    return int(next(base.__len__(value) for base in _SIZED if issubclass(kind, base)))
 
 
 def _is_data(value: Any) -> bool:

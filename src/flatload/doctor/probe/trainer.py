@@ -25,6 +25,7 @@ _SECONDS_BETWEEN_REPORTS = 0.25
 # Marking a batch takes some 15 µs, so a loop faster than this has only some of its batches marked.
 _SECONDS_BETWEEN_MARKS = 0.002
 _MOST_DATASETS = 8
+_LEAST_CENSUSES = 4
 _LEAST_CHANGE = 3 << 20
 _MOST_BORROWED_SECONDS = 0.5
 
@@ -74,7 +75,7 @@ class Trainer:
         self._private: int | None = None
         self._baseline: int | None = None
         self._mark_due = self._report_due = self._census_due = 0.0
-        self._sizes, self._census_age = (0, 0), 0.0
+        self._sizes, self._census_age, self._taken = (0, 0), 0.0, 0
         self._first = self._latest = self._waited = 0.0
 
     def created(self, loader: Any) -> None:
@@ -185,9 +186,10 @@ class Trainer:
             self._line.send("unchanged", patience=0)
             return
         # A short run that is growing needs several censuses, well apart, sooner than it could save up for them.
-        on_credit = change >= 4 * _LEAST_CHANGE and age >= self._census_age * 1.6 + 0.4
-        if self._baseline is None or self._line.credit() > (-_MOST_BORROWED_SECONDS if on_credit else 0):
-            self._sizes, self._census_age = sizes, age
+        on_credit = change >= 4 * _LEAST_CHANGE and age >= self._census_age * 1.7 + 0.5
+        allowed = self._line.credit() > (-_MOST_BORROWED_SECONDS if on_credit else 0)
+        if allowed or self._taken < (_LEAST_CENSUSES if on_credit else 1):
+            self._sizes, self._census_age, self._taken = sizes, age, self._taken + 1
             self.take_census()
 
     def _describe(self, iterator: Any, launch: Launch, size: int) -> None:

@@ -138,7 +138,7 @@ class Recorder:
             self._receive(0)  # The mailbox may hold only ten notes, and a reading can take seconds.
             key = self._alive[pid][0]
             usage, fields, maps = kernel.read_usage(pid, forked=record.processes[key].forked)
-            if fields:
+            if fields and maps:
                 usages[key], process = usage, record.processes[key]
                 file_cache += fields.get("Pss_File", 0)
                 summed_rss += fields.get("Rss", fields.get("VmRSS", 0))

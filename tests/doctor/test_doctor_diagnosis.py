@@ -1,0 +1,189 @@
+"""The diagnosis, on made-up records."""
+
+from dataclasses import replace
+
+import pytest
+from doctor_records import BASE, MIB, SECONDS, TIMES, climbing, held, job, leaking, level, stepping, warming
+
+from flatload.doctor.diagnosis import diagnose
+from flatload.doctor.diagnosis.trend import trend
+from flatload.doctor.record import Census, Garbage, Gauge, Process
+
+
+def causes(record):
+    return [finding.cause for finding in diagnose(record).findings]
+
+
+@pytest.mark.parametrize(
+    ("values", "growing"),
+    [
+        (range(12), True),
+        ([0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3], True),
+        ([0, 3, 2, 5, 7, 9, 8, 11, 13, 15], True),
+        ([5] * 12, False),
+        ([0] * 10 + [9, 9], False),
+        ([0, 3, 6, 9] + [9] * 8, False),
+        ([0, 4, 1, 5, 0, 3, 1, 6, 2, 7], False),
+        ([0, 1, 2, 3] * 4, False),
+    ],
+)
+def test_only_a_lasting_climb_is_growth(values, growing):
+    assert trend(list(enumerate(values))).growing is growing
+
+
+def test_a_leak_has_its_holder_rate_and_time_left():
+    report = diagnose(leaking())
+    (finding,) = report.findings
+    assert (report.verdict, finding.cause) == ("growing", "main-growth")
+    assert finding.culprit == "history (list, in main() in train.py)"
+    assert finding.bytes == pytest.approx(400 * MIB, rel=0.05)
+    assert report.growth_bytes_per_minute == pytest.approx(1200 * MIB, rel=0.01)
+    assert report.seconds_to_limit == 300
+    assert report.waiting_share == 0.25
+
+
+@pytest.mark.parametrize("shape", [level, warming, stepping])
+def test_a_level_run_a_warm_up_and_one_allocation_are_healthy(shape):
+    report = diagnose(job(shape, holdings=lambda time: [held("buffer", shape(time))]))
+    assert (report.verdict, report.findings, report.seconds_to_limit) == ("healthy", (), None)
+    assert any("levelled off" in note for note in report.notes) is (shape is warming)
+    assert any("Summed RSS" in note for note in report.notes)
+
+
+def test_an_estimate_that_the_kernel_does_not_bear_out_is_ignored():
+    assert causes(job(holdings=lambda time: [held("history", climbing(time))])) == []
+
+
+def test_the_innermost_holder_is_named_and_findings_are_ranked():
+    def holdings(time):
+        size = climbing(time)
+        return [
+            held("trainer", 0, total=size + 50 * MIB),
+            held("trainer.log", size // 4, parent=0),
+            held("trainer.seen", size * 3 // 4, parent=0, batches=size * 3 // 4),
+            held("trainer.model", 50 * MIB, parent=0),
+        ]
+
+    found = [(finding.cause, finding.culprit) for finding in diagnose(job(climbing, holdings=holdings)).findings]
+    assert found == [("kept-batches", "trainer.seen (list)"), ("main-growth", "trainer.log (list)")]
+
+
+def test_an_object_that_changes_its_name_has_not_grown():
+    def holdings(time):
+        return [held(f"name{int(time):02}", 500 * MIB, identity=1)]
+
+    assert causes(job(climbing, holdings=holdings)) == ["native-growth"]
+
+
+def test_unaccounted_growth_is_a_guess_from_the_loaded_libraries():
+    record = job(worker=climbing)
+    for process in record.processes.values():
+        process.libraries = ("h5py", "numpy", "torch")
+    (finding,) = diagnose(record).findings
+    assert (finding.cause, finding.guess) == ("native-growth", True)
+    assert "HDF5 (a guess)" in finding.culprit
+
+
+def test_fragmentation_is_a_cause_only_where_nothing_named_explains_it():
+    assert "allocator" in diagnose(job(climbing, idle=climbing)).findings[0].culprit
+    pinned = job(climbing, idle=lambda t: climbing(t) * 3 // 4, holdings=lambda t: [held("kept", climbing(t) // 4)])
+    assert causes(pinned) == ["main-growth"]
+
+
+def test_a_graph_is_blamed_only_if_it_grows():
+    def graph(nodes):
+        return job(climbing, holdings=lambda time: [held("total", 400, kind="torch.Tensor", graph_nodes=nodes(time))])
+
+    assert causes(graph(lambda time: 30 + int(time * 100))) == ["autograd-graph"]
+    assert causes(graph(lambda time: 5000)) == ["native-growth"]
+
+
+def test_a_worker_s_cache_is_measured_from_its_parent_s_census():
+    record = job(worker=climbing, holdings=None)
+    record.pools[0].holdings = (held("dataset.table", 900 * MIB),)
+    for worker in record.with_role("worker"):
+        found = (held("dataset.table", 900 * MIB), held("dataset.memo", climbing(10), kind="dict"))
+        worker.censuses = [Census(10, BASE + climbing(10), found)]
+    (finding,) = diagnose(record).findings
+    assert (finding.cause, finding.culprit, finding.bytes) == ("worker-growth", "dataset.memo (dict)", 800 * MIB)
+
+
+def test_garbage_is_named_by_its_types():
+    record = job(worker=climbing)
+    record.processes[1].garbage = Garbage(100 * MIB, ("Video", "Track"), 0.9)
+    (finding,) = diagnose(record).findings
+    assert (finding.cause, finding.culprit) == ("uncollected-cycles", "Video, Track")
+
+
+@pytest.mark.parametrize(("size", "expected"), [(200 * MIB, ["copy-on-write"]), (20 * MIB, [])])
+def test_copying_matters_only_for_a_large_dataset(size, expected):
+    record = job()
+    record.pools[0].holdings = (held("dataset.idle", 900 * MIB), held("dataset.paths", size))
+    for worker in record.with_role("worker"):
+        worker.copied, worker.copying = {0: 0, 1: size}, [(time, int(size * time / SECONDS)) for time in TIMES]
+    assert causes(record) == expected
+    assert all(finding.culprit == "dataset.paths (list)" for finding in diagnose(record).findings)
+
+
+@pytest.mark.parametrize(("waiting", "verdict"), [(640 * MIB, "wasteful"), (20 * MIB, "healthy")])
+def test_a_deep_queue_counts_only_when_it_is_full(waiting, verdict):
+    report = diagnose(job(shared=lambda _: waiting, depth=16, batch_bytes=20 * MIB))
+    assert report.verdict == verdict
+    assert [finding.culprit for finding in report.findings] == ["2 workers x 16 batches x 20 MiB"] * (waiting > BASE)
+
+
+@pytest.mark.parametrize(("fingerprint", "private", "expected"), [(7, 900, ["rank-copies"]), (8, 900, []), (7, 50, [])])
+def test_ranks_hold_copies_only_if_the_data_is_the_same_and_their_own(fingerprint, private, expected):
+    record = job(workers=0, private=900 * MIB)
+    record.pools[0].holdings = (held("dataset.rows", 500 * MIB, fingerprint=7),)
+    record.processes[1] = replace(record.processes[0], pid=101)
+    rows = held("dataset.rows", 500 * MIB, fingerprint=fingerprint)
+    record.pools[1] = replace(record.pools[0], trainer=1, holdings=(rows,), private=private * MIB)
+    for sample in record.samples:
+        sample.usage[1] = sample.usage[0]
+    assert causes(record) == expected
+
+
+@pytest.mark.parametrize(("life", "expected"), [(SECONDS, ["worker-pileup"]), (1.9, [])])
+def test_workers_pile_up_only_if_the_old_ones_stay(life, expected):
+    record = job(workers=0)
+    for key in range(1, 10):
+        born, seen = 2 * key, min(2 * key + life, SECONDS)
+        record.pools[key] = replace(record.pools[0], workers=1)
+        record.processes[key] = Process(100 + key, 0, born, seen, "worker", pool=key)
+        for sample in record.samples:
+            if born <= sample.time <= seen:
+                sample.usage[key] = replace(sample.usage[0], private=10 * MIB, proportional=10 * MIB)
+    assert causes(record) == expected
+
+
+def test_thin_evidence_is_inconclusive():
+    record = job()
+    record.processes[0].looped = 0.5
+    report = diagnose(record)
+    assert report.verdict == "inconclusive"
+    assert "too thin" in report.summary
+
+
+def test_a_kernel_that_hides_sharing_is_never_called_healthy():
+    report = diagnose(replace(job(), sharing_visible=False))
+    assert report.verdict == "inconclusive"
+    assert "can't show which pages are shared" in report.warnings[0]
+    assert causes(replace(leaking(), sharing_visible=False)) == ["main-growth"]
+
+
+def test_an_out_of_memory_kill_is_never_called_healthy():
+    report = diagnose(replace(job(), ending="out-of-memory", status=-9))
+    assert (report.verdict, report.exit_status) == ("inconclusive", 137)
+    assert "running out of memory" in report.summary
+
+
+@pytest.mark.parametrize(("gauge", "words"), [("shm", "/dev/shm"), ("files", "open files")])
+def test_a_limit_is_warned_of_when_near_or_approaching(gauge, words):
+    def warnings(use):
+        curve = [(time, use(time)) for time in TIMES]
+        return " ".join(diagnose(replace(job(), **{gauge: Gauge(1000, curve[-1][1], curve)})).warnings)
+
+    assert warnings(lambda time: 400) == ""
+    assert words in warnings(lambda time: 900)
+    assert "will run out in about 30 seconds" in warnings(lambda time: int(time * 20))

@@ -1,0 +1,48 @@
+"""The record's bounds."""
+
+import itertools
+import json
+import pickle
+
+from doctor_records import held
+
+from flatload.doctor.record import Census, Pool, Process, Record, Sample, Usage
+from flatload.doctor.recording import bounds
+from flatload.doctor.recording.notes import Clerk
+
+
+def test_a_thinned_curve_still_covers_the_whole_run():
+    curve = []
+    for time in range(10_000):
+        bounds.add_point(curve, time, time)
+    times = [time for time, _ in curve]
+    assert (len(times), times[0], times[-1]) == (bounds.MOST_POINTS, 0, 9999)
+    assert max(after - before for before, after in itertools.pairwise(times)) < 3 * 10_000 / bounds.MOST_POINTS
+
+
+def test_the_record_stops_growing_however_many_workers_come_and_go():
+    record, sizes = Record("train.py", processes={0: Process(1, None, 0, 0, "trainer")}), []
+    for epoch in range(1, 4001):
+        holdings = tuple(held(f"dataset.part{i}", epoch) for i in range(5))
+        record.pools[epoch] = Pool(epoch, 0, "train.py:1", holdings=holdings)
+        keys = [2 * epoch, 2 * epoch + 1]
+        for key in keys:
+            worker = record.processes[key] = Process(key, 0, epoch, epoch + 1, "worker", pool=epoch)
+            worker.curve, worker.censuses = [(epoch, key)], [Census(epoch, key, holdings)]
+        sample = Sample(epoch, {key: Usage(key, key) for key in [0, *keys]})
+        bounds.append(record.samples, sample, bounds.MOST_SAMPLES, lambda sample: sample.time)
+        if epoch % 50 == 0:
+            bounds.prune(record, {0, *keys})
+            sizes.append(len(pickle.dumps(record)))
+    assert max(sizes[40:]) < 1.1 * sizes[19]
+    assert all(key in record.processes for sample in record.samples for key in sample.usage)
+
+
+def test_censuses_are_bounded_and_an_unreadable_note_is_only_a_fault():
+    record = Record("train.py", processes={0: Process(1, None, 0, 0)})
+    clerk = Clerk(record, 0, lambda pid: 0)
+    for time in range(500):
+        clerk.receive(1, json.dumps({"subject": "census", "time": time, "anonymous": time, "holdings": []}).encode())
+        clerk.receive(1, b'{"subject": "census", "time": 1, "from_a_later_version": 1, "holdings": []}')
+    assert len(record.processes[0].censuses) == bounds.MOST_CENSUSES
+    assert len(record.faults) == 1
