@@ -41,7 +41,11 @@ def growers(
             names.get((holding.scope, holding.path)) or identities.get((holding.identity, holding.kind))
             for names, identities in zip(by_name, by_identity, strict=True)
         ]
-        own = trend([(census.time, measure(h) if h else 0) for census, h in zip(censuses, history, strict=True)])
+        points = [(census.time, measure(h) if h else 0) for census, h in zip(censuses, history, strict=True)]
+        # A container that keeps gaining items rose in more steps than a few censuses can show.
+        lengths = [h.length for h in history if h and h.length is not None]
+        gaining = len(lengths) > 1 and lengths == sorted(lengths) and lengths[-1] >= lengths[0] + 2
+        own = trend(points, least_rises=2 if gaining else 3)
         explained = len(inner) <= _MOST_NAMED and sum(grower.trend.rise for grower in inner) >= own.rise * 0.6
         if explained or not accept(own):
             return inner

@@ -28,7 +28,7 @@ class Trend:
         return self.steady and not self.levelled
 
 
-def trend(points: Points) -> Trend:
+def trend(points: Points, least_rises: int = 3) -> Trend:
     if len(points) < 2:
         return Trend()
     times, values = zip(*points, strict=True)
@@ -41,17 +41,17 @@ def trend(points: Points) -> Trend:
     ups = sum(step > rise * min(_NOTICEABLE, 0.5 / len(steps)) for step in steps)
     downs = sum(step < -rise * _NOTICEABLE * 2 for step in steps)
     # One jump with a little drift around it is still one jump.
-    gradual = sum(step for step in steps if step > 0) - max(steps) >= rise * 0.3
+    climbed = sum(step for step in steps if step > 0)
+    gradual = climbed - max(steps) >= rise * (0.3 if least_rises > 2 else 0.1)
 
     peaks = list(itertools.accumulate(values, max))
     reached = next(time for time, peak in zip(times, peaks, strict=True) if peak >= low + rise * _NEARLY_ALL)
     gains = [times[i] for i in range(1, len(times)) if peaks[i] > peaks[i - 1] and times[i] <= reached]
     pause = max((after - before for before, after in itertools.pairwise(gains)), default=0.0)
     rest = times[-1] - reached
-    climbed = sum(step for step in steps if step > 0)
     return Trend(
         rise=rise,
-        steady=ups >= 3 and ups >= 2 * downs and gradual,
+        steady=ups >= least_rises and ups >= 2 * downs and gradual,
         levelled=rest >= (times[-1] - times[0]) * 0.3 and rest > pause * 1.5,
         recurring=climbed >= rise * 1.6 and min(steps) <= -rise / 2,
     )

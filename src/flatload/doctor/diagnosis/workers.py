@@ -64,10 +64,8 @@ def _crew(view: View, pool: Pool | None, workers: dict[int, Process]) -> Iterato
     # Batches that aren't tensors wait inside the worker that made them.
     queued = pool.depth * pool.batch_bytes if pool else 0
     left = sum(max(view.trend(worker).rise - queued, 0) for worker in workers.values()) * (1 - explained)
-    if (
-        growing
-        and explained < 0.4
-        and view.matters(left, growing=not view.is_renewed(pool))
-        and left >= count * 8 * MIB
-    ):
+    if explained >= 0.15:  # What is kept pins the freed memory around it, so that is no cause of its own.
+        left -= sum(map(native.idle_gain, workers.values()))
+    large = view.matters(left, growing=not view.is_renewed(pool)) and left >= count * 8 * MIB
+    if growing and large and explained < 0.4:
         yield from native.unexplained(view, key, lead, left, workers=count)

@@ -182,3 +182,9 @@ def process_figures() -> dict[str, int]:
     """The fields of a `Census`, other than its time and holdings."""
     idle = _heap_figures().free if _heap_figures else 0
     return {"anonymous": anonymous_bytes(), "blocks": sys.getallocatedblocks(), "idle_heap": idle}
+
+
+def unexplained(holdings: Sequence[dict[str, Any]], figures: dict[str, int]) -> int:
+    """The anonymous memory in use that no holding accounts for."""
+    held = sum(holding["total"] for holding in holdings if holding["parent"] is None)
+    return int(figures["anonymous"] - figures["idle_heap"] - held + sum(holding["shared"] for holding in holdings))

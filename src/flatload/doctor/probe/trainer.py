@@ -26,6 +26,7 @@ _SECONDS_BETWEEN_REPORTS = 0.25
 _SECONDS_BETWEEN_MARKS = 0.002
 _MOST_DATASETS = 8
 _LEAST_CENSUSES = 4
+_SPARE_SECONDS = 0.1
 _LEAST_CHANGE = 3 << 20
 _MOST_BORROWED_SECONDS = 0.5
 
@@ -113,7 +114,7 @@ class Trainer:
     def _survey(self, loader: Any) -> list[dict[str, Any]] | None:
         key = id(loader.dataset)
         # Many short epochs make do with an earlier survey. A dataset that is new deserves one, even on credit.
-        if self._line.credit() > (0 if key in self._surveys else -1):
+        if self._line.credit() > (_SPARE_SECONDS if key in self._surveys else -1):
             survey = census.Survey()
             survey.add(loader_roots(loader.dataset, loader.collate_fn))
             survey.add_globals()
@@ -223,5 +224,4 @@ class Trainer:
         survey.add_globals()
         holdings, figures = survey.holdings(self._marks), census.process_figures()
         self._line.send("census", holdings=holdings, kept=self._marks.kept(), **figures)
-        private = sum(holding["total"] for holding in holdings if holding["parent"] is None)
-        return int(figures["anonymous"] - private + sum(holding["shared"] for holding in holdings))
+        return census.unexplained(holdings, figures)

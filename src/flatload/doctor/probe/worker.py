@@ -26,7 +26,7 @@ class Worker:
         self._garbage = GarbageWatch(line)
         self._due = 0.0
         self._first = self._next = 0
-        self._first_held: int | None = None
+        self._baseline: int | None = None
 
     def fetching(self, fetcher: Any) -> None:
         if (now := monotonic()) < self._due:
@@ -45,11 +45,11 @@ class Worker:
             return
         self._next = anonymous + max(_LEAST_STEP, (anonymous - self._first) // 5)
         with self._line.inspecting():
-            held = self._take_census(info.dataset, fetcher)
-            if self._first_held is None:
-                self._first_held = held
-            unexplained = anonymous - self._first - (held - self._first_held)
-            self._garbage.explain(unexplained, thorough=info.id == 0)
+            unexplained = self._take_census(info.dataset, fetcher)
+            if self._baseline is None:
+                # What it gained before this first census may be garbage too.
+                self._baseline = unexplained - (anonymous - self._first)
+            self._garbage.explain(unexplained - self._baseline, thorough=info.id == 0)
 
     def _take_census(self, dataset: Any, fetcher: Any) -> int:
         if not MODULES.listed:
@@ -59,6 +59,6 @@ class Worker:
         survey.add(loader_roots(dataset, vars(state.get("_work", fetcher)).get("collate_fn")))
         survey.add_globals()
         survey.add({("", "iter(dataset)"): state.get("dataset_iter", state.get("iterator"))})
-        holdings = survey.holdings()
-        self._line.send("census", holdings=holdings, **census.process_figures())
-        return sum(holding["total"] for holding in holdings if holding["parent"] is None)
+        holdings, figures = survey.holdings(), census.process_figures()
+        self._line.send("census", holdings=holdings, **figures)
+        return census.unexplained(holdings, figures)

@@ -22,10 +22,10 @@ def main(parent: int) -> None:
         print(mailbox.address, flush=True)
         # Forked workers inherit the pipe, so its closing is no sign of anything.
         recorder.follow(parent, lambda: os.getppid() != parent or bool(select.select([0], [], [], 0)[0]))
-    if os.getppid() == parent and os.read(0, 1):
-        recorder.take_last_reading()
-        pickle.dump(record, sys.stdout.buffer)
-        return
+        if os.getppid() == parent and os.read(0, 1):
+            recorder.take_last_reading()
+            pickle.dump(record, sys.stdout.buffer)
+            return
     from flatload.doctor.diagnosis import diagnose
     from flatload.doctor.rendering.terminal import show
 
