@@ -43,9 +43,9 @@ for _ in range(epochs):
 print(time.monotonic() - started)
 """
 JOBS = {
-    "800,000 records copied by 2 workers": (800_000, 256, 2, 4, 0, 1),
-    "a 100-layer model whose outputs are kept": (200_000, 256, 0, 100, 1, 1),
-    "batches of one, and no model": (20_000, 1, 0, 0, 0, 10),
+    "300,000 records copied by 2 workers": (300_000, 512, 2, 2, 0, 1),
+    "a 100-layer model whose outputs are kept": (100_000, 256, 0, 100, 1, 1),
+    "batches of one, and no model": (20_000, 1, 0, 0, 0, 8),
 }
 
 
