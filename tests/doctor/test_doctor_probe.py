@@ -16,6 +16,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import flatload
 from flatload.doctor.probe.buffers import Marks
 from flatload.doctor.probe.census import Survey
 from flatload.doctor.probe.garbage import find_garbage
@@ -196,10 +197,11 @@ def test_a_failing_inspection_is_reported_and_the_program_goes_on(probe):
     assert gc.isenabled()
 
 
-def test_the_hooks_change_no_batch_or_random_number_and_come_off():
+@pytest.mark.parametrize("loader", [DataLoader, flatload.DataLoader])
+def test_the_hooks_change_no_batch_or_random_number_and_come_off(loader):
     def epoch():
         torch.manual_seed(0)
-        return [batch.tolist() for batch in DataLoader(range(20), 4, shuffle=True)], torch.rand(1).item()
+        return [batch.tolist() for batch in loader(range(20), 4, shuffle=True, num_workers=1)], torch.rand(1).item()
 
     expected, constructor, finders = epoch(), DataLoader.__init__, list(sys.meta_path)
     with closing(Mailbox()) as mailbox:
@@ -207,5 +209,5 @@ def test_the_hooks_change_no_batch_or_random_number_and_come_off():
         assert epoch() == expected
         subjects = {json.loads(note)["subject"] for _, note in mailbox.notes(0)}
         hooks.remove()
-    assert {"pool", "progress"} <= subjects and "fault" not in subjects
+    assert {"pool", "fetching", "progress"} <= subjects and "fault" not in subjects
     assert DataLoader.__init__ is constructor and sys.meta_path == finders

@@ -1,14 +1,17 @@
-"""The record's bounds."""
+"""Keeping the record."""
 
 import itertools
 import json
 import pickle
+import subprocess
+import sys
 
 from doctor_records import held
 
 from flatload.doctor.record import Census, Pool, Process, Record, Sample, Usage
-from flatload.doctor.recording import bounds
+from flatload.doctor.recording import bounds, kernel
 from flatload.doctor.recording.notes import Clerk
+from flatload.doctor.recording.recorder import Recorder
 
 
 def test_a_thinned_curve_still_covers_the_whole_run():
@@ -46,3 +49,21 @@ def test_censuses_are_bounded_and_an_unreadable_note_is_only_a_fault():
         clerk.receive(1, b'{"subject": "census", "time": 1, "from_a_later_version": 1, "holdings": []}')
     assert len(record.processes[0].censuses) == bounds.MOST_CENSUSES
     assert len(record.faults) == 1
+
+
+def test_a_kernel_without_rollups_still_gives_a_record(monkeypatch):
+    read = kernel.kernel_fields
+    monkeypatch.setattr(kernel, "kernel_fields", lambda pid, file: {} if file == "smaps_rollup" else read(pid, file))
+    recorder = Recorder(Record("a job", probed=False), None)
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as job:
+        recorder.follow(job.pid, lambda: len(recorder.record.samples) > 1)
+        job.communicate(b"\n")
+    assert not recorder.record.sharing_visible and recorder.record.samples[-1].footprint > 0
+
+
+def test_only_a_new_out_of_memory_kill_counts(monkeypatch):
+    monkeypatch.setattr(kernel, "oom_kills", lambda: 4)
+    recorder = Recorder(Record("a job"), None)
+    assert not recorder.ran_out()
+    monkeypatch.setattr(kernel, "oom_kills", lambda: 5)
+    assert recorder.ran_out()

@@ -62,7 +62,7 @@ def name(holding: Holding) -> str:
         details.append(f"also the global {holding.alias}")
     if holding.scope.startswith("module "):
         module = holding.scope.removeprefix("module ")
-        details.append("a global" if module == "__main__" else f"a global of {module}")
+        details.append("global" if module == "__main__" else f"global in {module}")
     elif holding.scope:
         details.append(f"in {holding.scope}")
     return f"{holding.path} ({', '.join(details)})"

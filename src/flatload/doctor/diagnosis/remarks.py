@@ -57,7 +57,7 @@ def warnings(view: View) -> Iterator[str]:
 
 def ending(record: Record) -> str | None:
     if record.ending == "out-of-memory":
-        return f"It was killed for running out of memory, after {duration(record.seconds)}."
+        return f"It ended after {duration(record.seconds)}, as the kernel killed a process for running out of memory."
     if record.ending == "stopped":
         return f"The doctor stopped the script after {duration(record.seconds)}, as asked."
     if record.ending == "interrupted":

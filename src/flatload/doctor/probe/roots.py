@@ -77,7 +77,9 @@ def _locals(frame: types.FrameType) -> dict[str, Any]:
     copy = dict(snapshot)
     # Before Python 3.13 the frame keeps this snapshot, which would keep alive what the function has since let go.
     # More references than ours and the frame's mean that the function is using it, as `locals()`.
-    if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
+    # And a debugger's hook writes the snapshot back into the variables.
+    traced = frame.f_trace or threading.getprofile()
+    if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3 and not traced:
         snapshot.clear()
     return copy
 

@@ -10,13 +10,12 @@ import select
 import sys
 
 from flatload.doctor.record import Record
-from flatload.doctor.recording import kernel
 from flatload.doctor.recording.mailbox import Mailbox
 from flatload.doctor.recording.recorder import Recorder
 
 
 def main(parent: int) -> None:
-    record, kills = Record("the watched block"), kernel.oom_kills()
+    record = Record("the watched block")
     with contextlib.closing(Mailbox()) as mailbox:
         recorder = Recorder(record, mailbox)
         print(mailbox.address, flush=True)
@@ -29,7 +28,7 @@ def main(parent: int) -> None:
     from flatload.doctor.diagnosis import diagnose
     from flatload.doctor.rendering.terminal import show
 
-    record.ending = "out-of-memory" if kernel.oom_kills() > kills else "gone"
+    record.ending = "out-of-memory" if recorder.ran_out() else "gone"
     show(diagnose(record), sys.stderr)
 
 

@@ -1,6 +1,7 @@
 """Watching a process tree: a cheap look at each process several times a second, and a full reading when affordable."""
 
 import itertools
+import math
 import os
 import time
 from collections.abc import Callable
@@ -19,6 +20,8 @@ _SECONDS_BETWEEN_READINGS = 0.4
 _LOOK_SHARE, _COPIES_SHARE, _READING_SHARE = 0.015, 0.005, 0.04
 _SECONDS_BETWEEN_EARLY_READINGS = 1.0
 _LOOKS_PER_PRUNING = 50
+# A script takes a few seconds to notice that a worker was killed, and to exit.
+_SECONDS_TO_DIE = 20
 
 
 class Recorder:
@@ -32,10 +35,17 @@ class Recorder:
         self._just_ended: dict[int, int] = {}
         self._root = 0
         self._torn = False
+        self._kills, self._killed_at = kernel.oom_kills(), -math.inf
         self._last_reading = self._reading_due = 0.0
 
     def now(self) -> float:
         return time.monotonic() - self._origin
+
+    def ran_out(self) -> bool:
+        """Whether the kernel has just killed a process for memory. It counts these only for the whole machine."""
+        if (kills := kernel.oom_kills()) > self._kills:
+            self._kills, self._killed_at = kills, self.now()
+        return self.now() - self._killed_at < _SECONDS_TO_DIE
 
     def survivors(self) -> list[int]:
         """The pids of the watched processes that are still running, even if their parent isn't."""
@@ -112,6 +122,7 @@ class Recorder:
 
     def _look(self) -> None:
         record, now = self.record, self.now()
+        self.ran_out()
         running = set(self.survivors())
         self._just_ended = {pid: key for pid, (key, _) in self._alive.items() if pid not in running}
         self._alive = {pid: known for pid, known in self._alive.items() if pid in running}

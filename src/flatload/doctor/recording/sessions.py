@@ -44,7 +44,7 @@ def _in_foreground() -> bool:
 
 def record_command(command: Sequence[str], seconds: float | None) -> Record:
     """Run a Python command to its end, or for so many seconds."""
-    record, kills = Record(shlex.join(command[1:])), kernel.oom_kills()
+    record = Record(shlex.join(command[1:]))
     with contextlib.closing(Mailbox()) as mailbox, _caught_signals() as caught:
         recorder = Recorder(record, mailbox)
         script = subprocess.Popen(command, env=_startup.environment(ENTRY, mailbox.address), close_fds=False)
@@ -66,7 +66,7 @@ def record_command(command: Sequence[str], seconds: float | None) -> Record:
             mailbox.close()
             record.ending = "stopped"
             _stop(script, recorder)
-        elif script.returncode == -signal.SIGKILL and kernel.oom_kills() > kills:
+        elif script.returncode and record.ending == "running" and recorder.ran_out():
             record.ending = "out-of-memory"
         elif record.ending == "running":
             record.ending = "exited"
@@ -103,7 +103,7 @@ def check_pid(pid: int) -> kernel.Identity:
 
 def record_process(pid: int, seconds: float | None) -> Record:
     """Watch a running job until it ends, the time is up or Ctrl-C is pressed. The job isn't touched."""
-    identity, kills = check_pid(pid), kernel.oom_kills()
+    identity = check_pid(pid)
     record = Record(f"process {pid}", probed=False)
     recorder = Recorder(record, None)
 
@@ -116,5 +116,5 @@ def record_process(pid: int, seconds: float | None) -> Record:
     if not gone():
         recorder.take_last_reading()
     else:
-        record.ending = "out-of-memory" if kernel.oom_kills() > kills else "gone"
+        record.ending = "out-of-memory" if recorder.ran_out() else "gone"
     return record

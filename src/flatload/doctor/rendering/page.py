@@ -16,14 +16,13 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters.update(size=format_size, printable=printable, fix_lines=fix_lines)
 _COLOURS = {
-    "inherited, still shared": "#9ecae9",
     "other processes": "#bab0ac",
     "workers, allocated": "#f58518",
     "workers, private": "#f58518",
     "workers, copied": "#d1403f",
     "shared memory": "#54a24b",
 }
-_TRAINER_COLOURS = ("#4c78a8", "#2f5480", "#7a6fb0", "#564a8f")
+_TRAINER_COLOURS = ("#4c78a8", "#9ecae9", "#7a6fb0", "#c3bbe6")
 
 
 def page(report: Report) -> str:
