@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 import flatload
 
 
+@pytest.mark.slow
 def test_a_block_s_leak_is_named_and_displays_itself():
     snapshots = []
     with flatload.watch() as report:

@@ -16,7 +16,7 @@ _COLOURS = {"growing": "red", "wasteful": "yellow", "healthy": "green", "inconcl
 
 
 def show(report: Report, file: IO[str]) -> None:
-    console = Console(file=file, force_jupyter=False, highlight=False)
+    console = Console(file=file, force_jupyter=False, force_terminal=file.isatty(), highlight=False)
     console.print()
     heading = (f"flatload doctor: {report.verdict}.", f"bold {_COLOURS[report.verdict]}")
     console.print(Text.assemble(heading, " ", printable(report.summary)), soft_wrap=True)
