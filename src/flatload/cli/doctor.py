@@ -1,10 +1,12 @@
 """Run a script, or watch a running job, and say why its memory grows, what holds it and how to fix it."""
 
 import argparse
+import importlib
 import json
 import math
 import os
 import sys
+import threading
 from pathlib import Path
 
 from flatload._errors import FlatloadError
@@ -52,9 +54,11 @@ def _write(path: Path, text: str) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
-    from flatload.doctor.diagnosis import diagnose
     from flatload.doctor.recording import sessions
 
+    # The terminal's libraries load while the script does. The page's are large, so they wait until it has ended.
+    loading = threading.Thread(target=importlib.import_module, args=["flatload.doctor.rendering.terminal"])
+    loading.start()
     if arguments.pid is None:
         record = sessions.record_command(script.python_command(arguments), arguments.seconds)
     else:
@@ -62,17 +66,19 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.seconds is None:
             print(f"Watching process {arguments.pid}. Press Ctrl-C for the report.", file=sys.stderr, flush=True)
         record = sessions.record_process(arguments.pid, arguments.seconds)
+    loading.join()
+    from flatload.doctor.diagnosis import diagnose
+    from flatload.doctor.rendering.terminal import show
+
     report = diagnose(record)
 
-    # Files first, since the terminal may have gone. The renderers load only now, to take no memory in the run.
+    # Files first, since the terminal may have gone.
     if arguments.json:
         _write(arguments.json, json.dumps(report.to_dict(), indent=1) + "\n")
     if arguments.html:
         from flatload.doctor.rendering.page import page
 
         _write(arguments.html, page(report))
-    from flatload.doctor.rendering.terminal import show
-
     # Standard output is the script's.
     show(report, sys.stderr if arguments.pid is None else sys.stdout)
     return 0 if record.ending == "stopped" else report.exit_status or 0
