@@ -26,7 +26,7 @@ _SECONDS_BETWEEN_REPORTS = 0.25
 _SECONDS_BETWEEN_MARKS = 0.002
 _MOST_DATASETS = 8
 _LEAST_CENSUSES = 4
-_SPARE_SECONDS = 0.1
+_SPARE_SECONDS = 0.2
 _LEAST_CHANGE = 3 << 20
 _MOST_BORROWED_SECONDS = 0.5
 
@@ -175,7 +175,7 @@ class Trainer:
             if self._marks.delivered < 3:
                 self._report_due = now
             elif now >= self._census_due:
-                self._census_due = now + min((now - self._first) / 20, 60)
+                self._census_due = now + min((now - self._first) / 4, 2.0)
                 self._consider_census(now - self._first)
 
     def _consider_census(self, age: float) -> None:

@@ -19,6 +19,7 @@ _SECONDS_BETWEEN_READINGS = 0.4
 # Of one core, for each kind of work. A reading costs about 7 ms for each resident GiB of each process.
 _LOOK_SHARE, _COPIES_SHARE, _READING_SHARE = 0.015, 0.005, 0.04
 _SECONDS_BETWEEN_EARLY_READINGS = 1.0
+_MOST_SECONDS_BETWEEN_READINGS = 2.0
 _LOOKS_PER_PRUNING = 50
 # A script takes a few seconds to notice that a worker was killed, and to exit.
 _SECONDS_TO_DIE = 20
@@ -82,7 +83,12 @@ class Recorder:
         first = bool(began) and self._last_reading < min(began) <= self.now() - _SECONDS_BETWEEN_READINGS
         if first or self.now() >= self._reading_due:
             self._last_reading = self.now()
-            least = _SECONDS_BETWEEN_READINGS if began else _SECONDS_BETWEEN_EARLY_READINGS
+            # A reading also holds up the process's own allocations, so they thin out as the run goes on.
+            least = _SECONDS_BETWEEN_EARLY_READINGS
+            if began:
+                least = min(
+                    max(_SECONDS_BETWEEN_READINGS, (self.now() - min(began)) / 5), _MOST_SECONDS_BETWEEN_READINGS
+                )
             self._reading_due = self._paced(self._read, least, _READING_SHARE)
 
     def _paced(self, work: Callable[[], None], least: float, share: float) -> float:
