@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
     from flatload.doctor.recording import sessions
 
     # The terminal's libraries load while the script does. The page's are large, so they wait until it has ended.
-    loading = threading.Thread(target=importlib.import_module, args=["flatload.doctor.rendering.terminal"])
+    loading = threading.Timer(0.5, importlib.import_module, ["flatload.doctor.rendering.terminal"])
     loading.start()
     if arguments.pid is None:
         record = sessions.record_command(script.python_command(arguments), arguments.seconds)
@@ -66,6 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.seconds is None:
             print(f"Watching process {arguments.pid}. Press Ctrl-C for the report.", file=sys.stderr, flush=True)
         record = sessions.record_process(arguments.pid, arguments.seconds)
+    loading.cancel()
     loading.join()
     from flatload.doctor.diagnosis import diagnose
     from flatload.doctor.rendering.terminal import show
