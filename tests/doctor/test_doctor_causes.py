@@ -7,8 +7,6 @@ from pathlib import Path
 import pytest
 from doctor_command import SCENARIOS, doctor, script
 
-import flatload
-
 pytestmark = pytest.mark.slow
 
 CASES = Path(__file__).resolve().parents[3] / "shared" / "cases"
@@ -53,9 +51,6 @@ def test_the_cause_is_named_and_its_fix_works(tmp_path, scenario, cause, culprit
     before = examine(tmp_path, scenario)
     top = assert_top(before, cause, culprit)
     assert line in top["fix"] and line in SCENARIOS.read_text()
-    for name in ("shared_cache", "once_per_node"):
-        if name in line and not hasattr(flatload, name):
-            pytest.skip(f"the fix needs flatload.{name}")
     after = examine(tmp_path, scenario, "fixed")
     assert cause not in [finding["cause"] for finding in after["findings"]]
     assert final_footprint(after) < final_footprint(before) - top["bytes"] / 3
