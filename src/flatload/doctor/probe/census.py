@@ -15,6 +15,7 @@ from flatload.doctor.probe.roots import CACHED_FUNCTION, MODULES, Roots, class_a
 from flatload.doctor.probe.weigh import Scale, Weight
 from flatload.memory.usage import kernel_fields
 from flatload.sharing import walk
+from flatload.sharing.stand_ins import StandIn
 
 _SMALL = 32
 """A container up to this long is a set of named places. A longer one is data."""
@@ -120,16 +121,17 @@ class Survey:
 def _describe(place: _Place, parent: int | None) -> dict[str, Any]:
     value, weight = place.node.value, place.weight
     scope, _, path = place.node.path.partition("\0")
+    stands_in = issubclass(type(value), StandIn)
     holder = place.parent.node.value if place.parent else None
     return {
         "path": path[:200],
         "scope": scope[:200],
         "parent": parent,
         "identity": id(value),
-        "kind": kind_name(type(value)),
+        "kind": kind_name(value.__class__ if stands_in else type(value)),
         "owner": "" if holder is None or type(holder) in walk.CONTAINERS else type(holder).__name__,
         "alias": place.alias,
-        "length": length(value),
+        "length": len(value) if stands_in else length(value),
         "size": int(weight.size),
         "shared": int(weight.shared),
         "buffers": int(weight.buffers),
