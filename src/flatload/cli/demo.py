@@ -3,7 +3,6 @@
 import argparse
 
 from flatload._errors import FlatloadError
-from flatload.memory.segment import SUPPORTED
 
 _LEAST_RECORDS = 1000
 
@@ -15,6 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from flatload.cli.demo_report import compare
+    from flatload.memory.segment import SUPPORTED
 
     if not SUPPORTED:
         raise FlatloadError("The demo needs Linux, as flatload's engine does.")
