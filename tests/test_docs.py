@@ -41,7 +41,8 @@ def readers_own(tmp_path, monkeypatch):
     Path("train/cat").mkdir(parents=True)
     Image.fromarray(np.zeros((8, 8, 3), np.uint8)).save("train/cat/0.jpg")
     loader = torch.utils.data.DataLoader(build_dataset(), 10)
-    names = {"dataset": build_dataset(), "build_dataset": build_dataset, "loader": loader, "train": list}
+    names = {"dataset": build_dataset(), "build_dataset": build_dataset, "loader": loader, "model": torch.nn.Flatten()}
+    names["train"] = lambda model, loader: [model(images) for images, _ in loader]
     return {"__name__": __name__, "torch": torch, "ImageFolder": ImageFolder, "v2": v2, **names}
 
 

@@ -139,9 +139,9 @@ class Noisy:
         (lambda _: random.random(), "Python's random"),
         (lambda _: np.random.rand(), "numpy.random"),
         (lambda _: float(torch.rand(())), "torch's generator"),
-        (lambda own: own["numpy"].random(), "a Generator that the dataset holds"),
-        (lambda own: float(torch.rand((), generator=own["torch"])), "a Generator that the dataset holds"),
-        (lambda own: own["python"].random(), "a Random that the dataset holds"),
+        (lambda own: own["numpy"].random(), r"dataset\.steps\[0\]\['numpy'\]"),
+        (lambda own: float(torch.rand((), generator=own["torch"])), r"dataset\.steps\[0\]\['torch'\]"),
+        (lambda own: own["python"].random(), r"dataset\.steps\[0\]\['python'\]"),
     ],
 )
 def test_freezing_an_augmentation_warns_once(draw, source):

@@ -13,7 +13,7 @@ from flatload._errors import BadTypeError, warn
 from flatload.cache import keys, values
 from flatload.cache.handle import Cache, MaxBytes
 from flatload.cache.pool import CacheInfo
-from flatload.cache.randomness import Generators
+from flatload.objects import generators
 
 
 class CachedDataset(Dataset[Any]):
@@ -56,10 +56,10 @@ class CachedDataset(Dataset[Any]):
     def _load(self, index: Any) -> Any:
         cache, dataset = self._cache, self.dataset
         if cache not in _watched:
-            _watched[cache] = Generators(dataset)
-        if (generators := _watched[cache]) is None:
+            _watched[cache] = generators.Owned({"dataset": dataset})
+        if (owned := _watched[cache]) is None:
             return dataset[index]
-        sample, moved = generators.watch(lambda: dataset[index])
+        sample, moved = generators.watch(owned, lambda: dataset[index])
         if moved is None:
             return sample
         _watched[cache] = None
@@ -83,7 +83,7 @@ class CachedDataset(Dataset[Any]):
 
 
 # Kept off the dataset, which is pickled and copied. None once there is nothing more to find out.
-_watched: "weakref.WeakKeyDictionary[Cache, Generators | None]" = weakref.WeakKeyDictionary()
+_watched: "weakref.WeakKeyDictionary[Cache, generators.Owned | None]" = weakref.WeakKeyDictionary()
 
 
 def _packed(sample: Any) -> bytes:

@@ -175,6 +175,5 @@ class Pool:
 
 
 def _attach(max_bytes: int | None, name: int, handle: Any) -> Pool:
-    file = Segment(handle.detach())
-    os.set_inheritable(file.fd, False)
+    file = segment.attach(Segment, handle)
     return _pools.get(name) or Pool(max_bytes, name, SharedSpace(file))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from flatload._errors import BadValueError
-from flatload.sharing.walk import instance_dict
+from flatload.objects.walk import instance_dict
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 

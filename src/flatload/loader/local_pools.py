@@ -8,7 +8,7 @@ from collections import deque
 from typing import Any
 
 from flatload import _torch
-from flatload.loader import batches, generators
+from flatload.loader import batches
 from flatload.loader.fetcher import ENDED, Fetcher
 from flatload.loader.governor import Governor
 from flatload.loader.portable import from_portable, is_stateful, to_portable
@@ -16,6 +16,7 @@ from flatload.loader.settings import Settings
 from flatload.loader.snapshots import Progress, Snapshots
 from flatload.loader.tasks import Pool, Task, closed_early
 from flatload.memory import heap
+from flatload.objects import generators
 
 
 class _LocalPool(Pool):

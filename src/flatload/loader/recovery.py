@@ -8,10 +8,10 @@ from multiprocessing import synchronize
 from typing import Any
 
 from flatload._errors import WorkerCrashError
-from flatload.loader import generators
 from flatload.loader.settings import Work
 from flatload.loader.worker import IDLE, STARTING
 from flatload.memory.sizes import format_size
+from flatload.objects import generators
 
 _STRIKES = 3
 # A worker that is killed while it starts or waits is probably the victim of something else, such as a shortage.

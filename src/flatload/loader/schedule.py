@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from flatload.loader import generators
 from flatload.loader.indices import Indices
 from flatload.loader.portable import is_stateful, load_into, state_of, to_portable
 from flatload.loader.settings import Settings
-from flatload.sharing.walk import instance_dict
+from flatload.objects import generators
+from flatload.objects.walk import instance_dict
 
 EXHAUSTED = object()
 

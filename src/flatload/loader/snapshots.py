@@ -5,10 +5,10 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from flatload.loader import generators
 from flatload.loader.fetcher import Fetcher
 from flatload.loader.portable import from_portable, is_stateful, load_into, state_of, to_portable
 from flatload.loader.settings import Work
+from flatload.objects import generators
 
 # A snapshot costs more than a tiny batch, so it is taken this often, and the batches since are fetched again.
 _SECONDS = 0.2

@@ -16,8 +16,8 @@ import torch
 
 from flatload import _torch
 from flatload.containers.codec import CompactPickler
-from flatload.loader import generators
 from flatload.loader.blocks import BlockPool
+from flatload.loader.collating import Collating
 from flatload.loader.fetcher import ENDED, Fetcher
 from flatload.loader.link import connect, unwindable
 from flatload.loader.settings import Work
@@ -27,6 +27,7 @@ from flatload.memory import heap
 from flatload.memory.meter import Meter
 from flatload.memory.parcel import Parcel
 from flatload.memory.segment import Descriptor, Segment
+from flatload.objects import generators
 from flatload.sharing import automatic
 from flatload.sharing.automatic import AutoShare
 from flatload.sharing.channel import Channel, ClosedError
@@ -128,8 +129,9 @@ class _Worker:
                 work.worker_init_fn(role.id)
         except Exception as error:
             self._failure = self._capture(error)
-        self._encoder.serve_default_collate()
-        self._fetcher = Fetcher(work, self._encoder.allocate)
+        collating = Collating(self._blocks)
+        collating.serve_default_collate()
+        self._fetcher = Fetcher(work, collating.allocate)
         self._snapshots = Snapshots(work, self._fetcher, in_worker=True)
         try:
             if self._failure is None:

@@ -13,11 +13,12 @@ import os
 import sys
 import weakref
 from multiprocessing import reduction
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
+D = TypeVar("D", bound="Descriptor")
 SUPPORTED = sys.platform == "linux"
 
 if SUPPORTED:
@@ -143,14 +144,15 @@ class Segment(Descriptor):
 private_mappings: "weakref.WeakKeyDictionary[Mapping, Segment]" = weakref.WeakKeyDictionary()
 
 
-def _attach(kind: type[Descriptor], handle: Any) -> Descriptor:
+def attach(kind: type[D], handle: Any) -> D:
+    """Take over a descriptor that multiprocessing has sent."""
     fd = handle.detach()
     os.set_inheritable(fd, False)
     return kind(fd)
 
 
 def _as_handle(descriptor: Descriptor) -> tuple[Any, ...]:
-    return _attach, (type(descriptor), reduction.DupFd(descriptor.fd))
+    return attach, (type(descriptor), reduction.DupFd(descriptor.fd))
 
 
 reduction.register(Descriptor, _as_handle)

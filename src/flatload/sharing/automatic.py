@@ -12,7 +12,8 @@ from torch.utils.data import Dataset
 from flatload.containers import codec
 from flatload.memory import heap
 from flatload.memory.parcel import Parcel
-from flatload.sharing import plain, travel, walk
+from flatload.objects import walk
+from flatload.sharing import plain, travel
 from flatload.sharing.pack import Pack, Packer
 from flatload.sharing.session import Description, Session
 from flatload.sharing.survey import PACKABLE, Shape, Source, Survey, survey

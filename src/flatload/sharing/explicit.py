@@ -17,11 +17,11 @@ from flatload._errors import BadTypeError
 from flatload.containers.base import SharedContainer
 from flatload.containers.object_array import SharedObjectArray
 from flatload.memory import heap
-from flatload.sharing import walk
+from flatload.objects import walk
+from flatload.objects.walk import Node
 from flatload.sharing.backings import container_over
 from flatload.sharing.pack import Packer
 from flatload.sharing.survey import PACKABLE, Source, Survey, survey
-from flatload.sharing.walk import Node
 
 T = TypeVar("T")
 log = logging.getLogger("flatload")

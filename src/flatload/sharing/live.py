@@ -19,8 +19,8 @@ import numpy as np
 
 from flatload.containers.codec import PROTOCOL
 from flatload.containers.columns import Blobs, Column, Groups, Picked, Reader
+from flatload.objects.walk import ATOMS
 from flatload.sharing import plain
-from flatload.sharing.walk import ATOMS
 
 # A scan of the whole container inside one batch must not decode all of it at once.
 _MOST_UNCHECKED = 4096

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from flatload._errors import BadTypeError, FlatloadError
 from flatload.memory import heap, segment
 from flatload.memory.parcel import Parcel
-from flatload.sharing import job, travel, walk
+from flatload.objects import walk
+from flatload.sharing import job, travel
 from flatload.sharing.explicit import convert_in_place
 from flatload.sharing.meeting import Meeting, Outcome
 from flatload.sharing.session import Session

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from flatload.sharing.walk import ATOMS
+from flatload.objects.walk import ATOMS
 
 _TREES = frozenset({list, tuple, dict})
 _BUILTIN = ATOMS | _TREES

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flatload.containers.columns import Groups, Picked
-from flatload.sharing import walk
+from flatload.objects import walk
 from flatload.sharing.backings import Defaulting, Watched, container_over
 from flatload.sharing.live import LiveColumn, LiveRecords
 from flatload.sharing.pack import Pack, Packed

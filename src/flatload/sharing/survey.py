@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from flatload.objects.walk import ATOMS, Node, walk
 from flatload.sharing import plain
-from flatload.sharing.walk import ATOMS, Node, walk
 
 PACKABLE = (list, tuple, dict, defaultdict, OrderedDict, set, frozenset)
 

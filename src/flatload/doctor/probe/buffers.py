@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from flatload.doctor import pages
-from flatload.sharing.walk import ATOMS, instance_dict
+from flatload.objects.walk import ATOMS, instance_dict
 
 _WORTH_ASKING = 4 << 20
 _PAGES_ASKED = 96

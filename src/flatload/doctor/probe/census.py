@@ -14,7 +14,7 @@ from flatload.doctor.probe.buffers import Marks, spread
 from flatload.doctor.probe.roots import CACHED_FUNCTION, MODULES, Roots, class_attributes, length
 from flatload.doctor.probe.weigh import Scale, Weight
 from flatload.memory.usage import kernel_fields
-from flatload.sharing import walk
+from flatload.objects import walk
 from flatload.sharing.stand_ins import StandIn
 
 _SMALL = 32

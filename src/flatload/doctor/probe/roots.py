@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from flatload.sharing.walk import ATOMS, CONTAINERS, instance_dict
+from flatload.objects.walk import ATOMS, CONTAINERS, instance_dict
 
 Roots = dict[tuple[str, str], Any]
 """Objects by scope and name."""

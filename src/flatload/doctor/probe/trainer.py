@@ -19,7 +19,7 @@ from flatload.doctor.probe.indices import index_lists
 from flatload.doctor.probe.line import Line
 from flatload.doctor.probe.worker import loader_roots
 from flatload.memory.usage import kernel_fields
-from flatload.sharing.walk import instance_dict
+from flatload.objects.walk import instance_dict
 
 _SECONDS_BETWEEN_REPORTS = 0.25
 # Marking a batch takes some 15 µs, so a loop faster than this has only some of its batches marked.

@@ -19,7 +19,7 @@ import torch
 from flatload import _torch
 from flatload.doctor.pages import PAGE
 from flatload.doctor.probe.buffers import Marks, buffer_of, fingerprint, spread, storage_of
-from flatload.sharing.walk import ATOMS
+from flatload.objects.walk import ATOMS
 
 _BARRIERS = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.CodeType)
 _NESTED_SAMPLES = 16

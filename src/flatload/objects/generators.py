@@ -2,16 +2,17 @@
 
 import array
 import contextlib
+import pickle
 import random
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from flatload.sharing import walk
-from flatload.sharing.walk import Node
+from flatload.objects import walk
+from flatload.objects.walk import Node
 
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 _ALWAYS_ENTERED = 64
@@ -145,6 +146,17 @@ class Owned:
                 _write(self._holders[holder], key, generator)
                 self._places.append((path, generator, holder, key))
             _set(generator, state)
+
+
+def watch(owned: Owned, function: Callable[[], Any]) -> tuple[Any, str | None]:
+    """A function's result, and the name of a generator that moved while it ran."""
+
+    def states() -> dict[str, bytes]:
+        named = dict(zip(("Python's random", "numpy.random", "torch's generator"), get_globals(), strict=True))
+        return {name: pickle.dumps(state) for name, state in (named | owned.get()).items()}
+
+    before, result, after = states(), function(), states()
+    return result, next((name for name in before if before[name] != after[name]), None)
 
 
 def _is_global(generator: Any) -> bool:

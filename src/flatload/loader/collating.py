@@ -1,0 +1,57 @@
+"""Making a worker's batches directly in blocks, so that sending them copies nothing."""
+
+import functools
+import math
+import operator
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+
+from flatload import _torch
+from flatload.loader.blocks import BlockPool
+from flatload.loader.layout import CPU, LARGE
+
+_ARRAY_DTYPES = {np.dtype(code): torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhiqefdFD"}
+_form = operator.attrgetter("dtype", "shape", "strides")
+
+
+class Collating:
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
+        self._thread = threading.get_ident()
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """An empty tensor that will be sent without a copy."""
+        size = math.prod(shape) * dtype.itemsize
+        # The dataset's own threads may collate too, and the pool has no lock.
+        memory = self._pool.take(size) if size >= LARGE and threading.get_ident() == self._thread else None
+        if memory is None:
+            return torch.empty(shape, dtype=dtype, device=CPU)
+        return torch.empty(0, dtype=dtype, device=CPU).set_(torch.from_numpy(memory).untyped_storage()).resize_(shape)
+
+    def serve_default_collate(self) -> None:
+        """Have `default_collate` stack into blocks, whoever calls it. The rules for everything else stay torch's."""
+
+        @functools.wraps(_torch.stack_tensors)
+        def stack(batch: Any, **options: Any) -> Any:
+            first = batch[0]
+            if not first.is_cpu or first.layout != torch.strided or first.is_nested or first.is_quantized:
+                return _torch.stack_tensors(batch, **options)
+            return torch.stack(batch, 0, out=self.allocate((len(batch), *first.shape), first.dtype))
+
+        def stack_arrays(batch: Any, **options: Any) -> Any:
+            """torch first makes a tensor of each array, which costs more than the copying does when they are small."""
+            first = batch[0]
+            ordinary = first.ndim and first.dtype in _ARRAY_DTYPES and first.flags.c_contiguous
+            if not ordinary or set(map(type, batch)) != {np.ndarray} or len(set(map(_form, batch))) > 1:
+                return _torch.stack_arrays(batch, **options)
+            stacked = self.allocate((len(batch), *first.shape), _ARRAY_DTYPES[first.dtype])
+            np.concatenate(batch, out=stacked.numpy().reshape(len(batch) * len(first), *first.shape[1:]))
+            return stacked
+
+        if _torch.collate_functions.get(torch.Tensor) is _torch.stack_tensors:
+            _torch.collate_functions[torch.Tensor] = stack
+            if _torch.collate_functions.get(np.ndarray) is _torch.stack_arrays:
+                _torch.collate_functions[np.ndarray] = stack_arrays

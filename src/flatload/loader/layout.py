@@ -1,0 +1,78 @@
+"""Which stretches of memory a batch's tensors and arrays cover, so that each is sent once however many views it has."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+LARGE = 64 * 1024
+"""From this size on, a part gets a block of its own."""
+TENSOR, SMALL_TENSOR, STORAGE, ARRAY = range(4)
+CPU = torch.device("cpu")
+
+
+def lay_out(found: list[Any]) -> tuple[list[tuple[int, int]], list[Any]]:
+    """Each part's address and size, and how to make each leaf from its part. The addresses hold while `found` does."""
+    spans: list[tuple[int, int]] = []
+    leaves: list[Any] = [None] * len(found)
+    sharing: dict[int, tuple[Any, list[int]]] = {}
+    for position, value in enumerate(found):
+        if type(value) is np.ndarray:
+            leaves[position] = ARRAY, len(spans), value.dtype, value.shape, value.strides
+            spans.append((value.ctypes.data, value.nbytes))
+        else:
+            storage = value.untyped_storage() if type(value) is torch.Tensor else value
+            sharing.setdefault(id(storage), (storage, []))[1].append(position)
+
+    for storage, positions in sharing.values():
+        size = storage.nbytes()
+        only = found[positions[0]]
+        if (
+            size < LARGE
+            and len(positions) == 1
+            and only is not storage
+            and only.nbytes == size
+            and only.is_contiguous()
+        ):
+            leaves[positions[0]] = SMALL_TENSOR, len(spans), str(only.dtype), tuple(only.shape), only.stride()
+            spans.append((storage.data_ptr(), size))
+            continue
+        whole = size < 4096 or size <= 2 * sum(_size(found[position]) for position in positions)
+        for start, stop, views in [(0, size, positions)] if whole else _runs(found, positions):
+            address = storage.data_ptr() + start
+            if len(views) == 1 and stop - start > 4 * _size(found[views[0]]) + LARGE:
+                # A column of a large table: nearly all that it spans belongs to other samples.
+                dense = found[views[0]] = found[views[0]].clone(memory_format=torch.contiguous_format)
+                address, start, stop = dense.data_ptr(), 0, dense.nbytes
+            for position in views:
+                view = found[position]
+                if type(view) is torch.Tensor:
+                    offset = max(view.storage_offset() - start // view.itemsize, 0)
+                    leaves[position] = TENSOR, len(spans), str(view.dtype), offset, tuple(view.shape), view.stride()
+                else:
+                    leaves[position] = STORAGE, len(spans)
+            spans.append((address, stop - start))
+    return spans, leaves
+
+
+def _size(view: Any) -> int:
+    return int(view.nbytes if type(view) is torch.Tensor else view.nbytes())
+
+
+def _runs(found: list[Any], positions: list[int]) -> list[tuple[int, int, list[int]]]:
+    """The stretches of a storage that tensors cover, such as a few rows of the dataset's one big tensor."""
+    runs: list[tuple[int, int, list[int]]] = []
+    for position in sorted(positions, key=lambda position: found[position].storage_offset() * found[position].itemsize):
+        view = found[position]
+        if not view.numel():
+            runs.insert(0, (1 << 62, 1 << 62, [position]))
+            continue
+        start = view.storage_offset() * view.itemsize
+        last = sum((length - 1) * stride for length, stride in zip(view.shape, view.stride(), strict=True))
+        stop = start + (last + 1) * view.itemsize
+        if runs and runs[-1][0] <= start < runs[-1][1]:
+            runs[-1][2].append(position)
+            runs[-1] = runs[-1][0], max(runs[-1][1], stop), runs[-1][2]
+        else:
+            runs.append((start - start % 16, stop, [position]))
+    return runs

@@ -1,0 +1,1 @@
+"""Looking at the objects that a program holds: one walk over them, and their random generators."""
