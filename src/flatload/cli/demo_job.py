@@ -47,7 +47,7 @@ def train(loader_name: str, records: int, workers: int) -> dict[str, Any]:
 
     losses = []
     started = time.monotonic()
-    for boxes, labels in loader_class(dataset, batch_size=256, shuffle=True, num_workers=workers):
+    for boxes, labels in loader_class(dataset, 256, shuffle=True, num_workers=workers, multiprocessing_context="fork"):
         loss = nn.functional.cross_entropy(model(boxes), labels)
         optimizer.zero_grad()
         loss.backward()

@@ -17,6 +17,7 @@ _FIELD = re.compile(r"^(\w+):\s+(\d+) kB$", re.MULTILINE)
 _SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s \w+ (\w+):(\w+) (\d+) +(.*)$", re.MULTILINE)
 _PRIVATE_DIRTY = re.compile(rb" ...p \w+ \w+:\w+ .*\n(?:.*\n)+?Private_Dirty: +(\d+)")
 _SHARED_MEMORY = ("/memfd:", "/dev/shm/", "/dev/zero", "/SYSV")
+_ATTEMPTS = 3
 _GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
@@ -42,8 +43,14 @@ def process_tree(pid: int) -> list[int]:
 
 def footprint(pid: int | None = None) -> Footprint:
     """Measure a process and its descendants. It costs about 7 ms per resident GiB, so never do it per batch."""
-    pids = process_tree(pid or os.getpid())
-    rollups = {pid: kernel_fields(pid, "smaps_rollup") for pid in pids}
+    root = pid or os.getpid()
+    latest = process_tree(root)
+    # A process that forks or ends meanwhile changes everyone's share of the pages, so look again.
+    for _ in range(_ATTEMPTS):
+        rollups = {pid: kernel_fields(pid, "smaps_rollup") for pid in latest}
+        pids, latest = latest, process_tree(root)
+        if pids == latest:
+            break
     return Footprint(
         anonymous={pid: fields.get("Pss_Anon", 0) for pid, fields in rollups.items() if fields},
         shared=sum(shared_segments(pids).values()),
