@@ -58,16 +58,21 @@ class Freeze:
             freeze = cls()
             cls._current = weakref.ref(freeze)
             if gc.get_freeze_count() < _FROZEN_BY_PROGRAM:
-                cls._collect_if_grown()
+                if gc.isenabled():
+                    cls._collect()
                 gc.freeze()
                 weakref.finalize(freeze, gc.unfreeze)
         return freeze
 
     @classmethod
-    def _collect_if_grown(cls) -> None:
-        """Epochs follow each other so closely that the garbage of each would be frozen with the next, for ever."""
+    def _collect(cls) -> None:
+        """Epochs follow each other so closely that the garbage of each would be frozen with the next, for ever.
+
+        Young garbage is cheap to find. A full collection waits until the process has grown.
+        """
+        gc.collect(1)
         size = _size()
-        if cls._collected_at is not None and size > cls._collected_at * (1 + _GROWTH) and gc.isenabled():
+        if cls._collected_at is not None and size > cls._collected_at * (1 + _GROWTH):
             gc.collect()
             cls._collected_at = _size()
         cls._collected_at = min(size, cls._collected_at or size)
