@@ -26,7 +26,7 @@ MIB = 1024 * 1024
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 _cases, _tables = {}, {}
-_options = argparse.Namespace(repeats=1, chart=None)
+_options = argparse.Namespace()
 
 
 def case(function):
