@@ -44,9 +44,9 @@ class Launch:
 
 
 def _sampler(loader: Any) -> Any:
-    batcher = loader.batch_sampler
+    batcher = getattr(loader, "batch_sampler", None)  # fastai's look-alike has neither.
     if batcher is None:
-        return loader.sampler
+        return getattr(loader, "sampler", None)
     return batcher.sampler if type(batcher) is BatchSampler else batcher
 
 
