@@ -12,7 +12,6 @@ KIB, MIB = 1 << 10, 1 << 20
 METHODS = ["fork", "spawn", "forkserver"]
 # A spawned worker takes seconds to import torch.
 LOADER_METHODS = ["fork", *(pytest.param(method, marks=pytest.mark.slow) for method in METHODS[1:])]
-SHARED_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
 
 def note(log, key):

@@ -12,7 +12,6 @@ from cache_support import (
     KIB,
     LOADER_METHODS,
     MIB,
-    SHARED_DATA,
     allocated,
     finish,
     loader_class,
@@ -20,6 +19,7 @@ from cache_support import (
     noted,
     start,
 )
+from support.processes import SHARED_DATA
 
 from flatload import CachedArray
 

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 DOCTOR = [sys.executable, "-m", "flatload", "doctor"]
@@ -21,10 +20,3 @@ def doctor(folder, *arguments, **options):
 def script(folder, text, name="job.py"):
     (folder / name).write_text(text)
     return folder / name
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)

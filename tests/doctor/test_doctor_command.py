@@ -8,7 +8,8 @@ import sys
 
 import psutil
 import pytest
-from doctor_command import DOCTOR, doctor, script, wait_until
+from doctor_command import DOCTOR, doctor, script
+from support.processes import eventually
 
 ECHO = "import json, sys; print(json.dumps([sys.argv, __name__, sys.path, input()])); sys.exit(7)"
 WAITS = """
@@ -70,7 +71,7 @@ def test_there_is_a_report_after_an_interrupt(tmp_path, send):
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background shell job ignores it.
     ) as process:
-        wait_until(ready.exists)
+        assert eventually(ready.exists, 60)
         send(process.pid, signal.SIGINT)
         assert process.communicate(timeout=60)[0] == b"cleaning up\n"
     assert process.returncode == 3

@@ -17,11 +17,11 @@ import torch
 from torch.utils.data import DataLoader
 
 import flatload
-from flatload.doctor.probe.buffers import Marks
 from flatload.doctor.probe.census import Survey
 from flatload.doctor.probe.garbage import find_garbage
 from flatload.doctor.probe.hooks import Hooks
 from flatload.doctor.probe.indices import index_lists
+from flatload.doctor.probe.marks import Marks
 from flatload.doctor.recording.mailbox import Mailbox
 from flatload.memory.usage import private_bytes
 

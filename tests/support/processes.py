@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 
 MIB = 1024 * 1024
-SHARED_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+SHARED = Path(__file__).resolve().parents[3] / "shared"
+SHARED_DATA = SHARED / "data"
 
 _CALL = """
 import importlib, json, multiprocessing, sys

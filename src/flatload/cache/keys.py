@@ -16,7 +16,7 @@ from flatload.containers import codec
 _BY_NAME = (type, types.FunctionType, enum.Enum)
 
 
-class _Pickler(codec._Pickler):
+class _Pickler(codec.CompactPickler):
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
         if kind in codec.SCALAR_TYPES or kind is tuple or value is None:

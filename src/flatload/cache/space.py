@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from flatload._errors import FlatloadError
-from flatload.memory.segment import SUPPORTED, Segment
+from flatload.memory.segment import SUPPORTED, Segment, libc_error
 
 PAGE = mmap.PAGESIZE
 END = 1 << 62
@@ -55,8 +55,7 @@ class SharedSpace:
     def discard(self, start: int, stop: int) -> None:
         """Free whole pages, for every process."""
         if stop > start and _fallocate(self.segment.fd, _PUNCH_HOLE, start, stop - start):
-            code = ctypes.get_errno()
-            raise OSError(code, f"could not free shared memory: {os.strerror(code)}")
+            raise libc_error("free shared memory")
 
 
 class LocalSpace:

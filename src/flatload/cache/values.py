@@ -21,7 +21,7 @@ from flatload.memory.segment import round_up
 _ALIGNMENT = 16
 
 
-class _Pickler(codec._Pickler):
+class _Pickler(codec.CompactPickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
             if value.dtype.hasobject or value.dtype.kind == "T" or not value.itemsize:
@@ -31,7 +31,7 @@ class _Pickler(codec._Pickler):
             dtype = value.dtype.char if value.dtype.isbuiltin == 1 else value.dtype  # A code unpickles faster.
             return _array, (dtype, value.shape, order, _buffer(dense.reshape(-1).view(np.uint8)))
         torch = sys.modules.get("torch")  # If it isn't imported, no tensor exists.
-        if torch is not None and type(value) is torch.Tensor and _is_plain(value, torch):
+        if torch is not None and type(value) is torch.Tensor and _is_plain(value):
             order = _memory_order(value.stride())
             dense = value.resolve_conj().resolve_neg().permute(order).contiguous()
             elements = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
@@ -40,9 +40,8 @@ class _Pickler(codec._Pickler):
         return super().reducer_override(value)
 
 
-def _is_plain(tensor: Any, torch: Any) -> bool:
-    special = tensor.is_quantized or tensor.is_nested or tensor.requires_grad or vars(tensor)
-    return bool(tensor.is_cpu and tensor.layout == torch.strided and not special and tensor.numel())
+def _is_plain(tensor: Any) -> bool:
+    return codec.is_dense(tensor) and not tensor.requires_grad and not vars(tensor) and tensor.numel() > 0
 
 
 def _memory_order(strides: tuple[int, ...]) -> list[int]:

@@ -7,12 +7,11 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import plotext
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from flatload._errors import FlatloadError
+from flatload.doctor.rendering.chart import Curve, chart
 from flatload.memory.sizes import format_size
 from flatload.memory.usage import footprint
 
@@ -23,8 +22,7 @@ _STYLES = {"torch": ("x", "red"), "flatload": ("o", "green")}
 @dataclass(frozen=True)
 class _Job:
     results: dict[str, Any]
-    curve: list[tuple[float, int]]
-    """Seconds into the epoch, and the footprint then."""
+    curve: Curve
 
     @property
     def seconds(self) -> float:
@@ -32,7 +30,7 @@ class _Job:
 
     @property
     def peak(self) -> int:
-        return max(size for _, size in self.curve)
+        return max(self.curve.sizes)
 
 
 def _measure(loader: str, records: int, workers: int) -> _Job:
@@ -52,23 +50,8 @@ def _measure(loader: str, records: int, workers: int) -> _Job:
     # The curve starts from the last reading before the epoch.
     first = max(position for position, (moment, _) in enumerate(readings) if moment <= results["started"])
     during = [(moment, size) for moment, size in readings[first:] if moment <= results["ended"]]
-    return _Job(results, [(max(moment - results["started"], 0), size) for moment, size in during])
-
-
-def _chart(jobs: dict[str, _Job], width: int) -> Text:
-    figure = plotext.figure
-    figure.clear()
-    figure.theme("colorless")
-    figure.plot_size(width, 18)
-    for name, job in jobs.items():
-        symbol, colour = _STYLES[name]
-        seconds, sizes = zip(*job.curve, strict=True)
-        marker = plotext.marker(symbol, pixel=plotext.pixel(foreground=colour))
-        figure.draw(figure.signal(seconds, [size / 2**30 for size in sizes], marker=marker).lines())
-    figure.ruler("y").lim(0, max(job.peak for job in jobs.values()) / 2**30)
-    figure.title("Footprint in GiB: " + ", ".join(f"{_STYLES[name][0]} {name}" for name in jobs))
-    figure.label("seconds into the epoch", "x")
-    return Text.from_ansi(figure.build().string())
+    seconds = [max(moment - results["started"], 0) for moment, _ in during]
+    return _Job(results, Curve(seconds, [size for _, size in during], _STYLES[loader]))
 
 
 def compare(records: int, workers: int) -> int:
@@ -80,7 +63,8 @@ def compare(records: int, workers: int) -> int:
         with console.status(f"Training with {name}'s loader"):
             jobs[name] = _measure(name, records, workers)
 
-    console.print(_chart(jobs, min(console.width, 100)))
+    legend = ", ".join(f"{symbol} {name}" for name, (symbol, _) in _STYLES.items())
+    console.print(chart([job.curve for job in jobs.values()], f"by second: {legend}", min(console.width, 100), 18))
     table = Table("Loader", "Peak footprint", "Samples/s", "Final loss")
     for name, job in jobs.items():
         table.add_row(name, format_size(job.peak), f"{records / job.seconds:,.0f}", f"{job.results['loss']:.6f}")

@@ -65,30 +65,34 @@ def dumps_plain(item: Any) -> bytes:
     return pickle.dumps(item, PROTOCOL)
 
 
-class CompactPickler:
-    """Pickles a tensor as its own elements, where torch would write the whole storage behind a view."""
+def reusing_dumps(make: Callable[[io.BytesIO], pickle.Pickler]) -> Dumps:
+    """A `dumps` for one thread, which keeps its pickler: making a subclass's costs more than a small item does."""
+    file = io.BytesIO()
+    pickler = make(file)
 
-    def __init__(self) -> None:
-        self._file = io.BytesIO()
-        self._pickler = _Pickler(self._file, PROTOCOL)
-
-    def dumps(self, item: Any) -> bytes:
+    def dumps(item: Any) -> bytes:
         try:
-            self._pickler.dump(item)
-            return self._file.getvalue()
+            pickler.dump(item)
+            return file.getvalue()
         finally:
-            self._pickler.clear_memo()
-            self._file.seek(0)
-            self._file.truncate()
+            pickler.clear_memo()
+            file.seek(0)
+            file.truncate()
+
+    return dumps
+
+
+def compact_dumps() -> Dumps:
+    return reusing_dumps(lambda file: CompactPickler(file, PROTOCOL))
 
 
 def explaining_dumps() -> Dumps:
     """A compact `dumps` whose failure says what to do."""
-    pickler = CompactPickler()
+    compact = compact_dumps()
 
     def dumps(item: Any) -> bytes:
         try:
-            return pickler.dumps(item)
+            return compact(item)
         except MemoryError:
             raise
         except Exception as error:
@@ -100,7 +104,15 @@ def explaining_dumps() -> Dumps:
     return dumps
 
 
-class _Pickler(pickle.Pickler):
+def is_dense(tensor: Any) -> bool:
+    """Whether a tensor's elements lie in this process's memory, where its strides say."""
+    layout = sys.modules["torch"].strided
+    return bool(tensor.is_cpu and tensor.layout == layout and not tensor.is_quantized and not tensor.is_nested)
+
+
+class CompactPickler(pickle.Pickler):
+    """Pickles a tensor as its own elements, where torch would write the whole storage behind a view."""
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
             if not value.dtype.isnative:  # Only protocol 5 keeps the byte order, and only of a contiguous array.
@@ -109,7 +121,7 @@ class _Pickler(pickle.Pickler):
         torch = sys.modules.get("torch")  # If it isn't imported, no tensor exists.
         if torch is None or not isinstance(value, torch.Tensor) or type(value) in copyreg.dispatch_table:
             return NotImplemented
-        if not value.is_cpu or value.layout != torch.strided or value.is_quantized or value.is_nested:
+        if not is_dense(value):
             return NotImplemented
         if type(value) is torch.Tensor and not value.requires_grad and not vars(value) and value.nbytes < 1 << 31:
             dense = value.resolve_conj().resolve_neg().contiguous()

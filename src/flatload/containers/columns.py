@@ -43,7 +43,7 @@ class Column(ABC):
             yield self._chunk(start, min(start + _CHUNK_ITEMS, len(self)))
 
     def _chunk(self, start: int, stop: int) -> Chunk:
-        return codec.encode(list(map(self.read, range(start, stop))), codec.CompactPickler().dumps)
+        return codec.encode(list(map(self.read, range(start, stop))), codec.compact_dumps())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))

@@ -175,5 +175,8 @@ class Record:
     faults: list[str] = field(default_factory=list)
     """Inspections that failed."""
 
+    def pool_of(self, process: Process) -> Pool | None:
+        return None if process.pool is None else self.pools.get(process.pool)
+
     def with_role(self, role: Role) -> list[Process]:
         return [process for process in self.processes.values() if process.role == role]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from flatload._errors import BadValueError
+from flatload.containers.codec import is_dense
 from flatload.objects.walk import instance_dict
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
@@ -86,5 +87,4 @@ def _cast(value: Any, dtype: torch.dtype, allocate: Allocate | None) -> Any:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its dtype, shape, strides and bytes say all that there is to say."""
-    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
-    return tensor.is_cpu and tensor.layout == torch.strided and not special
+    return is_dense(tensor) and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from flatload import _torch
+from flatload.containers.codec import is_dense
 from flatload.loader.blocks import BlockPool
 from flatload.loader.layout import CPU, LARGE
 
@@ -37,7 +38,7 @@ class Collating:
         @functools.wraps(_torch.stack_tensors)
         def stack(batch: Any, **options: Any) -> Any:
             first = batch[0]
-            if not first.is_cpu or first.layout != torch.strided or first.is_nested or first.is_quantized:
+            if not is_dense(first):
                 return _torch.stack_tensors(batch, **options)
             return torch.stack(batch, 0, out=self.allocate((len(batch), *first.shape), first.dtype))
 

@@ -12,7 +12,7 @@ from flatload.loader.settings import AUTO, Settings
 from flatload.loader.tasks import Task
 from flatload.memory.limits import Headroom, headroom
 from flatload.memory.sizes import format_size
-from flatload.memory.usage import kernel_fields
+from flatload.memory.usage import anonymous_bytes
 
 _TORCH_PREFETCH = 2
 _MOST_READINGS = 256
@@ -113,7 +113,7 @@ class Governor:
 
     def _take_reading(self, now: float, in_workers: int) -> None:
         readings = self._history.readings
-        readings.append(Reading(now, kernel_fields(os.getpid(), "status").get("RssAnon", 0), in_workers))
+        readings.append(Reading(now, anonymous_bytes(os.getpid()), in_workers))
         # The older ones thin out, so that a slow leak shows as well as a fast one.
         if len(readings) > _MOST_READINGS:
             del readings[1 : _MOST_READINGS // 2 : 2]

@@ -19,7 +19,7 @@ class Pinner:
     def __init__(self, *, in_thread: bool) -> None:
         self._thread = None
         if in_thread:
-            self._device = _current_device()
+            self._device = torch.accelerator.current_device_index()
             self._thread = ThreadPoolExecutor(1, "flatload-pin", _set_up_thread, (self._device,))
 
     @classmethod
@@ -61,10 +61,6 @@ class Pinner:
     def close(self) -> None:
         if self._thread:
             self._thread.shutdown(wait=False, cancel_futures=True)
-
-
-def _current_device() -> int:
-    return torch.accelerator.current_device_index()
 
 
 def _set_up_thread(device: int) -> None:

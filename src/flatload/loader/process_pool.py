@@ -27,7 +27,7 @@ from flatload.loader.launcher import Launcher, WorkerHandle
 from flatload.loader.link import GRACE_SECONDS
 from flatload.loader.settings import Settings
 from flatload.loader.snapshots import Progress
-from flatload.loader.tasks import Pool, Task, closed_early, samples_in
+from flatload.loader.tasks import Pool, Task, closed_early, samples_in, timed_out
 from flatload.loader.worker import Reply, Request, Role
 from flatload.memory.sizes import format_size
 from flatload.sharing.channel import ClosedError
@@ -267,7 +267,7 @@ class ProcessPool(Pool):
             self.submit(task)
         while not all(task.done for task in tasks):
             if not self.collect(self._settings.timeout or None):
-                raise RuntimeError(f"DataLoader timed out after {self._settings.timeout} seconds")
+                raise timed_out(self._settings.timeout)
         for task in tasks:
             self.delivered(task)
 

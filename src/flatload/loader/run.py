@@ -15,7 +15,7 @@ from flatload.loader.process_pool import ProcessPool
 from flatload.loader.schedule import EXHAUSTED, Schedule
 from flatload.loader.settings import Settings
 from flatload.loader.state import POSITION
-from flatload.loader.tasks import Pool, Task, samples_in
+from flatload.loader.tasks import Pool, Task, samples_in, timed_out
 
 
 class Run:
@@ -127,7 +127,7 @@ class Run:
             self._dispatch()
             task = self._await()
             if task is None:
-                raise self._timed_out()
+                raise timed_out(self.settings.timeout)
             self._remove(task)
         self.pending.clear()
         self._held_back.clear()
@@ -196,9 +196,6 @@ class Run:
         self._load[task.lane] -= 1
         self.pool.delivered(task)
 
-    def _timed_out(self) -> RuntimeError:
-        return RuntimeError(f"DataLoader timed out after {self.settings.timeout} seconds")
-
     def next(self) -> Task | None:
         """The next batch or exception, or None at the end. If it raises, close the run, unless the pool is waiting."""
         if state := self._deferred:
@@ -212,7 +209,7 @@ class Run:
             self._dispatch()
             task = self._await()
             if task is None:
-                return Task(0, None, error=self._timed_out())
+                return Task(0, None, error=timed_out(self.settings.timeout))
             self._remove(task)
             news = not task.ended or task.lane not in self._ended
             if task.ended:

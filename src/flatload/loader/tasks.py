@@ -67,5 +67,9 @@ def closed_early() -> FlatloadError:
     return FlatloadError("This iterator was closed before its epoch ended. Call iter(loader) for a new one.")
 
 
+def timed_out(seconds: float) -> RuntimeError:
+    return RuntimeError(f"DataLoader timed out after {seconds} seconds")
+
+
 def samples_in(index: Any) -> int:
     return len(index) if isinstance(index, list | tuple) or getattr(index, "ndim", None) else 1

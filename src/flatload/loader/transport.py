@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from flatload.containers.codec import reusing_dumps
 from flatload.loader.batches import is_plain
 from flatload.loader.blocks import BlockPool, Borrowed
 from flatload.loader.layout import ARRAY, CPU, LARGE, SMALL_TENSOR, STORAGE, lay_out
 from flatload.memory.segment import Segment
 
 _IN_MESSAGE = 32 * 1024
+_MOST_COPIED = 150  # Into new blocks. A packet holds 253 descriptors, and collating may have made blocks too.
 _DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
 _decoding = threading.local()
 
@@ -53,9 +55,8 @@ class Encoder:
     def __init__(self, pool: BlockPool) -> None:
         self._pool = pool
         self._found: list[Any] = []
-        self._file = io.BytesIO()
         # torch's own reducers still serve sparse and CUDA tensors and the like, and hand their storages to ours.
-        table = dict(ForkingPickler(self._file).dispatch_table)
+        table = dict(ForkingPickler(io.BytesIO()).dispatch_table)
         self._reduce_other_tensor = table[torch.Tensor]
         self._table: dict[type, Any] = table | {
             torch.Tensor: self._reduce_tensor,
@@ -79,18 +80,16 @@ class Encoder:
             return array.__reduce__()
         return self._leave_out(array if array.flags.forc else np.ascontiguousarray(array))
 
+    def _pickler(self, file: io.BytesIO) -> pickle.Pickler:
+        pickler = pickle.Pickler(file, 4)
+        pickler.dispatch_table = {**ForkingPickler(file).dispatch_table, **self._table}
+        return pickler
+
     def _pickle(self, batch: Any) -> bytes:
         if self._registered != len(copyreg.dispatch_table):  # The dataset may import a library that registers types.
             self._registered = len(copyreg.dispatch_table)
-            self._pickler = pickle.Pickler(self._file, 4)
-            self._pickler.dispatch_table = {**ForkingPickler(self._file).dispatch_table, **self._table}
-        try:
-            self._pickler.dump(batch)
-            return self._file.getvalue()
-        finally:
-            self._pickler.clear_memo()
-            self._file.seek(0)
-            self._file.truncate()
+            self._dumps = reusing_dumps(self._pickler)
+        return self._dumps(batch)
 
     def encode(self, batch: Any) -> tuple[Wire, list[Segment]]:
         """The wire form, and the descriptors of the blocks that the main process hasn't seen."""
@@ -115,7 +114,8 @@ class Encoder:
         rest_size = len(body)
         for address, size in spans:
             block = lend(address) if size >= LARGE else None
-            if block is None and size >= LARGE and len(new) < 150 and (memory := self._pool.take(size)) is not None:
+            worth_a_block = block is None and size >= LARGE and len(new) < _MOST_COPIED
+            if worth_a_block and (memory := self._pool.take(size)) is not None:
                 ctypes.memmove(memory.ctypes.data, address, size)
                 block = lend(memory.ctypes.data)
             parts.append((block, rest_size, size))

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flatload import _torch
-from flatload.containers.codec import CompactPickler
+from flatload.containers.codec import compact_dumps
 from flatload.loader.blocks import BlockPool
 from flatload.loader.collating import Collating
 from flatload.loader.fetcher import ENDED, Fetcher
@@ -109,7 +109,7 @@ class _Worker:
             self._session.withdraw(self._work)
         self._blocks = BlockPool()
         self._encoder = Encoder(self._blocks)
-        self._dumps = CompactPickler().dumps
+        self._dumps = compact_dumps()
         self._failure: tuple[int, bytes] | None = None
         self._unsaveable = self._in_demand = False
         self._limit: float | None = None

@@ -7,7 +7,7 @@ import os
 import weakref
 
 from flatload.memory.segment import SUPPORTED
-from flatload.memory.usage import kernel_fields
+from flatload.memory.usage import anonymous_bytes, kernel_fields
 
 # Python 3.12 starts with a few hundred objects frozen. Far more than that is the program's own doing.
 _FROZEN_BY_PROGRAM = 5000
@@ -71,12 +71,8 @@ class Freeze:
         Young garbage is cheap to find. A full collection waits until the process has grown.
         """
         gc.collect(1)
-        size = _size()
+        size = anonymous_bytes(os.getpid())
         if cls._collected_at is not None and size > cls._collected_at * (1 + _GROWTH):
             gc.collect()
-            cls._collected_at = _size()
+            cls._collected_at = anonymous_bytes(os.getpid())
         cls._collected_at = min(size, cls._collected_at or size)
-
-
-def _size() -> int:
-    return kernel_fields(os.getpid(), "status").get("RssAnon", 0)

@@ -32,7 +32,7 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 _MFD_CLOEXEC = 1
 
 
-def _failure(action: str) -> OSError:
+def libc_error(action: str) -> OSError:
     code = ctypes.get_errno()
     return OSError(code, f"could not {action}: {os.strerror(code)}")
 
@@ -54,7 +54,7 @@ class Mapping:
     def __init__(self, fd: int, size: int, flags: int) -> None:
         address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
         if address == _MAP_FAILED:
-            raise _failure(f"map {size} bytes of shared memory")
+            raise libc_error(f"map {size} bytes of shared memory")
         self._unmap = _libc.munmap  # Module globals may be gone by the time of __del__.
         self.size = size
         self.address = address
@@ -111,7 +111,7 @@ class Segment(Descriptor):
         # conda's Python is built without os.memfd_create.
         segment = cls(_libc.memfd_create(f"flatload-{purpose}".encode(), _MFD_CLOEXEC))
         if segment.fd < 0:
-            raise _failure("create shared memory")
+            raise libc_error("create shared memory")
         os.fchmod(segment.fd, 0o600)
         os.ftruncate(segment.fd, size)
         return segment

@@ -58,13 +58,28 @@ def footprint(pid: int | None = None) -> Footprint:
     )
 
 
-def kernel_fields(pid: int, file: str) -> dict[str, int]:
-    """The sizes in /proc/PID/`file`, in bytes. Empty if the process has gone or the kernel has no such file."""
+def kernel_text(pid: int, file: str) -> str:
+    """/proc/PID/`file`. Empty if the process has gone or the kernel has no such file."""
     try:
-        text = Path(f"/proc/{pid}/{file}").read_text(errors="replace")
-    except _GONE:
-        return {}
-    return {name: int(size) * 1024 for name, size in _FIELD.findall(text)}
+        return Path(f"/proc/{pid}/{file}").read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def kernel_fields(pid: int, file: str) -> dict[str, int]:
+    """The sizes in such a file, in bytes."""
+    return {name: int(size) * 1024 for name, size in _FIELD.findall(kernel_text(pid, file))}
+
+
+def stat_fields(pid: int) -> list[str]:
+    """Those of /proc/PID/stat from the state on. The command's name, which comes before, may hold spaces."""
+    return kernel_text(pid, "stat").rpartition(")")[2].split()
+
+
+def anonymous_bytes(pid: int) -> int:
+    """What allocating raises, and copying a shared page doesn't. gVisor offers only the whole resident size."""
+    status = kernel_fields(pid, "status")
+    return status.get("RssAnon", status.get("VmRSS", 0)) + status.get("VmSwap", 0)
 
 
 def shared_segments(pids: Iterable[int]) -> dict[tuple[int, int], int]:
@@ -81,8 +96,7 @@ def shared_segments(pids: Iterable[int]) -> dict[tuple[int, int], int]:
                     if os.readlink(link).startswith(_SHARED_MEMORY):
                         stat = os.stat(link)
                         opened[stat.st_dev, stat.st_ino] = stat.st_blocks * 512
-            maps = Path(f"/proc/{pid}/maps").read_text(errors="replace")
-            for start, stop, major, minor, inode, name in _SHARED_MAPPING.findall(maps):
+            for start, stop, major, minor, inode, name in _SHARED_MAPPING.findall(kernel_text(pid, "maps")):
                 if name.startswith(_SHARED_MEMORY):
                     key = os.makedev(int(major, 16), int(minor, 16)), int(inode)
                     mapped[key] = max(mapped.get(key, 0), int(stop, 16) - int(start, 16))
@@ -91,7 +105,7 @@ def shared_segments(pids: Iterable[int]) -> dict[tuple[int, int], int]:
 
 def has_copied_pages(address: int) -> bool:
     """Whether this process has written to the private mapping of a file that starts at this address."""
-    smaps = Path("/proc/self/smaps").read_text(errors="replace")
+    smaps = kernel_text(os.getpid(), "smaps")
     found = re.search(rf"^0*{address:x}-.*?^Anonymous: +(\d+).*?^Swap: +(\d+)", smaps, re.MULTILINE | re.DOTALL)
     return found is None or found.groups() != ("0", "0")
 

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from flatload._errors import FlatloadError
-from flatload.containers.codec import CompactPickler
+from flatload.containers.codec import compact_dumps
 from flatload.memory.limits import allow_more_files
 from flatload.memory.segment import SUPPORTED, Descriptor, Segment
 
@@ -68,7 +68,7 @@ class Channel:
         self._socket.setblocking(True)
         self._poller = select.poll()
         self._poller.register(self.fd, select.POLLIN)
-        self._dumps = CompactPickler().dumps
+        self._dumps = compact_dumps()
         self._buffer = memoryview(bytearray(_LARGEST_PACKET))
         self._room = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
         self.outbox: deque[tuple[bytes, Sequence[Descriptor]]] = deque()

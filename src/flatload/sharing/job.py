@@ -6,12 +6,12 @@ import os
 import re
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import torch.distributed as dist
 
 from flatload import _torch
+from flatload.memory.usage import stat_fields
 
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 
@@ -51,7 +51,7 @@ def current() -> Job | None:
 
 def _identity(pid: int) -> str:
     """A pid alone may be reused, or mean another process in another container."""
-    started = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()[19]
+    started = stat_fields(pid)[19]
     return f"{os.readlink('/proc/self/ns/pid')} {pid} {started}"
 
 

@@ -69,7 +69,7 @@ def _mapped_by_trainers(view: View, usage: dict[int, Usage]) -> int:
 def _pileups(view: View) -> Iterator[Finding]:
     groups: dict[tuple[int | None, str], dict[int, Process]] = defaultdict(dict)
     for key, process in view.record.processes.items():
-        if (pool := view.record.pools.get(-1 if process.pool is None else process.pool)) is not None:
+        if (pool := view.record.pool_of(process)) is not None:
             groups[pool.trainer, pool.site][key] = process
         elif process.role == "worker":
             groups[process.parent, ""][key] = process

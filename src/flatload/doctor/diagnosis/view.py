@@ -63,7 +63,7 @@ class View:
     def _workers_by_site(self) -> dict[tuple[int, str], list[Process]]:
         workers = defaultdict(list)
         for process in self.record.with_role("worker"):
-            if process.pool is not None and (pool := self.record.pools.get(process.pool)):
+            if pool := self.record.pool_of(process):
                 workers[pool.trainer, pool.site].append(process)
         return workers
 

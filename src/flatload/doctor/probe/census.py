@@ -1,19 +1,16 @@
 """A census: the variables and attributes that hold a notable amount, each with its estimated size."""
 
 import bisect
-import ctypes
 import itertools
-import os
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from flatload import _torch
-from flatload.doctor.probe.buffers import Marks, spread
+from flatload.doctor.probe.buffers import spread
+from flatload.doctor.probe.marks import Marks
 from flatload.doctor.probe.roots import CACHED_FUNCTION, MODULES, Roots, class_attributes, length
 from flatload.doctor.probe.weigh import Scale, Weight
-from flatload.memory.usage import kernel_fields
 from flatload.objects import walk
 from flatload.sharing.stand_ins import StandIn
 
@@ -162,31 +159,3 @@ def _new_nodes(first: Any, seen: set[Any]) -> Iterator[int]:
             seen.add(node)
             stack += [earlier for earlier, _ in node.next_functions]
             yield 1
-
-
-class _HeapFigures(ctypes.Structure):
-    """glibc's `struct mallinfo2`."""
-
-    _fields_ = (("_before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("_after", ctypes.c_size_t))
-
-
-_heap_figures = getattr(ctypes.CDLL(None), "mallinfo2", None)
-if _heap_figures:
-    _heap_figures.restype = _HeapFigures
-
-
-def anonymous_bytes() -> int:
-    fields = kernel_fields(os.getpid(), "status")
-    return fields.get("RssAnon", fields.get("VmRSS", 0)) + fields.get("VmSwap", 0)
-
-
-def process_figures() -> dict[str, int]:
-    """The fields of a `Census`, other than its time and holdings."""
-    idle = _heap_figures().free if _heap_figures else 0
-    return {"anonymous": anonymous_bytes(), "blocks": sys.getallocatedblocks(), "idle_heap": idle}
-
-
-def unexplained(holdings: Sequence[dict[str, Any]], figures: dict[str, int]) -> int:
-    """The anonymous memory in use that no holding accounts for."""
-    held = sum(holding["total"] for holding in holdings if holding["parent"] is None)
-    return int(figures["anonymous"] - figures["idle_heap"] - held + sum(holding["shared"] for holding in holdings))

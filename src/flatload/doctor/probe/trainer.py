@@ -12,13 +12,13 @@ from typing import Any
 from torch.utils.data import BatchSampler
 
 from flatload import _torch
-from flatload.doctor.probe import census, roots
-from flatload.doctor.probe.buffers import Marks
+from flatload.doctor.probe import census, roots, totals
 from flatload.doctor.probe.garbage import GarbageWatch
 from flatload.doctor.probe.indices import index_lists
 from flatload.doctor.probe.line import Line
+from flatload.doctor.probe.marks import Marks
 from flatload.doctor.probe.worker import loader_roots
-from flatload.memory.usage import kernel_fields
+from flatload.memory.usage import anonymous_bytes, kernel_fields
 from flatload.objects.walk import instance_dict
 
 _SECONDS_BETWEEN_REPORTS = 0.25
@@ -107,7 +107,7 @@ class Trainer:
                 "private": self._private,
                 "holdings": self._survey(loader),
             }
-            launch.anonymous = census.anonymous_bytes()
+            launch.anonymous = anonymous_bytes(os.getpid())
         launch.ready = monotonic()
         return launch
 
@@ -222,6 +222,6 @@ class Trainer:
         survey.add(roots.MODULES.own_globals() | own)
         survey.add(others)
         survey.add_globals()
-        holdings, figures = survey.holdings(self._marks), census.process_figures()
+        holdings, figures = survey.holdings(self._marks), totals.process_figures()
         self._line.send("census", holdings=holdings, kept=self._marks.kept(), **figures)
-        return census.unexplained(holdings, figures)
+        return totals.unexplained(holdings, figures)

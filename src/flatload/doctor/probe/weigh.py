@@ -18,7 +18,8 @@ import torch
 
 from flatload import _torch
 from flatload.doctor.pages import PAGE
-from flatload.doctor.probe.buffers import Marks, buffer_of, fingerprint, spread, storage_of
+from flatload.doctor.probe.buffers import buffer_of, fingerprint, spread, storage_of
+from flatload.doctor.probe.marks import Marks
 from flatload.objects.walk import ATOMS
 
 _BARRIERS = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.CodeType)

@@ -1,14 +1,16 @@
 """The probe in a worker. It takes a census only after the worker has grown, so a healthy one is left untouched."""
 
+import os
 from time import monotonic
 from typing import Any
 
 import torch
 
-from flatload.doctor.probe import census
+from flatload.doctor.probe import census, totals
 from flatload.doctor.probe.garbage import GarbageWatch
 from flatload.doctor.probe.line import Line
 from flatload.doctor.probe.roots import MODULES, Roots
+from flatload.memory.usage import anonymous_bytes
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 _LEAST_STEP = 12 << 20
@@ -35,7 +37,7 @@ class Worker:
         info = torch.utils.data.get_worker_info()
         if info is None:
             return
-        anonymous = census.anonymous_bytes()
+        anonymous = anonymous_bytes(os.getpid())
         if not self._first:
             self._first = self._inherited or anonymous
             self._line.send("fetching", anonymous=self._first)
@@ -59,6 +61,6 @@ class Worker:
         survey.add(loader_roots(dataset, vars(state.get("_work", fetcher)).get("collate_fn")))
         survey.add_globals()
         survey.add({("", "iter(dataset)"): state.get("dataset_iter", state.get("iterator"))})
-        holdings, figures = survey.holdings(), census.process_figures()
+        holdings, figures = survey.holdings(), totals.process_figures()
         self._line.send("census", holdings=holdings, **figures)
-        return census.unexplained(holdings, figures)
+        return totals.unexplained(holdings, figures)

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from flatload.doctor.record import Usage
-from flatload.memory.usage import kernel_fields, private_bytes
+from flatload.memory.usage import anonymous_bytes, kernel_fields, kernel_text, private_bytes, stat_fields
 
 _FORKED_WITHOUT_EXEC = 0x40
 _LARGE = 64 << 20
@@ -26,38 +26,32 @@ class Identity:
     forked: bool
 
 
-def _text(pid: int, file: str) -> str:
-    try:
-        return Path(f"/proc/{pid}/{file}").read_text(errors="replace")
-    except OSError:
-        return ""
-
-
 def identify(pid: int) -> Identity | None:
     """None if it has ended, even if nobody has waited for it yet."""
-    fields = _text(pid, "stat").rpartition(")")[2].split()
+    fields = stat_fields(pid)
     if not fields or fields[0] in "ZX":
         return None
     return Identity(int(fields[1]), int(fields[19]), bool(int(fields[6]) & _FORKED_WITHOUT_EXEC))
 
 
+def is_running(pid: int, known: Identity) -> bool:
+    current = identify(pid)
+    return current is not None and current.started == known.started
+
+
 def is_spawned(pid: int) -> bool:
     """Whether multiprocessing started it afresh to run a function."""
-    return "--multiprocessing-fork" in _text(pid, "cmdline").split("\0")
+    return "--multiprocessing-fork" in kernel_text(pid, "cmdline").split("\0")
 
 
 def shows_sharing(pid: int) -> bool:
     return "Pss_Anon" in kernel_fields(pid, "smaps_rollup")
 
 
-def anonymous_bytes(status: dict[str, int]) -> int:
-    return status.get("RssAnon", status.get("VmRSS", 0)) + status.get("VmSwap", 0)
-
-
 def read_usage(pid: int, *, forked: bool) -> tuple[Usage, dict[str, int], str]:
     """Also gives the kernel's own figures, and its list of mappings."""
-    fields, maps = kernel_fields(pid, "smaps_rollup") or kernel_fields(pid, "status"), _text(pid, "maps")
-    anonymous = fields["Anonymous"] if "Anonymous" in fields else anonymous_bytes(fields)
+    fields, maps = kernel_fields(pid, "smaps_rollup") or kernel_fields(pid, "status"), kernel_text(pid, "maps")
+    anonymous = fields["Anonymous"] if "Anonymous" in fields else anonymous_bytes(pid)
     dirty, mapped = fields.get("Private_Dirty", 0), fields.get("Pss_Shmem", 0)
     # Pages of shared memory, and freshly written files, count as private and dirty until a second process maps them.
     doubtful = forked and min(dirty * 2, mapped + fields.get("Pss_File", 0)) > _LARGE

@@ -12,7 +12,7 @@ from flatload.doctor.recording import bounds, kernel
 from flatload.doctor.recording.mailbox import Mailbox
 from flatload.doctor.recording.notes import Clerk
 from flatload.memory.limits import headroom
-from flatload.memory.usage import kernel_fields, process_tree, shared_segments
+from flatload.memory.usage import anonymous_bytes, process_tree, shared_segments
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_BETWEEN_READINGS = 0.4
@@ -50,7 +50,7 @@ class Recorder:
 
     def survivors(self) -> list[int]:
         """The pids of the watched processes that are still running, even if their parent isn't."""
-        return [pid for pid, (_, known) in self._alive.items() if _same(known, kernel.identify(pid))]
+        return [pid for pid, (_, known) in self._alive.items() if kernel.is_running(pid, known)]
 
     def follow(self, pid: int, done: Callable[[], bool]) -> None:
         self._root = pid
@@ -137,7 +137,7 @@ class Recorder:
         files = []
         for pid, (key, _) in self._alive.items():
             process = record.processes[key]
-            if size := kernel.anonymous_bytes(kernel_fields(pid, "status")):
+            if size := anonymous_bytes(pid):
                 process.seen = now
                 bounds.add_point(process.curve, now, size)
             if process.pool is None and process.role == "worker" and process.parent in record.processes:
@@ -175,7 +175,7 @@ class Recorder:
             self._read_copies_of(self.record.processes[key], self.now())
 
     def _read_copies_of(self, process: Process, now: float) -> None:
-        pool = self.record.pools.get(-1 if process.pool is None else process.pool)
+        pool = self.record.pool_of(process)
         if process.pool is None or pool is None or pool.start_method != "fork" or process.role != "worker":
             return
         # A worker whose parent has died is the last holder of everything that it inherited.
@@ -190,10 +190,6 @@ class Recorder:
             copied += process.copied[position]
         if copied or process.copying:
             bounds.add_point(process.copying, now, int(copied))
-
-
-def _same(known: kernel.Identity, current: kernel.Identity | None) -> bool:
-    return current is not None and current.started == known.started
 
 
 def _note(gauge: Gauge, now: float, used: int, limit: int) -> None:

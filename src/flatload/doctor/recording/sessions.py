@@ -108,8 +108,7 @@ def record_process(pid: int, seconds: float | None) -> Record:
     recorder = Recorder(record, None)
 
     def gone() -> bool:
-        current = kernel.identify(pid)
-        return current is None or current.started != identity.started
+        return not kernel.is_running(pid, identity)
 
     with _caught_signals() as caught:
         recorder.follow(pid, lambda: bool(caught) or gone() or (seconds is not None and recorder.now() >= seconds))

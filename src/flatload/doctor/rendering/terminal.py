@@ -2,14 +2,14 @@
 
 from typing import IO
 
-import plotext
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from flatload.doctor.rendering.chart import Curve, chart
 from flatload.doctor.rendering.words import figures, fix_lines, printable
-from flatload.doctor.report import Finding, Report, Timeline
+from flatload.doctor.report import Finding, Report
 from flatload.memory.sizes import format_size
 
 _COLOURS = {"growing": "red", "wasteful": "yellow", "healthy": "green", "inconclusive": "cyan"}
@@ -33,7 +33,8 @@ def show(report: Report, file: IO[str]) -> None:
             console.print(Text.assemble("\n", (label, style), printable(text)), soft_wrap=True)
     if len(report.timeline.seconds) > 2 and report.peak_bytes and not console.options.ascii_only:
         console.print()
-        console.print(_chart(report.timeline, min(console.width, 80)), soft_wrap=True)
+        curve = Curve(report.timeline.seconds, report.timeline.totals())
+        console.print(chart([curve], "by second", min(console.width, 80), 12), soft_wrap=True)
 
 
 def _show_finding(console: Console, rank: int, finding: Finding) -> None:
@@ -45,17 +46,3 @@ def _show_finding(console: Console, rank: int, finding: Finding) -> None:
             console.print(Text(f"       {line}", "cyan"), soft_wrap=True)
         else:
             console.print(Padding.indent(Text.assemble(("" if position else "Fix: ", "bold"), line), 3))
-
-
-def _chart(timeline: Timeline, width: int) -> Text:
-    totals = timeline.totals()
-    unit, scale = ("GiB", 2**30) if max(totals) >= 1000 * 2**20 else ("MiB", 2**20)
-    sizes = [size / scale for size in totals]
-    figure = plotext.figure
-    figure.clear()
-    figure.theme("colorless")
-    figure.plot_size(width, 12)
-    figure.draw(figure.signal(list(timeline.seconds), sizes).lines())
-    figure.ruler("y").lim(0, max(sizes))
-    figure.title(f"Footprint in {unit}, by second")
-    return Text.from_ansi(figure.build().string().rstrip())

@@ -1,0 +1,32 @@
+"""What the whole process uses, to set against what a census found."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from flatload.memory.usage import anonymous_bytes
+
+
+class _HeapFigures(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (("_before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("_after", ctypes.c_size_t))
+
+
+_heap_figures = getattr(ctypes.CDLL(None), "mallinfo2", None)
+if _heap_figures:
+    _heap_figures.restype = _HeapFigures
+
+
+def process_figures() -> dict[str, int]:
+    """The fields of a `Census`, other than its time and holdings."""
+    idle = _heap_figures().free if _heap_figures else 0
+    return {"anonymous": anonymous_bytes(os.getpid()), "blocks": sys.getallocatedblocks(), "idle_heap": idle}
+
+
+def unexplained(holdings: Sequence[dict[str, Any]], figures: dict[str, int]) -> int:
+    """The anonymous memory in use that no holding accounts for."""
+    held = sum(holding["total"] for holding in holdings if holding["parent"] is None)
+    return int(figures["anonymous"] - figures["idle_heap"] - held + sum(holding["shared"] for holding in holdings))

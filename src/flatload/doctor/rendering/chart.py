@@ -1,0 +1,29 @@
+"""Footprints over time, drawn in text. The demo draws its own with this too."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import plotext
+from rich.text import Text
+
+
+class Curve(NamedTuple):
+    seconds: Sequence[float]
+    sizes: Sequence[int]
+    style: tuple[str, str] | None = None
+    """A symbol and a colour, to tell it from others."""
+
+
+def chart(curves: Sequence[Curve], caption: str, width: int, height: int) -> Text:
+    peak = max(max(curve.sizes) for curve in curves)
+    unit, scale = ("GiB", 2**30) if peak >= 1000 * 2**20 else ("MiB", 2**20)
+    figure = plotext.figure
+    figure.clear()
+    figure.theme("colorless")
+    figure.plot_size(width, height)
+    for seconds, sizes, style in curves:
+        marker = style and plotext.marker(style[0], pixel=plotext.pixel(foreground=style[1]))
+        figure.draw(figure.signal(list(seconds), [size / scale for size in sizes], marker=marker).lines())
+    figure.ruler("y").lim(0, peak / scale)
+    figure.title(f"Footprint in {unit}, {caption}")
+    return Text.from_ansi(figure.build().string().rstrip())
