@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, _utils, dataloader
 collate_functions: dict[Any, Callable[..., Any]] = _utils.collate.default_collate_fn_map
 stack_tensors: Callable[..., Any] = _utils.collate.collate_tensor_fn
 stack_arrays: Callable[..., Any] = _utils.collate.collate_numpy_array_fn
+collate_ints: Callable[..., Any] = _utils.collate.collate_int_fn
+collate_floats: Callable[..., Any] = _utils.collate.collate_float_fn
 pin: Callable[[Any], Any] = _utils.pin_memory.pin_memory
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
