@@ -125,6 +125,15 @@ def test_copying_matters_only_for_a_large_dataset(size, expected):
     assert all(finding.culprit == "dataset.paths (list)" for finding in diagnose(record).findings)
 
 
+def test_copying_is_named_when_many_datasets_have_equal_parts_in_it():
+    record, size = job(), 20 * MIB
+    record.pools[0].holdings = tuple(held(f"dataset.datasets[{i}].paths", size) for i in range(30))
+    for worker in record.with_role("worker"):
+        worker.copied = dict.fromkeys(range(30), size)
+        worker.copying = [(time, int(30 * size * time / SECONDS)) for time in TIMES]
+    assert [finding.culprit for finding in diagnose(record).findings] == ["dataset.datasets[0].paths (list)"]
+
+
 @pytest.mark.parametrize(("waiting", "verdict"), [(640 * MIB, "wasteful"), (20 * MIB, "healthy")])
 def test_a_deep_queue_counts_only_when_it_is_full(waiting, verdict):
     report = diagnose(job(shared=lambda _: waiting, depth=16, batch_bytes=20 * MIB))

@@ -31,7 +31,7 @@ def _named_copying(view: View, pool: Pool, workers: dict[int, Process]) -> Findi
     if not pool.holdings or not (size := copied.total()):
         return None
     shares = [(pool.holdings[position], amount) for position, amount in copied.items() if amount]
-    exposed = sum(holding.size for holding, amount in shares if amount >= size / 20)
+    exposed = sum(holding.size for holding, amount in shares if amount >= max(copied.values()) / 20)
     lead = max(workers.values(), key=lambda worker: sum(worker.copied.values()))
     growing = not trend([(lead.born, 0), *lead.copying]).levelled
     # It ends when every worker has copied everything, so a small dataset is harmless.
