@@ -4,6 +4,7 @@ A benchmark is a script that defines cases with `@case` and tables with `@table`
 """
 
 import argparse
+import compileall
 import json
 import os
 import statistics
@@ -20,6 +21,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+import flatload
 from flatload.memory.usage import footprint
 
 MIB = 1024 * 1024
@@ -107,8 +109,6 @@ def own_footprint():
 def loader_class(name):
     import torch
 
-    import flatload
-
     return torch.utils.data.DataLoader if name == "torch" else flatload.DataLoader
 
 
@@ -126,6 +126,8 @@ def main():
         return
     if unknown := set(_options.tables) - set(_tables):
         parser.error(f"there is no table {', '.join(unknown)}")
+    # pip compiled the peers as it installed them. Under PYTHONDONTWRITEBYTECODE a checkout is compiled in every case.
+    compileall.compile_dir(Path(flatload.__file__).parent, quiet=1)
     for name in _options.tables or _tables:
         shown = Table("Measure", "Peer", "flatload", "Target", "Met", box=box.MARKDOWN)
         for *cells, met in _tables[name]():
