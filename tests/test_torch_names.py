@@ -24,6 +24,8 @@ def test_where_torch_keeps_persistent_workers():
 def test_default_collate_stacks_through_the_table(monkeypatch):
     assert _torch.collate_functions[torch.Tensor] is _torch.stack_tensors
     assert _torch.collate_functions[np.ndarray] is _torch.stack_arrays
+    assert _torch.collate_functions[int] is _torch.collate_ints
+    assert _torch.collate_functions[float] is _torch.collate_floats
     monkeypatch.setitem(_torch.collate_functions, torch.Tensor, lambda batch, **options: "ours")
     assert data.default_collate([torch.zeros(1).numpy()]) == "ours"
 
@@ -42,6 +44,31 @@ def test_captured_errors():
         captured = _torch.capture_error("somewhere")
     with pytest.raises(LookupError, match=r"(?s)Caught LookupError somewhere.*inner"):
         raise _torch.rebuild_error(captured)
+
+
+def test_what_the_doctor_wraps():
+    iterator = iter(data.DataLoader(range(3), 2))
+    assert type(iterator) in _torch.ITERATORS and type(iterator._dataset_fetcher) in _torch.FETCHERS
+    assert all("__next__" not in vars(kind) and issubclass(kind, _torch.BaseIterator) for kind in _torch.ITERATORS)
+    assert list(_torch.index_source(iterator)) == [[0, 1], [2]]
+
+
+def test_what_the_doctor_reads_of_tensors():
+    tensor = torch.ones(4, requires_grad=True)
+    users = _torch.storage_users(tensor.untyped_storage())
+    view = tensor[:2]
+    assert _torch.storage_users(tensor.untyped_storage()) == users + 1
+    assert _torch.is_view(view) and not _torch.is_view(tensor)
+    assert _torch.graph_order(view.grad_fn) < _torch.graph_order(view.sum().grad_fn)
+
+    class Touchy(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *arguments, **options):
+            raise LookupError
+
+    touchy = torch.ones(4).as_subclass(Touchy)
+    with _torch.plain_tensors():
+        assert touchy.is_cpu
 
 
 def test_profiler_flag():

@@ -28,3 +28,13 @@ def test_same_losses_from_our_engine(tmp_path, framework, ranks):
     assert "[read by torch]" in their_errors and "[read by flatload]" not in their_errors
     assert "[read by flatload]" in our_errors
     assert len(set(re.findall(r"flatload\[(\d+)\]: Serving a \w+ with num_workers=2", our_errors))) == ranks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["lightning", "fastai"])
+def test_the_doctor_sees_a_frameworks_loader(tmp_path, framework):
+    if importlib.util.find_spec(framework) is None:
+        pytest.skip(f"needs {framework}")
+    output_of(python("-m", "flatload", "doctor", "--json", "report.json", SCRIPT, framework, cwd=tmp_path))
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["waiting_share"] is not None and not report["warnings"]

@@ -80,6 +80,7 @@ def small_machine(monkeypatch):
     return headroom
 
 
+@pytest.mark.slow
 def test_auto_keeps_leaking_workers_within_the_machine(small_machine):
     loader = flatload.DataLoader(OwnGenerators(900, seconds=0.012, leak=MIB), 5, num_workers=2)
     with pytest.warns(FlatloadWarning) as caught:
@@ -88,6 +89,7 @@ def test_auto_keeps_leaking_workers_within_the_machine(small_machine):
     assert sum("workers are growing by" in str(warning.message) for warning in caught) == 1
 
 
+@pytest.mark.slow
 def test_auto_warns_once_of_a_growing_training_process_and_never_raises(small_machine):
     kept = []
     with pytest.warns(FlatloadWarning, match=r"training process is growing by .* a minute") as caught:

@@ -205,7 +205,7 @@ def train_for_ever(start_method):
             print("running", flush=True)
 
 
-@pytest.mark.parametrize("how", ["SIGKILL", "Ctrl-C"])
+@pytest.mark.parametrize("how", ["SIGKILL", pytest.param("Ctrl-C", marks=pytest.mark.slow)])
 def test_ending_the_main_process(start_method, how):
     named = set(os.listdir("/dev/shm"))
     with start(train_for_ever, start_method, start_new_session=True, stderr=subprocess.PIPE) as process:

@@ -109,6 +109,7 @@ class Large(OwnGenerators):
         return sample, torch.full((100_000,), sample[3])
 
 
+@pytest.mark.slow
 def test_50_kills_at_random_moments_change_nothing():
     def digest(loader):
         return [(small, large.min(), large.max()) for small, large in loader]

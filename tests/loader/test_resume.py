@@ -111,6 +111,7 @@ def test_map_style(order, workers, batch_size, direct, stop):
     check_resume(make_loader, stop)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The iterable dataset can't save")
 @settings(max_examples=30)
 @given(

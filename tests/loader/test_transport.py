@@ -7,6 +7,7 @@ import io
 import os
 import resource
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -81,6 +82,7 @@ structures = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(structures, st.sampled_from(["default", "unbatched", "ragged"]))
 def test_any_structure(structure, mode):
@@ -113,6 +115,44 @@ class Graph:
 )
 def test_what_a_collate_function_returns(collate):
     same_as_torch(Computed(4, image), consume=list, batch_size=2, num_workers=1, collate_fn=collate)
+
+
+def outcome_of_collating(numbers):
+    try:
+        with torch.device("meta"):
+            device = default_collate(numbers).device.type
+        batch = default_collate(numbers)
+    except (RuntimeError, ValueError, TypeError, OverflowError) as error:
+        return repr(error)
+    return device, str(batch.dtype), batch.numpy().tobytes()
+
+
+def test_numbers_collate_as_under_torch():
+    nan, inf = float("nan"), float("inf")
+    ints = [1, -(2**63), 2**63 - 1], [1, 2**63], [1, True], [True, False], [1, 2.5], [1, None], [7]
+    floats = [0.1, -0.0, nan, inf, 5e-324], [0.5, 1], [0.5, np.float32(0.1)], [np.float64(2), 0.5]
+    cases = [*ints, *floats, [np.arange(3), np.arange(3)]]
+    same_as_torch(cases, consume=list, batch_size=None, num_workers=1, collate_fn=outcome_of_collating)
+
+
+def test_a_datasets_own_threads_may_collate():
+    def clip(index):
+        with ThreadPoolExecutor(4) as threads:
+            return list(threads.map(lambda part: default_collate([image(index * 16 + part)[0]] * 2), range(16)))
+
+    same_as_torch(Computed(30, clip), consume=lambda loader: [torch.stack(b) for b in loader], num_workers=1)
+
+
+def send_700_tensors():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 4096))
+    tensors = [torch.full((4,), i) for i in range(700)]
+    loader = flatload.DataLoader(tensors, 700, num_workers=1, multiprocessing_context="spawn")
+    return next(iter(loader))[:, 0].tolist()
+
+
+@pytest.mark.slow
+def test_spawned_workers_get_as_many_tensors_as_the_limit_on_open_files_allows_torch():
+    assert in_fresh_process(send_700_tensors) == list(range(700))
 
 
 def test_more_large_tensors_than_one_message_has_descriptors():
@@ -203,6 +243,7 @@ def keep_5000_batches():
     return intact, "torch coped"
 
 
+@pytest.mark.slow
 def test_keeping_5000_batches_under_a_limit_of_1024_files():
     assert in_fresh_process(keep_5000_batches) == [5000, "torch failed"]
 
@@ -255,5 +296,6 @@ def as_another_user():
     return [int(sample[0]) for batch in (first, *batches) for sample in batch], loader.stats().crashes
 
 
+@pytest.mark.slow
 def test_more_descriptors_in_transit_than_the_limit_on_open_files():
     assert in_fresh_process(as_another_user) == [list(range(800)), 0]

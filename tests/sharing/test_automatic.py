@@ -11,6 +11,7 @@ import os
 import pickle
 import pty
 import random
+import signal
 import threading
 from pathlib import Path
 
@@ -23,7 +24,9 @@ from support.processes import start
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 import flatload
+from flatload.memory import heap
 from flatload.sharing import reading
+from flatload.sharing.automatic import AutoShare
 
 N = 6000
 Entry = collections.namedtuple("Entry", "path label")
@@ -270,6 +273,18 @@ def test_a_short_epoch_is_not_packed_until_it_runs_long(read):
     assert packed == [True, False, True]
 
 
+def test_packing_beside_live_workers_in_a_program_that_ignores_sigchld(monkeypatch):
+    monkeypatch.setattr(heap, "is_shared", lambda size: True)
+    items = records(N)
+    dataset = Holder(N, read_record, records=items)
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        pack = AutoShare(dataset, 2, forked=True).make_pack()
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+    assert list(pack.containers[id(items)].values) == items
+
+
 def write_to_array(dataset, index):
     dataset.array[0] += 1
     mapped = "flatload" in next(
@@ -297,6 +312,7 @@ def pack_slowly():
     return sum(flatload.DataLoader(Holder(N, read_record, records=records(N)), N, num_workers=1, collate_fn=len))
 
 
+@pytest.mark.slow
 def test_slow_packing_shows_progress_on_a_terminal():
     screen, terminal = pty.openpty()
     with start(pack_slowly, stderr=terminal, env={"TERM": "xterm"}) as process:
