@@ -1,6 +1,7 @@
 """`CachedDataset`."""
 
 import copy
+import gc
 import pickle
 import random
 import time
@@ -9,7 +10,8 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from cache_support import KIB, LOADER_METHODS, MIB, loader_class, note, noted
+from cache_support import KIB, LOADER_METHODS, MIB, allocated, loader_class, note, noted
+from support.datasets import Computed
 
 import flatload
 from flatload import CachedDataset
@@ -191,3 +193,23 @@ def test_bad_arguments_are_explained():
         CachedDataset([1], transform=[abs])
     with pytest.raises(ValueError, match="max_bytes='big' is not a size"):
         CachedDataset([1], max_bytes="big")
+
+
+class Module:
+    """Its datasets refer back to it, as those of a data module often do."""
+
+    def __init__(self):
+        self.datasets = [flatload.CachedDataset(Computed(8, self.decode)) for _ in range(3)]
+
+    def decode(self, index):
+        return np.ones(MIB, np.uint8)
+
+
+def test_datasets_that_are_dropped_together_with_their_owner_free_their_values():
+    survivor, module = flatload.CachedDataset(range(1)), Module()
+    before = allocated(survivor)
+    assert sum(dataset[index].nbytes for dataset in module.datasets for index in range(8)) == 24 * MIB
+    assert allocated(survivor) > before + 20 * MIB
+    del module
+    gc.collect()
+    assert allocated(survivor) < before + MIB

@@ -1,5 +1,6 @@
 """`@shared_cache` within one process."""
 
+import collections
 import copy
 import dataclasses
 import enum
@@ -213,6 +214,36 @@ def test_methods_of_dataclasses(options):
     assert [source.load(1) for source in sources * 2] == [11, 21, 31] * 2
     assert sources[0].load.cache_info()[:2] == Source.load.cache_info()[:2] == (3, 3)
     assert list(inspect.signature(Child).parameters) == ["offset"]
+
+
+def test_a_namedtuple_from_replace_does_not_inherit_a_dead_ones_values():
+    class Tile(collections.namedtuple("Tile", "x y")):
+        @shared_cache("1MiB")
+        def load(self):
+            return self.x
+
+    first = Tile(0, 0)
+    assert [tile.load() for tile in [Tile(x, 0) for x in range(200)]] == list(range(200))
+    assert [tile.load() for tile in [first._replace(x=-x) for x in range(200)]] == list(range(0, -200, -1))
+
+
+@dataclasses.dataclass
+class Config:
+    size: int
+    guard: object = None
+
+    @shared_cache
+    def unrelated(self):
+        return 0
+
+
+def test_a_dataclass_with_a_cached_method_still_goes_by_value_as_an_argument():
+    size, calls = counted(lambda config: config.size)
+    config = Config(224)
+    assert size(config) == size(Config(224)) == 224 and len(calls) == 1
+    config.size = 512
+    assert size(config) == 512
+    assert [size(Config(number, threading.Lock())) for number in range(3)] == [0, 1, 2]
 
 
 def test_a_class_keeps_its_own_new():

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from multiprocessing.reduction import ForkingPickler
 
 import cache_jobs
 import pytest
@@ -111,6 +112,84 @@ def test_a_function_of_the_main_script_is_shared_with_children_and_grandchildren
     done = run_script(tmp_path, script, method)
     assert done.stdout.splitlines() == ["computed", "2 1"]
     assert done.stderr.count("FlatloadWarning: max_bytes is") == 1
+
+
+def test_functions_made_in_another_order_still_find_their_own_caches(tmp_path):
+    script = """
+        import multiprocessing, flatload
+
+        def make(split):
+            return flatload.shared_cache(lambda: print("computed", flush=True) or split)
+
+        splits = ["train", "val"] if __name__ == "__main__" else ["val", "train"]
+        LOAD = {split: make(split) for split in splits}
+
+        def show():
+            print(LOAD["train"](), LOAD["val"](), flush=True)
+
+        if __name__ == "__main__":
+            show()
+            multiprocessing.get_context("spawn").Process(target=show).start()
+    """
+    assert run_script(tmp_path, script).stdout.splitlines() == ["computed"] * 2 + ["train val"] * 2
+
+
+def test_the_main_scripts_flags_and_redefined_functions_are_distinct_keys(tmp_path):
+    script = """
+        import enum, flatload
+
+        class Band(enum.IntFlag):
+            RED = 1
+
+        apply = flatload.shared_cache(lambda function, value: function(value))
+        print(*(apply(int, Band(bits)) for bits in (0, 8, 16)))
+        def step(x): return x + 1
+        print(apply(step, 10))
+        def step(x): return x + 2
+        print(apply(step, 10))
+    """
+    assert run_script(tmp_path, script).stdout.splitlines() == ["0 8 16", "11", "12"]
+
+
+def test_an_instance_made_at_exit_has_values_of_its_own(tmp_path):
+    script = """
+        import atexit
+        atexit.register(lambda: print(*(Scene(number).load() for number in range(4))))
+        import flatload
+
+        class Scene:
+            def __init__(self, number): self.number = number
+            @flatload.shared_cache
+            def load(self): return self.number
+
+        Scene(9).load()
+    """
+    assert run_script(tmp_path, script).stdout == "0 1 2 3\n"
+
+
+def test_a_child_that_gets_ctrl_c_as_it_is_forked_takes_locks_of_its_own(tmp_path):
+    script = """
+        import _thread, logging, multiprocessing, os, random, threading, time, numpy, psutil
+        os.register_at_fork(after_in_child=_thread.interrupt_main)
+        import flatload
+
+        @flatload.shared_cache
+        def load(key):
+            print("computed", flush=True)
+            time.sleep(key)
+
+        load(0)
+        child = os.fork()
+        load(0.3)
+        os.waitpid(child, 0) if child else os._exit(0)
+    """
+    done = run_script(tmp_path, script)
+    assert "KeyboardInterrupt" in done.stderr and done.stdout.splitlines() == ["computed"] * 2
+
+
+def test_a_function_that_is_sent_back_keeps_its_values(log):
+    cache_jobs.read_squares(log)
+    assert ForkingPickler.loads(ForkingPickler.dumps(cache_jobs.square)).cache_info().currsize == 4
 
 
 def _give(connection, log, what, how):

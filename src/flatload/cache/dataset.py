@@ -1,7 +1,6 @@
 """`CachedDataset`."""
 
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -55,14 +54,14 @@ class CachedDataset(Dataset[Any]):
 
     def _load(self, index: Any) -> Any:
         cache, dataset = self._cache, self.dataset
-        if cache not in _watched:
-            _watched[cache] = generators.Owned({"dataset": dataset})
-        if (owned := _watched[cache]) is None:
+        if "watched" not in cache.local:
+            cache.local["watched"] = generators.Owned({"dataset": dataset})
+        if (owned := cache.local["watched"]) is None:  # There is nothing more to find out.
             return dataset[index]
         sample, moved = generators.watch(owned, lambda: dataset[index])
         if moved is None:
             return sample
-        _watched[cache] = None
+        cache.local["watched"] = None
         # Among worker threads any of them may have drawn the numbers, so there a second load has to differ.
         alone = threading.current_thread() is threading.main_thread()
         if (alone or _packed(sample) != _packed(dataset[index])) and cache.pool.first_to_ask(cache.owner):
@@ -80,10 +79,6 @@ class CachedDataset(Dataset[Any]):
     def cache_clear(self) -> None:
         """Drop the samples and the counts, for all processes."""
         self._cache.pool.clear(self._cache.owner)
-
-
-# Kept off the dataset, which is pickled and copied. None once there is nothing more to find out.
-_watched: "weakref.WeakKeyDictionary[Cache, generators.Owned | None]" = weakref.WeakKeyDictionary()
 
 
 def _packed(sample: Any) -> bytes:

@@ -25,15 +25,18 @@ class CachedFunction(Generic[R]):
     def __init__(self, function: Callable[..., R], cache: Cache) -> None:
         functools.update_wrapper(self, function, updated=())
         self._cache = cache
+        self._is_method = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
-        name = keys.encode(args[0] if len(args) == 1 and type(args[0]) is int else args)
+        instance = args[0] if self._is_method and args else None
+        name = keys.encode(args[0] if len(args) == 1 and type(args[0]) is int else args, instance)
         if kwargs:
             name += b"," + keys.encode(sorted(kwargs.items()))
         value: R = self._cache.fetch(name, lambda: self.__wrapped__(*args, **kwargs))
         return value
 
     def __set_name__(self, owner: type, name: str) -> None:
+        self._is_method = True
         instances.name_instances(owner, self)
 
     def __get__(self, instance: Any, owner: type | None = None) -> "CachedFunction[R]":
@@ -67,7 +70,8 @@ def _with_its_cache(function: CachedFunction[Any]) -> Any:
 def _join_by_name(module: str, name: str, cache: Cache) -> Any:
     """A process that isn't the sender's child has had no courier, and joins the cache on being sent the function."""
     function = operator.attrgetter(name)(importlib.import_module(module))
-    function._cache = cache
+    if function._cache.owner != cache.owner:  # Or it has come home, and dropping the original would empty it.
+        function._cache = cache
     return function
 
 
@@ -93,7 +97,7 @@ def shared_cache(max_bytes: Any = "auto") -> Any:
         _check(function)
         cached = CachedFunction(function, Cache.create(limit))
         # A worker that imports the function again would count the cache's own contents against the free memory.
-        if not definitions.enrol(cached, getattr(function, "__qualname__", "")):
+        if not definitions.enrol(cached):
             warn_if_short(limit)
         return cached
 

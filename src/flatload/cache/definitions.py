@@ -5,23 +5,32 @@ mention them. But multiprocessing copies `current_process()._config` into each P
 courier placed there carries every function's cache, under the line of the module that was running when it was made.
 """
 
+import contextlib
+import enum
+import functools
+import hashlib
 import multiprocessing
 import sys
 import weakref
 from multiprocessing import context
-from types import CodeType, FrameType
+from pathlib import PurePath
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, Protocol
 
 from flatload.cache.handle import Cache
+from flatload.containers.codec import SCALAR_TYPES
 
-Line = tuple[str, int, str]
-"""A module, a line of it, and the name of a function."""
+Line = tuple[str, int, str, bytes]
+"""A module, a line of it, the name of a function, and a digest of the settings that it was made with."""
 Place = tuple[Line, int]
-"""The number tells apart the functions of a loop."""
+"""The number tells apart the functions of a loop that are alike in all of that."""
+_DEEPEST = 3
+_MOST_PARTS = 64
 
 
 class Definition(Protocol):
     _cache: Cache
+    __wrapped__: Any
 
 
 _defined: "weakref.WeakValueDictionary[Place, Definition]" = weakref.WeakValueDictionary()
@@ -29,10 +38,10 @@ _last_at: dict[Line, tuple[CodeType, int]] = {}
 _inherited: dict[Place, Cache] = {}
 
 
-def enrol(definition: Definition, name: str) -> bool:
+def enrol(definition: Definition) -> bool:
     """Call it while the function is being decorated. It says whether this repeats what a parent has done."""
     inherited = None
-    if definition._cache.pool.is_shared and (place := _place(name)):
+    if definition._cache.pool.is_shared and (place := _place(definition.__wrapped__)):
         _defined[place] = definition
         inherited = _inherited.pop(place, None)
         definition._cache = inherited or definition._cache
@@ -44,18 +53,44 @@ def _config() -> dict[str, Any]:
     return multiprocessing.current_process()._config  # type: ignore[attr-defined,no-any-return]
 
 
-def _place(name: str) -> Place | None:
+def _place(function: Any) -> Place | None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     # Code typed in or run by a thread is not what another process will import.
     if frame is None or "__file__" not in frame.f_globals:
         return None
-    line = frame.f_globals.get("__name__", "").replace("__mp_main__", "__main__"), frame.f_lineno, name
+    module = frame.f_globals.get("__name__", "").replace("__mp_main__", "__main__")
+    settings = hashlib.blake2b(ascii(_settings(function, _DEEPEST)).encode()).digest()
+    line = module, frame.f_lineno, getattr(function, "__qualname__", ""), settings
     code, number = _last_at.get(line, (None, 0))
     number = number + 1 if code is frame.f_code else 0  # A reloaded module starts again.
     _last_at[line] = frame.f_code, number
     return line, number
+
+
+def _settings(value: Any, depth: int) -> Any:
+    """The numbers, strings and paths that a function holds. A loop over a set has another order in each process."""
+    if type(value) in SCALAR_TYPES or isinstance(value, PurePath):
+        return hex(value) if type(value) is int else value
+    if isinstance(value, enum.Enum):
+        return value.name
+    parts: list[Any] = []
+    if isinstance(value, FunctionType):
+        parts += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                parts.append(cell.cell_contents)
+    elif isinstance(value, functools.partial):
+        parts += [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, MethodType):
+        parts += [value.__self__]
+    elif isinstance(value, tuple):
+        parts += value[:_MOST_PARTS]
+    elif not isinstance(value, type | ModuleType | Cache):
+        with contextlib.suppress(AttributeError):
+            parts += object.__getattribute__(value, "__dict__").values()
+    return [_settings(part, depth - 1) for part in parts[:_MOST_PARTS]] if depth else None
 
 
 class _Courier:

@@ -52,6 +52,8 @@ def warn_if_short(limit: int | None) -> None:
 class Cache:
     def __init__(self, pool: Pool, owner: int) -> None:
         self.pool, self.owner = pool, owner
+        self.local: dict[str, Any] = {}
+        """What its user keeps in this process. It is neither sent nor copied."""
         self._salt = owner.to_bytes(8)
 
     @classmethod

@@ -5,7 +5,6 @@ gives it. It is kept here rather than on the object: `copy.copy` would take it a
 (`validation.split = "val"`) must not see the original's values. Only multiprocessing's pickler passes it on.
 """
 
-import contextlib
 import copyreg
 import functools
 import pickle
@@ -23,7 +22,7 @@ class Method(Protocol):
 
 
 # By id. An object that can't be weakly referenced leaves its entry behind, which `__new__` overwrites on reuse.
-_names: dict[int, int] = {}
+_names: "dict[int, tuple[int, weakref.ref[Any] | None]]" = {}
 _sendable: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
@@ -34,18 +33,35 @@ def name_instances(cls: type, method: Method) -> None:
         new = _NamingNew(cls, new)
     elif new.owner is not cls:  # `dataclass(slots=True)` makes a second class from the first one's namespace.
         new = _NamingNew(cls, new.own)
+    if issubclass(cls, tuple) and hasattr(cls, "_make") and not new.methods:
+        _name_what_is_made(cls)
     new.methods.append(method)
     cls.__new__ = new  # type: ignore[method-assign,assignment]
 
 
+def _name_what_is_made(cls: Any) -> None:
+    """A namedtuple's `_make` and `_replace` don't call its `__new__`."""
+    make = cls._make.__func__
+
+    def make_and_name(kind: type, *args: Any, **kwargs: Any) -> Any:
+        made = make(kind, *args, **kwargs)
+        _give_name(made, new_name())
+        return made
+
+    cls._make = classmethod(make_and_name)
+
+
 def known_name(value: Any) -> int | None:
-    return _names.get(id(value)) if type(value) in _sendable else None
+    if type(value) not in _sendable or id(value) not in _names:
+        return None
+    name, reference = _names[id(value)]
+    # Ctrl-C can keep a dead object's entry from being removed.
+    return name if reference is None or reference() is value else None
 
 
 def _give_name(instance: Any, name: int) -> None:
-    _names[id(instance)] = name
-    with contextlib.suppress(TypeError):
-        weakref.finalize(instance, _names.pop, id(instance), None).atexit = False
+    forget = functools.partial(_names.pop, id(instance))  # The reference that it is called with serves as a default.
+    _names[id(instance)] = name, weakref.ref(instance, forget) if type(instance).__weakrefoffset__ else None
     if (cls := type(instance)) not in _sendable:
         _sendable.add(cls)
         earlier = ForkingPickler._extra_reducers.get(cls)  # type: ignore[attr-defined]
@@ -64,7 +80,7 @@ class _NamingNew:
             inner = self.own or super(self.owner, kind).__new__
             made = inner(kind) if inner is object.__new__ else inner(kind, *args, **kwargs)
             # A singleton's `__new__` returns an object that has its name already.
-            if isinstance(made, self.owner) and (id(made) not in _names or not type(made).__weakrefoffset__):
+            if isinstance(made, self.owner) and (known_name(made) is None or not type(made).__weakrefoffset__):
                 _give_name(made, new_name())
             return made
 

@@ -5,7 +5,7 @@ just as processes do, and closing some other descriptor of the file releases not
 
 Hazards:
 - A forked child shares its parent's open files, and would keep their locks alive after the parent's death. It closes
-  them first thing.
+  them first thing, or, if Ctrl-C cut that short, before it takes a lock.
 - KeyboardInterrupt can be raised wherever Python code starts or a C call returns. So a lock is taken inside its
   `try`, releasing one that isn't held is harmless, and the release is the first call that `finally` makes.
 - A signal handler or a finalizer may use a cache while its thread is in the middle of using one. Callers check
@@ -42,6 +42,7 @@ _thread = _Thread()
 _opening = threading.RLock()
 _seats: "weakref.WeakSet[SharedSeat]" = weakref.WeakSet()
 _all_locks: "weakref.WeakSet[Locks]" = weakref.WeakSet()
+_seats_are_of = os.getpid()
 
 
 def is_busy() -> bool:
@@ -153,6 +154,8 @@ class Locks:
         self._local = LocalSeat()
 
     def seat(self) -> SharedSeat | LocalSeat:
+        if _seats_are_of != os.getpid():
+            _leave_the_parents_seats()
         try:
             seat: SharedSeat | LocalSeat = self._mine.seat
         except AttributeError:
@@ -161,14 +164,18 @@ class Locks:
 
 
 def _leave_the_parents_seats() -> None:
-    _opening.release()
-    for seat in list(_seats):
-        seat.close()
-    for locks in list(_all_locks):
-        locks.forget()
+    global _seats_are_of
+    with _opening:
+        if _seats_are_of == os.getpid():
+            return
+        _thread.busy = False
+        for seat in list(_seats):
+            seat.close()
+        for locks in list(_all_locks):
+            locks.forget()
+        _seats_are_of = os.getpid()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_leave_the_parents_seats
-    )
+    os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
+    os.register_at_fork(after_in_child=_leave_the_parents_seats)

@@ -1,7 +1,8 @@
 """One limit, and the memory under it, as one process sees them. Several caches may draw on a pool.
 
 A miss takes the key's own lock, looks again, and computes the value while it holds nothing else, so only those who
-want that key wait. The table's lock is held just to copy bytes, and no user code runs under it.
+want that key wait. The table's lock is held just to copy bytes, and calls no user code, though a signal handler or
+a finalizer may interrupt its holder.
 """
 
 import os
@@ -28,6 +29,7 @@ _LOOK_NANOSECONDS = 100_000_000
 _LOOK_BYTES = 32 << 20
 _LARGEST_AUTO = 1 << 40
 _SWEEP_OVERHEAD = 0.05
+_SWEEPS_IN_A_ROW = 8
 
 _pools: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
 
@@ -74,7 +76,7 @@ class Pool:
             self._space.segment if isinstance(self._space, SharedSpace) else None, self._state[_FOR_LOCKS:]
         )
         self._abandoned: list[int] = []
-        self._sweep_after = 0.0
+        self._sweep_after, self._sweeps = 0.0, 0
         _pools[self._name] = self
 
     @property
@@ -164,13 +166,19 @@ class Pool:
         """The finalizer of a cache that this process made. Its values go now, or with some later write."""
         if pid == os.getpid():
             self._abandoned.append(owner)
-            if not is_busy() and time.monotonic() >= self._sweep_after:
+            if not is_busy() and self._may_sweep():
                 self._change(self._sweep)
 
+    def _may_sweep(self) -> bool:
+        """A sweep reads the whole table, so when many caches die in quick succession they are swept together."""
+        return self._sweeps < _SWEEPS_IN_A_ROW or time.monotonic() >= self._sweep_after
+
     def _sweep(self) -> None:
-        """It reads the whole table, so when caches die in quick succession they are swept together."""
-        if self._abandoned and (started := time.monotonic()) >= self._sweep_after:
-            self._store.drop([self._abandoned.pop() for _ in range(len(self._abandoned))])
+        if self._abandoned and self._may_sweep():
+            owners, started = list(self._abandoned), time.monotonic()
+            self._store.drop(owners)
+            del self._abandoned[: len(owners)]
+            self._sweeps = 1 if started >= self._sweep_after else self._sweeps + 1
             self._sweep_after = started + (time.monotonic() - started) / _SWEEP_OVERHEAD
 
 
