@@ -1,5 +1,6 @@
 """Other loaders. Grain and SPDL each run with processes and with threads, since either may suit a workload better."""
 
+import os
 import tempfile
 import time
 
@@ -13,11 +14,18 @@ def as_numpy(sample):
     return tuple(map(np.asarray, sample)) if isinstance(sample[0], torch.Tensor) else sample
 
 
+def one_thread_each():
+    """torch's loader does this for its workers. Without it their thread pools fight over the cores."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
 def grain_loader(dataset, size, workers, *, threads):
     import grain
     from absl import flags
 
     flags.FLAGS.mark_as_parsed()
+    one_thread_each()
     batches = grain.MapDataset.source(dataset).shuffle(0).map(as_numpy).batch(size)
     if threads:
         return batches.to_iter_dataset(grain.ReadOptions(workers, 2 * workers))
@@ -27,13 +35,15 @@ def grain_loader(dataset, size, workers, *, threads):
 def spdl_loader(dataset, size, workers, *, threads):
     from spdl import dataloader
 
+    one_thread_each()
     if not threads:
-        return dataloader.get_pytorch_dataloader(dataset, size, shuffle=True, num_workers=workers)
+        return dataloader.get_pytorch_dataloader(
+            dataset, size, True, num_workers=workers, multiprocessing_context="fork"
+        )
 
     def fetch(indices):
         return torch.utils.data.default_collate([dataset[index] for index in indices])
 
-    torch.set_num_threads(1)
     indices = torch.utils.data.BatchSampler(torch.utils.data.RandomSampler(dataset), size, drop_last=False)
     return dataloader.DataLoader(indices, preprocessor=fetch, num_threads=workers)
 
@@ -41,7 +51,7 @@ def spdl_loader(dataset, size, workers, *, threads):
 def torchdata_loader(dataset, size, workers):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    return StatefulDataLoader(dataset, size, shuffle=True, num_workers=workers)
+    return StatefulDataLoader(dataset, size, shuffle=True, num_workers=workers, snapshot_every_n_steps=64)
 
 
 LOADERS = {
