@@ -49,7 +49,21 @@ class KeyIndex:
                 slot = (slot + 1 + code % (size - 2)) % size
             return -1
 
-        return find
+        if not isinstance(self.keys, Numbers):
+            return find
+        numbers = self.keys.view()
+
+        def find_number(key: Any) -> int:
+            """Ids are the commonest keys, and need none of that care."""
+            if type(key) is not int:
+                return find(key)
+            code = hash(key)
+            slot = code % size
+            while (position := table[slot] - 1) >= 0 and numbers[position] != key:
+                slot = (slot + 1 + code % (size - 2)) % size
+            return position
+
+        return find_number
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.portable:
