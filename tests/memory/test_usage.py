@@ -1,11 +1,13 @@
 import multiprocessing
 import os
+import sys
 
 import pytest
 from support.processes import MIB
 
+from flatload.memory.limits import headroom
 from flatload.memory.segment import Segment
-from flatload.memory.usage import footprint, private_bytes
+from flatload.memory.usage import anonymous_bytes, footprint, private_bytes
 
 
 def test_a_segment_counts_at_its_allocated_size_though_nobody_maps_it():
@@ -31,3 +33,13 @@ def test_pages_count_once_until_a_child_copies_them():
         assert footprint(os.getpid()).total - before == pytest.approx(copied, abs=30 * MIB)
         assert private_bytes(child.pid) == pytest.approx(copied, abs=30 * MIB)
     child.kill(), child.join()
+
+
+def test_readings_intern_no_strings():
+    called = []
+    sys.setprofile(lambda frame, event, function: event == "c_call" and called.append(function))
+    try:
+        footprint(), private_bytes(os.getpid()), anonymous_bytes(os.getpid()), headroom()
+    finally:
+        sys.setprofile(None)
+    assert called and sys.intern not in called

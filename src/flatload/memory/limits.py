@@ -4,11 +4,10 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
 
 import psutil
 
-_ROOT = Path("/")
+from flatload.memory.usage import read_text
 
 
 @dataclass(frozen=True)
@@ -19,19 +18,19 @@ class Headroom:
     """What can still be allocated, counting file cache that the kernel would drop."""
 
 
-def headroom(pid: int | str = "self", root: Path = _ROOT) -> Headroom:
-    """`root` is where /proc and /sys are found."""
+def headroom(pid: int | str = "self", root: str = "") -> Headroom:
+    """`root` is put before /proc and /sys."""
     machine = psutil.virtual_memory()
     limit, available = machine.total, machine.available
     for folder in _cgroups("memory", pid, root):
         # memory.high doesn't kill, but a job above it is throttled to a crawl.
-        caps = [_number(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
-        stat = dict(line.split() for line in _text(folder / "memory.stat").splitlines())
+        caps = [_number(folder, name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
+        stat = dict(line.split() for line in _text(folder, "memory.stat").splitlines())
         # Under v1 this is the only sign of a limit on an ancestor that the container can't see.
         caps.append(int(stat.get("hierarchical_memory_limit", 0)))
         cap = min(filter(None, caps), default=machine.total)
         if cap < machine.total:
-            used = _number(folder / "memory.current") or _number(folder / "memory.usage_in_bytes")
+            used = _number(folder, "memory.current") or _number(folder, "memory.usage_in_bytes")
             prefix = "total_" if "total_inactive_file" in stat else ""
             # A dataset read twice is on the active list, and is as easy to drop. Shared memory is on neither.
             cache = sum(int(stat.get(f"{prefix}{age}_file", 0)) for age in ("inactive", "active"))
@@ -39,12 +38,12 @@ def headroom(pid: int | str = "self", root: Path = _ROOT) -> Headroom:
     return Headroom(limit, min(available, limit))
 
 
-def usable_cores(root: Path = _ROOT) -> int:
+def usable_cores(root: str = "") -> int:
     """The cores that affinity and the cgroup's quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroups("cpu", "self", root):
-        fields = _text(folder / "cpu.max").split()
-        quota, period = fields or (_text(folder / "cpu.cfs_quota_us"), _text(folder / "cpu.cfs_period_us"))
+        fields = _text(folder, "cpu.max").split()
+        quota, period = fields or (_text(folder, "cpu.cfs_quota_us"), _text(folder, "cpu.cfs_period_us"))
         if quota.isdigit():
             cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores
@@ -58,28 +57,25 @@ def allow_more_files() -> bool:
     return soft != hard
 
 
-def _cgroups(controller: str, pid: int | str, root: Path) -> Iterator[Path]:
+def _cgroups(controller: str, pid: int | str, root: str) -> Iterator[str]:
     """The process's cgroup folder for a controller, and its ancestors.
 
     In a container the named path often doesn't exist, and the mount point itself is the container's group.
     """
-    entries = [line.split(":", 2) for line in _text(root / f"proc/{pid}/cgroup").splitlines()]
-    mount = root / "sys/fs/cgroup"
+    entries = [line.split(":", 2) for line in _text(f"{root}/proc/{pid}", "cgroup").splitlines()]
+    mount = f"{root}/sys/fs/cgroup"
     # A hybrid host lists a v2 line too, while the controller is still on v1.
-    found = [(mount / controller, path) for _, names, path in entries if controller in names.split(",")]
+    found = [(f"{mount}/{controller}", path) for _, names, path in entries if controller in names.split(",")]
     for base, path in found or [(mount, path) for _, names, path in entries if not names]:
-        group = PurePosixPath(path.lstrip("/"))
-        yield from (base / folder for folder in (group, *group.parents) if (base / folder).is_dir())
+        parts = [base, *filter(None, path.split("/"))]
+        yield from filter(os.path.isdir, ("/".join(parts[:depth]) for depth in range(len(parts), 0, -1)))
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+def _text(folder: str, name: str) -> str:
+    return read_text(f"{folder}/{name}").strip()
 
 
-def _number(path: Path) -> int:
+def _number(folder: str, name: str) -> int:
     """The number in a file, or 0 if it is missing or says "max"."""
-    text = _text(path)
+    text = _text(folder, name)
     return int(text) if text.isdigit() else 0

@@ -9,13 +9,12 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
 _FIELD = re.compile(r"^(\w+):\s+(\d+) kB$", re.MULTILINE)
 _SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s \w+ (\w+):(\w+) (\d+) +(.*)$", re.MULTILINE)
-_PRIVATE_DIRTY = re.compile(rb" ...p \w+ \w+:\w+ .*\n(?:.*\n)+?Private_Dirty: +(\d+)")
+_PRIVATE_DIRTY = re.compile(r" ...p \w+ \w+:\w+ .*\n(?:.*\n)+?Private_Dirty: +(\d+)")
 _SHARED_MEMORY = ("/memfd:", "/dev/shm/", "/dev/zero", "/SYSV")
 _ATTEMPTS = 3
 _GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
@@ -58,16 +57,25 @@ def footprint(pid: int | None = None) -> Footprint:
     )
 
 
-def kernel_text(pid: int, file: str) -> str:
-    """/proc/PID/`file`. Empty if the process has gone or the kernel has no such file."""
+def read_text(path: str) -> str:
+    """One of the kernel's files. Empty if its process has gone or this kernel has no such file.
+
+    Paths stay strings. pathlib interns each part of one, so that many readings make Python build its table of interned
+    strings anew, which adds megabytes to a process that shared the old table with its workers.
+    """
     try:
-        return Path(f"/proc/{pid}/{file}").read_text(errors="replace")
+        with open(path, errors="replace") as file:
+            return file.read()
     except OSError:
         return ""
 
 
+def kernel_text(pid: int, file: str) -> str:
+    return read_text(f"/proc/{pid}/{file}")
+
+
 def kernel_fields(pid: int, file: str) -> dict[str, int]:
-    """The sizes in such a file, in bytes."""
+    """The sizes in /proc/PID/`file`, in bytes."""
     return {name: int(size) * 1024 for name, size in _FIELD.findall(kernel_text(pid, file))}
 
 
@@ -112,7 +120,4 @@ def has_copied_pages(address: int) -> bool:
 
 def private_bytes(pid: int) -> int:
     """What ending a process would free, apart from shared segments: the pages that it allocated or copied."""
-    try:
-        return sum(map(int, _PRIVATE_DIRTY.findall(Path(f"/proc/{pid}/smaps").read_bytes()))) * 1024
-    except _GONE:
-        return 0
+    return sum(map(int, _PRIVATE_DIRTY.findall(kernel_text(pid, "smaps")))) * 1024
