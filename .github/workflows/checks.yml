@@ -27,7 +27,8 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", packages: "torch==2.6.0 torchvision==0.21.0 numpy==1.26.4" }
+          # Later releases of pyarrow install beside numpy 1, but fail to import.
+          - { python: "3.11", packages: "torch==2.6.0 torchvision==0.21.0 numpy==1.26.4 pyarrow==25.0.1" }
           - { python: "3.14", packages: "torch torchvision" }
     steps:
       - uses: actions/checkout@v4

@@ -22,6 +22,10 @@ LAYOUTS = [
 ]
 
 
+# Under numpy 1 this only warns, and zarr then drops the empty list from the index and reads everything.
+pytestmark = pytest.mark.filterwarnings("error:The truth value of an empty array")
+
+
 def fill(array):
     """The first chunks are never written, and read as the fill value."""
     first = min(array.chunks[0], array.shape[0])
@@ -112,6 +116,11 @@ def by_numpy(array, index):
     return result[fields[0] if len(fields) == 1 else fields] if fields else result
 
 
+def is_boxed_text(array, value):
+    """Under numpy 1, zarr 3 puts one variable-length string in an array where it gives any other element bare."""
+    return array.dtype == object and isinstance(value, np.ndarray) and value.dtype.kind == "U" and not value.ndim
+
+
 def check_random_index(arrays, data):
     array = data.draw(st.sampled_from(arrays))
     index = data.draw(indices(array))
@@ -126,10 +135,12 @@ def check_random_index(arrays, data):
         np.testing.assert_array_equal(got, by_numpy(array, index))
         return
     if ZARR_2 and array.dtype == SHAPED_RECORD and not expected.size:
-        expected = expected.reshape(
-            by_numpy(array, index).shape
-        )  # zarr drops a field's own axes when it reads nothing.
-    assert_same(cached[index], expected)
+        # zarr drops a field's own axes when it reads nothing.
+        expected = expected.reshape(by_numpy(array, index).shape)
+    got = cached[index]
+    if not ZARR_2 and is_boxed_text(array, expected) and isinstance(got, str):
+        expected = str(expected)
+    assert_same(got, expected)
     cold = cached.cache_info()
     assert_same(cached[index], expected)
     assert cached.cache_info()[:2] == (cold.misses, cold.misses)
