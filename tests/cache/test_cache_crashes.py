@@ -60,6 +60,7 @@ def hammer(cached, seed, wrong, reads):
 
 
 @pytest.mark.parametrize("kills", [60, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_readers_and_writers_that_are_killed_at_random(kills):
     cached, generator = shared_cache(MIB)(expected), random.Random(0)
     # A value that is only ever set needs no lock, which a killed process would keep.

@@ -91,6 +91,7 @@ sys.exit(subprocess.run([sys.executable, "-c", child]).returncode + 40)
 
 
 @pytest.mark.parametrize("how", [["script.py"], pytest.param(["-m", "script"], marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_run_serves_a_script_and_what_it_launches(tmp_path, how):
     (tmp_path / "script.py").write_text(SCRIPT)
     run = python("-m", "flatload", "run", "--memory-budget", "1MiB", *how, "--verbose", "a b", cwd=tmp_path)

@@ -25,6 +25,7 @@ def large(index):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_prefetch_is_bounded_in_bytes(method):
     def made_ahead(memory_budget, at_least):
         made = torch.zeros(200, dtype=torch.bool).share_memory_()

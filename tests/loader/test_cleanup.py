@@ -50,6 +50,7 @@ def test_exception_in_a_worker(left_over):
     assert eventually(lambda: not left_over())
 
 
+@pytest.mark.slow
 def test_packed_data_and_the_collectors_freeze_end_with_the_epoch(left_over):
     frozen = gc.get_freeze_count()
     loader = flatload.DataLoader(Holder(5000, read_record, records=records(5000)), 100, num_workers=1)
@@ -206,6 +207,7 @@ def train_for_ever(start_method):
 
 
 @pytest.mark.parametrize("how", ["SIGKILL", pytest.param("Ctrl-C", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_ending_the_main_process(start_method, how):
     named = set(os.listdir("/dev/shm"))
     with start(train_for_ever, start_method, start_new_session=True, stderr=subprocess.PIPE) as process:

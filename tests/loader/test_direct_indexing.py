@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.datasets import worker_id
+from support.drawing import drawn
 from support.oracle import assert_same, epochs_of, same_as_torch
 from support.processes import descendants
 from torch.utils.data import DistributedSampler, Subset, TensorDataset
@@ -29,8 +29,7 @@ SUBSETS = [
 ]
 
 
-@settings(max_examples=60)
-@given(st.sampled_from(list(DATASETS)), st.none() | st.sampled_from(SUBSETS), st.data())
+@drawn(60, st.sampled_from(list(DATASETS)), st.none() | st.sampled_from(SUBSETS), st.data())
 def test_same_batches_as_torch(name, indices, data):
     dataset = DATASETS[name]()
     if indices is not None:

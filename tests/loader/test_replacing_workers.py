@@ -64,6 +64,7 @@ class TestUnderATightBudget:
     def replaced(self, dataset, **options):
         return same_as_torch(dataset, num_workers=2, memory_budget="80MiB", **options).stats().replacements
 
+    @pytest.mark.slow
     def test_generators_made_on_first_use_or_kept_in_a_class_or_module(self):
         assert self.replaced(MoreGenerators(150, leak=MIB))
 
@@ -97,6 +98,7 @@ def read_global(index):
     return sum(map(len, TABLE[index * 2000 : index * 2000 + 2000]))
 
 
+@pytest.mark.slow
 def test_a_stream_without_state_is_warned_of_and_not_replaced():
     with pytest.warns(FlatloadWarning, match="can't be replaced.*state_dict"):
         loader = same_as_torch(Stream(60, leak=MIB), num_workers=2, memory_budget="80MiB")

@@ -12,6 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.datasets import Computed, OwnGenerators, StatefulStream, Stream, make_late_generator
+from support.drawing import drawn
 from support.oracle import assert_same, global_draws, seed_all
 from support.processes import in_fresh_process
 from torch.utils import data
@@ -93,8 +94,8 @@ WORKERS = [
 ]
 
 
-@settings(max_examples=70)
-@given(
+@drawn(
+    70,
     st.sampled_from(list(ORDERS)),
     st.sampled_from(WORKERS),
     st.sampled_from([None, 2, 3]),
@@ -247,6 +248,7 @@ def go_on_from(path):
     return [batch[3].tolist() for batch in loader]
 
 
+@pytest.mark.slow
 def test_a_new_process_goes_on(tmp_path):
     torch.save(fixture_state("workers"), tmp_path / "state.pt")
     expected = [batch[3].tolist() for batch in fixture_loader("workers")][150:]

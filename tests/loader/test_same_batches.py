@@ -7,9 +7,9 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.datasets import Computed, OwnGenerators, Stream, as_list, augmented, make_late_generator, worker_id
+from support.drawing import drawn
 from support.oracle import assert_same, epochs_of, same_as_torch
 from torch.utils import data
 
@@ -75,8 +75,9 @@ def batching(draw):
     return {"batch_size": size, "drop_last": size is not None and draw(st.booleans())}
 
 
-@settings(max_examples=60)
-@given(st.integers(1, 24), st.sampled_from(list(ORDERS)), batching(), worker_options(), st.booleans(), st.booleans())
+@drawn(
+    60, st.integers(1, 24), st.sampled_from(list(ORDERS)), batching(), worker_options(), st.booleans(), st.booleans()
+)
 def test_map_style(length, order, batching, workers, own_generator, interrupted):
     dataset = Computed(length, augmented)
     generator = torch.Generator().manual_seed(7) if own_generator else None
@@ -90,8 +91,7 @@ def test_map_style(length, order, batching, workers, own_generator, interrupted)
     )
 
 
-@settings(max_examples=30)
-@given(st.integers(0, 12), batching(), worker_options(), st.booleans())
+@drawn(30, st.integers(0, 12), batching(), worker_options(), st.booleans())
 def test_iterable(length, batching, workers, interrupted):
     consume = lambda loader: epochs_of(loader, 3, 1 if interrupted else None)  # noqa: E731
     same_as_torch(Stream(length), consume=consume, **batching, **workers)

@@ -99,6 +99,7 @@ def test_one_rank_builds_and_all_read_one_copy(tmp_path, start_method):
     assert builds(tmp_path) == 1 and all(first) and others == [first] * 2
 
 
+@pytest.mark.slow
 def test_a_slow_build_is_waited_for(tmp_path):
     launch(lambda rank, folder: flatload.once_per_node(counted(folder, lambda: time.sleep(2) or os.getpid())), tmp_path)
     assert builds(tmp_path) == 1 and len(set(results(tmp_path))) == 1

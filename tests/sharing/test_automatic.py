@@ -144,7 +144,7 @@ def shuffle_midway(dataset, index):
     return count_visits(dataset, index), dataset.records[index]["label"]
 
 
-@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("persistent", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize(
     "read", [count_visits, retype, flip_box, write_later, attach_unpicklable, replace_record, shuffle_midway]
 )
@@ -257,6 +257,7 @@ def test_decoded_images_are_left_alone():
 
 
 @pytest.mark.parametrize("read", [count_visits, flip_box, write_through_aliases])
+@pytest.mark.slow
 def test_a_short_epoch_is_not_packed_until_it_runs_long(read):
     def consume(loader):
         paths = []

@@ -55,6 +55,7 @@ def coco(tmp_path):
     return Annotations(tmp_path, tmp_path / "coco.json")
 
 
+@pytest.mark.slow
 def test_coco_is_shared_automatically(coco):
     loader = same_as_torch(coco, batch_size=50, shuffle=True, num_workers=2, collate_fn=as_list)
     assert {"dataset.coco.anns", "dataset.coco.imgToAnns"} <= {part.path for part in loader.stats().shared}
