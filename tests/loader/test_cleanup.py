@@ -198,6 +198,7 @@ def stuck_after_the_first(index):
 
 
 def train_for_ever(start_method):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     loader = flatload.DataLoader(
         Computed(99, stuck_after_the_first), num_workers=2, multiprocessing_context=start_method
     )
@@ -206,8 +207,8 @@ def train_for_ever(start_method):
             print("running", flush=True)
 
 
-@pytest.mark.parametrize("how", ["SIGKILL", pytest.param("Ctrl-C", marks=pytest.mark.slow)])
 @pytest.mark.slow
+@pytest.mark.parametrize("how", ["SIGKILL", "Ctrl-C"])
 def test_ending_the_main_process(start_method, how):
     named = set(os.listdir("/dev/shm"))
     with start(train_for_ever, start_method, start_new_session=True, stderr=subprocess.PIPE) as process:
@@ -218,7 +219,10 @@ def test_ending_the_main_process(start_method, how):
             process.kill()
         else:
             os.killpg(process.pid, signal.SIGINT)
-        process.wait()
+        try:
+            process.wait(60)
+        finally:
+            process.kill()  # Or a failure would wait for it for ever.
         # Segments have no names, so they go with the last process that holds them.
         assert eventually(lambda: not running(children))
         assert process.stderr.read().count("KeyboardInterrupt") == (how == "Ctrl-C")
