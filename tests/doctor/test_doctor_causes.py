@@ -48,10 +48,11 @@ def assert_top(report, cause, culprit):
     ],
 )
 def test_the_cause_is_named_and_its_fix_works(tmp_path, scenario, cause, culprit, line):
-    before = examine(tmp_path, scenario)
+    # On a slow machine, starting takes ten seconds and readings come four apart. Training has to outlast both.
+    before = examine(tmp_path, scenario, "slowly")
     top = assert_top(before, cause, culprit)
     assert line in top["fix"] and line in SCENARIOS.read_text()
-    after = examine(tmp_path, scenario, "fixed")
+    after = examine(tmp_path, scenario, "slowly", "fixed")
     assert cause not in [finding["cause"] for finding in after["findings"]]
     assert final_footprint(after) < final_footprint(before) - top["bytes"] / 3
 

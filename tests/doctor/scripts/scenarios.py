@@ -1,6 +1,6 @@
-"""Small training jobs, each with one memory problem or a harmless look-alike: `scenarios.py NAME [fixed]`.
+"""Small training jobs, each with one memory problem or a harmless look-alike: `scenarios.py NAME [WORDS]`.
 
-With `fixed`, a job does what the doctor's fix says.
+With `fixed`, a job does what the doctor's fix says. With `slowly`, the same steps take three times as long.
 """
 
 import collections
@@ -26,7 +26,7 @@ import flatload
 
 FIXED = "fixed" in sys.argv[2:]
 STEPS = 200
-PAUSE = 0.02
+PAUSE = 0.06 if "slowly" in sys.argv[2:] else 0.02
 KIB, MIB = 2**10, 2**20
 
 
@@ -94,7 +94,7 @@ def frame_copied():
     TABLE = pd.DataFrame({"text": pd.Series([f"{i:0300d}" for i in range(200_000)], dtype=object), "label": 1})
     if FIXED:
         TABLE = flatload.share(types.SimpleNamespace(value=TABLE)).value
-    train(DataLoader(Rows(lambda i: len(TABLE["text"].iat[i]), len(TABLE)), 128, True, num_workers=3))
+    train(DataLoader(Rows(lambda i: len(TABLE["text"].iat[i]), len(TABLE)), 256, True, num_workers=3))
 
 
 class Signals(Dataset):
