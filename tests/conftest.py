@@ -1,4 +1,5 @@
 import multiprocessing
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +13,8 @@ settings.load_profile("flatload")
 multiprocessing.set_start_method("fork", force=True)
 # Each worker would otherwise spend seconds importing these.
 multiprocessing.set_forkserver_preload(["hypothesis", "pytest", "torch", "flatload.loader.worker"])
+# A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.slow)])

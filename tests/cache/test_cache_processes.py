@@ -169,8 +169,7 @@ def test_an_instance_made_at_exit_has_values_of_its_own(tmp_path):
 
 def test_a_child_that_gets_ctrl_c_as_it_is_forked_takes_locks_of_its_own(tmp_path):
     script = """
-        import _thread, logging, multiprocessing, os, random, signal, threading, time, numpy, psutil
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+        import _thread, logging, multiprocessing, os, random, threading, time, numpy, psutil
         os.register_at_fork(after_in_child=_thread.interrupt_main)
         import flatload
 

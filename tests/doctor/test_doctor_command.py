@@ -69,7 +69,6 @@ def test_there_is_a_report_after_an_interrupt(tmp_path, send):
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background shell job ignores it.
     ) as process:
         assert eventually(ready.exists, 60)
         send(process.pid, signal.SIGINT)

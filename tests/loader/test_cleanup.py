@@ -198,7 +198,6 @@ def stuck_after_the_first(index):
 
 
 def train_for_ever(start_method):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     loader = flatload.DataLoader(
         Computed(99, stuck_after_the_first), num_workers=2, multiprocessing_context=start_method
     )
