@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from support.datasets import Stream
 from torch.utils import data
 
 from flatload import _torch
@@ -51,6 +52,8 @@ def test_what_the_doctor_wraps():
     assert type(iterator) in _torch.ITERATORS and type(iterator._dataset_fetcher) in _torch.FETCHERS
     assert all("__next__" not in vars(kind) and issubclass(kind, _torch.BaseIterator) for kind in _torch.ITERATORS)
     assert list(_torch.index_source(iterator)) == [[0, 1], [2]]
+    assert _torch.fetcher_parts(iterator._dataset_fetcher) == (data.default_collate, None)
+    assert list(_torch.fetcher_parts(iter(data.DataLoader(Stream(0)))._dataset_fetcher)[1]) == []
 
 
 def test_what_the_doctor_reads_of_tensors():

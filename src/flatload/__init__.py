@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from flatload.containers.shared_dict import SharedDict
     from flatload.containers.shared_list import SharedList
     from flatload.containers.shared_set import SharedSet
+    from flatload.distributed.once import once_per_node
     from flatload.doctor.watch import watch
     from flatload.integrations.install import install, uninstall
-    from flatload.loader.array_dataset import ArrayDataset
     from flatload.loader.data_loader import DataLoader
-    from flatload.loader.shuffle_sampler import ShuffleSampler
+    from flatload.loader.fetch.array_dataset import ArrayDataset
+    from flatload.loader.sampling.shuffle_sampler import ShuffleSampler
     from flatload.sharing.explicit import share
-    from flatload.sharing.once import once_per_node
 
 __all__ = [
     "ArrayDataset",
@@ -50,14 +50,14 @@ _MODULES = {
     "CachedArray": "cache.array",
     "shared_cache": "cache.decorator",
     "watch": "doctor.watch",
-    "ArrayDataset": "loader.array_dataset",
+    "ArrayDataset": "loader.fetch.array_dataset",
     "DataLoader": "loader.data_loader",
     "SharedDict": "containers.shared_dict",
     "SharedList": "containers.shared_list",
     "SharedSet": "containers.shared_set",
-    "ShuffleSampler": "loader.shuffle_sampler",
+    "ShuffleSampler": "loader.sampling.shuffle_sampler",
     "install": "integrations.install",
-    "once_per_node": "sharing.once",
+    "once_per_node": "distributed.once",
     "share": "sharing.explicit",
     "uninstall": "integrations.install",
 }

@@ -5,27 +5,35 @@ import sys
 import warnings
 from types import FrameType
 
+from flatload._stable import public, stable
 
+
+@public
 class FlatloadError(RuntimeError):
     """The base of every error that flatload raises."""
 
 
+@public
 class MemoryBudgetError(FlatloadError):
     """An explicit `memory_budget` can't be met."""
 
 
+@public
 class WorkerCrashError(FlatloadError):
     """A worker process died, and replacing it is impossible or doesn't help."""
 
 
+@public
 class FlatloadWarning(UserWarning):
     """The category of every warning that flatload gives."""
 
 
+@stable
 class BadValueError(FlatloadError, ValueError):
     """A refused value, which callers may catch as either kind."""
 
 
+@stable
 class BadTypeError(FlatloadError, TypeError):
     """A refused type or operation, which callers may catch as either kind."""
 

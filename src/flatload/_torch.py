@@ -86,6 +86,11 @@ plain_tensors: Callable[[], Any] = torch._C.DisableTorchFunction
 """A context in which reading a tensor's attributes runs no subclass's code."""
 
 
+def fetcher_parts(fetcher: Any) -> tuple[Any, Any]:
+    """The collate function of one of torch's fetchers, and its iterable dataset's iterator if it has one."""
+    return getattr(fetcher, "collate_fn", None), getattr(fetcher, "dataset_iter", None)
+
+
 def index_source(iterator: Any) -> Any:
     """The running sampler of one of torch's iterators. Any other iterator is its own best guess."""
     return getattr(iterator, "_sampler_iter", iterator)

@@ -7,8 +7,8 @@ from multiprocessing import reduction
 from cache_support import note
 
 import flatload
-from flatload.memory.parcel import Parcel
-from flatload.memory.segment import Descriptor
+from flatload.ipc.shared_pickle import SharedPickle
+from flatload.memory.segment import FileDescriptor
 
 
 @flatload.shared_cache
@@ -83,7 +83,7 @@ def send(connection, value, how):
     if how == "pickler":
         connection.send(value)
         return
-    handles = Parcel.wrap(value).handles
+    handles = SharedPickle.dump(value).descriptors
     connection.send_bytes(pickle.dumps(len(handles)))
     for handle in handles:
         reduction.send_handle(connection, handle.fd, None)
@@ -93,4 +93,4 @@ def receive(connection, how):
     message = connection.recv()
     if how == "pickler":
         return message
-    return Parcel([Descriptor(reduction.recv_handle(connection)) for _ in range(message)]).open()
+    return SharedPickle([FileDescriptor(reduction.recv_handle(connection)) for _ in range(message)]).load()

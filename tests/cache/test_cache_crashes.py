@@ -36,7 +36,7 @@ def assert_sound(cached, keys, limit):
     store = cached._cache.pool._store
     rows = store._table().rows[store._table().rows[:, table.KEY] != 0]
     assert len(rows) == len(set(rows[:, table.KEY])) == store._header[_SLOTS]
-    sizes = rows[rows[:, table.KIND] != table.TALLY, table.SIZE].tolist()
+    sizes = rows[rows[:, table.KIND] != table.COUNTER, table.SIZE].tolist()
     shelves = Counter(heap._shelf(size) for size in sizes if size <= heap._LARGEST_SMALL)
     needed = [count * heap._CELLS[shelf] for shelf, count in shelves.items()]
     needed += [size for size in sizes if size > heap._LARGEST_SMALL]

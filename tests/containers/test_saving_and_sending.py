@@ -16,7 +16,7 @@ from support.processes import in_fresh_process
 import flatload
 from flatload import SharedDict, SharedList, SharedSet
 from flatload.containers import base
-from flatload.memory.parcel import Parcel
+from flatload.ipc.shared_pickle import SharedPickle
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "containers-1.pickle"
 
@@ -103,9 +103,9 @@ def test_lookups_in_a_spawned_process_with_another_hash_seed(monkeypatch):
 
 def test_a_child_is_sent_a_handle():
     shared = SharedList(map(str, range(200_000)))
-    parcel = Parcel.wrap(shared, ForkingPickler)
-    assert parcel.handles[-1].size < 1000
-    assert parcel.open() == shared
+    pickled = SharedPickle.dump(shared, ForkingPickler)
+    assert pickled.descriptors[-1].size < 1000
+    assert pickled.load() == shared
 
 
 def use_containers():

@@ -1,6 +1,14 @@
 """Made-up records, for testing the diagnosis apart from any process."""
 
-from flatload.doctor.record import Census, Holding, Pool, Process, Record, Sample, Usage
+from flatload.doctor.record import (
+    HeapSnapshot,
+    IteratorRecord,
+    MemoryHolder,
+    MemorySample,
+    ProcessRecord,
+    ProcessUsage,
+    RunRecord,
+)
 
 MIB = 2**20
 BASE = 300 * MIB
@@ -24,35 +32,37 @@ def stepping(time):
     return 400 * MIB * (time > 15)
 
 
-def job(main=level, worker=level, *, workers=2, holdings=None, shared=level, idle=level, **pool):
+def job(main=level, worker=level, *, workers=2, holdings=None, shared=level, idle=level, **iterator):
     """A run in which the training process and each worker gain what these functions of time say.
 
-    `holdings` gives what the training process's census finds at a time.
+    `holdings` gives what the training process's snapshot finds at a time.
     """
-    record = Record("train.py", seconds=SECONDS, ending="exited", status=0, limit=8192 * MIB, available=6000 * MIB)
-    trainer = record.processes[0] = Process(100, None, 0, SECONDS, "trainer", began=0, finished=SECONDS)
+    record = RunRecord("train.py", seconds=SECONDS, ending="exited", status=0, limit=8192 * MIB, available=6000 * MIB)
+    trainer = record.processes[0] = ProcessRecord(100, None, 0, SECONDS, "trainer", began=0, finished=SECONDS)
     trainer.batches, trainer.waited, trainer.looped = 1000, SECONDS / 4, SECONDS
     trainer.curve = [(time, BASE + main(time)) for time in TIMES]
-    trainer.censuses = [
-        Census(time, BASE + main(time), tuple(holdings(time)) if holdings else (), idle_heap=idle(time))
+    trainer.snapshots = [
+        HeapSnapshot(time, BASE + main(time), tuple(holdings(time)) if holdings else (), idle_heap=idle(time))
         for time in TIMES[::4]
     ]
-    settings = {"workers": workers, "depth": 2, "start_method": "fork", "holdings": (), "private": BASE} | pool
-    record.pools[0] = Pool(0, 0, "train.py:7 in main()", **settings)
+    settings = {"workers": workers, "depth": 2, "start_method": "fork", "holdings": (), "private": BASE} | iterator
+    record.iterators[0] = IteratorRecord(0, 0, "train.py:7 in main()", **settings)
     for key in range(1, workers + 1):
-        process = Process(100 + key, 0, 0, SECONDS, "worker", forked=True, pool=0, began=0, base=BASE)
+        process = ProcessRecord(100 + key, 0, 0, SECONDS, "worker", forked=True, iterator=0, began=0, base=BASE)
         process.curve = [(time, BASE + worker(time)) for time in TIMES]
         record.processes[key] = process
     for time in TIMES:
         share = BASE // (workers + 1)
-        usage = {key: Usage(BASE + worker(time), share + worker(time), worker(time)) for key in range(1, workers + 1)}
-        usage[0] = Usage(BASE + main(time), share + main(time), main(time))
-        record.samples.append(Sample(time, usage, shared(time), 0, sum(one.anonymous for one in usage.values())))
+        usage = {
+            key: ProcessUsage(BASE + worker(time), share + worker(time), worker(time)) for key in range(1, workers + 1)
+        }
+        usage[0] = ProcessUsage(BASE + main(time), share + main(time), main(time))
+        record.samples.append(MemorySample(time, usage, shared(time), 0, sum(one.anonymous for one in usage.values())))
     return record
 
 
 def held(path, size, **fields):
-    return Holding(path, **{"kind": "list", "size": size, "total": size, "identity": len(path)} | fields)
+    return MemoryHolder(path, **{"kind": "list", "size": size, "total": size, "identity": len(path)} | fields)
 
 
 def leaking(path="history"):

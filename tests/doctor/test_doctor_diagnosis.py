@@ -7,7 +7,7 @@ from doctor_records import BASE, MIB, SECONDS, TIMES, climbing, held, job, leaki
 
 from flatload.doctor.diagnosis import diagnose
 from flatload.doctor.diagnosis.trend import trend
-from flatload.doctor.record import Census, Garbage, Gauge, Process
+from flatload.doctor.record import HeapSnapshot, ProcessRecord, ResourceGauge, UncollectedGarbage
 
 
 def causes(record):
@@ -98,19 +98,19 @@ def test_a_graph_is_blamed_only_if_it_grows():
     assert causes(graph(lambda time: 5000)) == ["native-growth"]
 
 
-def test_a_worker_s_cache_is_measured_from_its_parent_s_census():
+def test_a_worker_s_cache_is_measured_from_its_parent_s_snapshot():
     record = job(worker=climbing, holdings=None)
-    record.pools[0].holdings = (held("dataset.table", 900 * MIB),)
+    record.iterators[0].holdings = (held("dataset.table", 900 * MIB),)
     for worker in record.with_role("worker"):
         found = (held("dataset.table", 900 * MIB), held("dataset.memo", climbing(10), kind="dict"))
-        worker.censuses = [Census(10, BASE + climbing(10), found)]
+        worker.snapshots = [HeapSnapshot(10, BASE + climbing(10), found)]
     (finding,) = diagnose(record).findings
     assert (finding.cause, finding.culprit, finding.bytes) == ("worker-growth", "dataset.memo (dict)", 800 * MIB)
 
 
 def test_garbage_is_named_by_its_types():
     record = job(worker=climbing)
-    record.processes[1].garbage = Garbage(100 * MIB, ("Video", "Track"), 0.9)
+    record.processes[1].garbage = UncollectedGarbage(100 * MIB, ("Video", "Track"), 0.9)
     (finding,) = diagnose(record).findings
     assert (finding.cause, finding.culprit) == ("uncollected-cycles", "Video, Track")
 
@@ -118,7 +118,7 @@ def test_garbage_is_named_by_its_types():
 @pytest.mark.parametrize(("size", "expected"), [(200 * MIB, ["copy-on-write"]), (20 * MIB, [])])
 def test_copying_matters_only_for_a_large_dataset(size, expected):
     record = job()
-    record.pools[0].holdings = (held("dataset.idle", 900 * MIB), held("dataset.paths", size))
+    record.iterators[0].holdings = (held("dataset.idle", 900 * MIB), held("dataset.paths", size))
     for worker in record.with_role("worker"):
         worker.copied, worker.copying = {0: 0, 1: size}, [(time, int(size * time / SECONDS)) for time in TIMES]
     assert causes(record) == expected
@@ -127,7 +127,7 @@ def test_copying_matters_only_for_a_large_dataset(size, expected):
 
 def test_copying_is_named_when_many_datasets_have_equal_parts_in_it():
     record, size = job(), 20 * MIB
-    record.pools[0].holdings = tuple(held(f"dataset.datasets[{i}].paths", size) for i in range(30))
+    record.iterators[0].holdings = tuple(held(f"dataset.datasets[{i}].paths", size) for i in range(30))
     for worker in record.with_role("worker"):
         worker.copied = dict.fromkeys(range(30), size)
         worker.copying = [(time, int(30 * size * time / SECONDS)) for time in TIMES]
@@ -144,10 +144,10 @@ def test_a_deep_queue_counts_only_when_it_is_full(waiting, verdict):
 @pytest.mark.parametrize(("fingerprint", "private", "expected"), [(7, 900, ["rank-copies"]), (8, 900, []), (7, 50, [])])
 def test_ranks_hold_copies_only_if_the_data_is_the_same_and_their_own(fingerprint, private, expected):
     record = job(workers=0, private=900 * MIB)
-    record.pools[0].holdings = (held("dataset.rows", 500 * MIB, fingerprint=7),)
+    record.iterators[0].holdings = (held("dataset.rows", 500 * MIB, fingerprint=7),)
     record.processes[1] = replace(record.processes[0], pid=101)
     rows = held("dataset.rows", 500 * MIB, fingerprint=fingerprint)
-    record.pools[1] = replace(record.pools[0], trainer=1, holdings=(rows,), private=private * MIB)
+    record.iterators[1] = replace(record.iterators[0], trainer=1, holdings=(rows,), private=private * MIB)
     for sample in record.samples:
         sample.usage[1] = sample.usage[0]
     assert causes(record) == expected
@@ -158,8 +158,8 @@ def test_workers_pile_up_only_if_the_old_ones_stay(life, expected):
     record = job(workers=0)
     for key in range(1, 10):
         born, seen = 2 * key, min(2 * key + life, SECONDS)
-        record.pools[key] = replace(record.pools[0], workers=1)
-        record.processes[key] = Process(100 + key, 0, born, seen, "worker", pool=key)
+        record.iterators[key] = replace(record.iterators[0], workers=1)
+        record.processes[key] = ProcessRecord(100 + key, 0, born, seen, "worker", iterator=key)
         for sample in record.samples:
             if born <= sample.time <= seen:
                 sample.usage[key] = replace(sample.usage[0], private=10 * MIB, proportional=10 * MIB)
@@ -191,7 +191,7 @@ def test_an_out_of_memory_kill_is_never_called_healthy():
 def test_a_limit_is_warned_of_when_near_or_approaching(gauge, words):
     def warnings(use):
         curve = [(time, use(time)) for time in TIMES]
-        return " ".join(diagnose(replace(job(), **{gauge: Gauge(1000, curve[-1][1], curve)})).warnings)
+        return " ".join(diagnose(replace(job(), **{gauge: ResourceGauge(1000, curve[-1][1], curve)})).warnings)
 
     assert warnings(lambda time: 400) == ""
     assert words in warnings(lambda time: 900)

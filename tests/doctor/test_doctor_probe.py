@@ -17,19 +17,19 @@ import torch
 from torch.utils.data import DataLoader
 
 import flatload
-from flatload.doctor.probe.census import Survey
+from flatload.doctor.probe.batch_tracker import BatchTracker
 from flatload.doctor.probe.garbage import find_garbage
-from flatload.doctor.probe.hooks import Hooks
+from flatload.doctor.probe.heap_snapshot import HeapSnapshotBuilder
+from flatload.doctor.probe.hooks import ProbeHooks
 from flatload.doctor.probe.indices import index_lists
-from flatload.doctor.probe.marks import Marks
-from flatload.doctor.recording.mailbox import Mailbox
+from flatload.doctor.recording.note_socket import NoteSocket
 from flatload.memory.usage import private_bytes
 
 MIB = 2**20
 
 
-def census(marks=None, **roots):
-    survey = Survey()
+def snapshot(marks=None, **roots):
+    survey = HeapSnapshotBuilder()
     survey.add({("", name): value for name, value in roots.items()})
     return {holding["path"]: holding for holding in survey.holdings(marks)}
 
@@ -45,9 +45,9 @@ def no_collector():
 @pytest.fixture
 def probe():
     """The hooks, and a function that gives the notes sent since it was last called."""
-    with closing(Mailbox()) as mailbox:
-        hooks = Hooks(mailbox.address)
-        yield hooks, lambda: [json.loads(note) for _, note in mailbox.notes(0)]
+    with closing(NoteSocket()) as note_socket:
+        hooks = ProbeHooks(note_socket.address)
+        yield hooks, lambda: [json.loads(note) for _, note in note_socket.notes(0)]
         hooks.remove()
 
 
@@ -81,13 +81,13 @@ def test_sampled_sizes_are_near_what_was_allocated(build):
     value = build()
     allocated, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert census(value=value)["value"]["total"] == pytest.approx(allocated, rel=0.25)
+    assert snapshot(value=value)["value"]["total"] == pytest.approx(allocated, rel=0.25)
 
 
 def test_a_storage_counts_once_and_a_slice_keeps_all_of_it():
     rows = list(torch.ones(1000, 2**12, dtype=torch.uint8).add(1))
     slices = [torch.ones(2**15, dtype=torch.uint8)[:1] for _ in range(300)]
-    found = census(rows=rows, slices=slices)
+    found = snapshot(rows=rows, slices=slices)
     assert found["rows"]["total"] == pytest.approx(1000 * 2**12, rel=0.25)
     assert found["slices"]["total"] == pytest.approx(300 * 2**15, rel=0.1)
 
@@ -96,17 +96,17 @@ def test_mapped_files_and_untouched_arrays_hold_nothing(tmp_path):
     np.save(tmp_path / "a.npy", np.ones(8 * MIB, np.uint8))
     holder = SimpleNamespace(mapped=np.load(tmp_path / "a.npy", "r"), empty=np.zeros(256 * MIB, np.uint8))
     holder.full = np.ones(8 * MIB, np.uint8)
-    assert census(holder=holder)["holder"]["total"] == pytest.approx(8 * MIB, abs=5 * MIB)
+    assert snapshot(holder=holder)["holder"]["total"] == pytest.approx(8 * MIB, abs=5 * MIB)
 
 
 def test_delivered_batches_are_told_from_copies_of_them():
-    marks, batches = Marks(), [torch.ones(2**16) for _ in range(10)]
+    marks, batches = BatchTracker(), [torch.ones(2**16) for _ in range(10)]
     for batch in batches:
         marks.delivered += 1
         assert marks.mark({"x": [batch]}) == 2**18
     stream = itertools.cycle(batches[:])
     copies = [next(stream).clone() for _ in range(11)]
-    found = census(marks, stream=stream, copies=copies)
+    found = snapshot(marks, stream=stream, copies=copies)
     assert (found["stream"]["batches"], found["copies"]["batches"]) == (10 * 2**18, 0)
     assert marks.kept() == 10 * 2**18
     del batch, batches, stream
@@ -117,11 +117,11 @@ def test_a_graph_belongs_to_the_sum_and_not_to_its_mean():
     weight, total = torch.ones(1, requires_grad=True), 0
     for _ in range(100):
         total = total + weight * 2
-    found = census(mean=total / 100, total=total)
+    found = snapshot(mean=total / 100, total=total)
     assert found["total"]["graph_nodes"] == 201 and "mean" not in found
 
 
-def test_a_census_runs_none_of_the_program_s_code():
+def test_a_snapshot_runs_none_of_the_program_s_code():
     calls = []
 
     class Nosy(list):
@@ -134,19 +134,19 @@ def test_a_census_runs_none_of_the_program_s_code():
 
         __iter__ = __sizeof__ = __getitem__ = __repr__ = __len__
 
-    assert census(nosy=Nosy(records()))["nosy"]["length"] == 20_000
+    assert snapshot(nosy=Nosy(records()))["nosy"]["length"] == 20_000
     assert calls == []
 
 
-def test_a_census_in_a_forked_child_copies_little():
+def test_a_snapshot_in_a_forked_child_copies_little():
     items = [{"text": f"{i:0100}"} for i in range(300_000)]
     roots = {"items": items, "index": dict(enumerate(items))}
-    assert census(**roots)["items"]["total"] > 40 * MIB
+    assert snapshot(**roots)["items"]["total"] > 40 * MIB
     if (pid := os.fork()) == 0:
         try:
             gc.disable()
             before = private_bytes(os.getpid())
-            census(**roots)
+            snapshot(**roots)
             os._exit(min((private_bytes(os.getpid()) - before) // MIB, 200))
         finally:
             os._exit(255)
@@ -179,11 +179,11 @@ def test_the_shuffle_s_list_is_found_through_its_generators():
     assert index_lists(iter(DataLoader(range(200_000)).batch_sampler), None) == (0, 0)
 
 
-def test_a_census_keeps_nothing_alive(probe, no_collector):
+def test_a_snapshot_keeps_nothing_alive(probe, no_collector):
     hooks, notes = probe
     big = np.ones(MIB)
     watched = weakref.ref(big)
-    hooks.trainer().take_census()
+    hooks.trainer().take_snapshot()
     assert any(holding["path"] == "big" for note in notes() for holding in note.get("holdings", ()))
     del big
     assert watched() is None
@@ -191,7 +191,7 @@ def test_a_census_keeps_nothing_alive(probe, no_collector):
 
 def test_a_failing_inspection_is_reported_and_the_program_goes_on(probe):
     hooks, notes = probe
-    with hooks.line.inspecting():
+    with hooks.client.inspecting():
         raise LookupError("no such thing")
     assert [note["text"] for note in notes()] == ["LookupError: no such thing"]
     assert gc.isenabled()
@@ -204,10 +204,10 @@ def test_the_hooks_change_no_batch_or_random_number_and_come_off(loader):
         return [batch.tolist() for batch in loader(range(20), 4, shuffle=True, num_workers=1)], torch.rand(1).item()
 
     expected, constructor, finders = epoch(), DataLoader.__init__, list(sys.meta_path)
-    with closing(Mailbox()) as mailbox:
-        hooks = Hooks(mailbox.address)
+    with closing(NoteSocket()) as note_socket:
+        hooks = ProbeHooks(note_socket.address)
         assert epoch() == expected
-        subjects = {json.loads(note)["subject"] for _, note in mailbox.notes(0)}
+        subjects = {json.loads(note)["subject"] for _, note in note_socket.notes(0)}
         hooks.remove()
-    assert {"pool", "fetching", "progress"} <= subjects and "fault" not in subjects
+    assert {"iterator", "fetching", "progress"} <= subjects and "fault" not in subjects
     assert DataLoader.__init__ is constructor and sys.meta_path == finders

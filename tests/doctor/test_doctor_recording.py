@@ -8,9 +8,9 @@ import sys
 
 from doctor_records import held
 
-from flatload.doctor.record import Census, Pool, Process, Record, Sample, Usage
+from flatload.doctor.record import HeapSnapshot, IteratorRecord, MemorySample, ProcessRecord, ProcessUsage, RunRecord
 from flatload.doctor.recording import bounds, kernel
-from flatload.doctor.recording.notes import Clerk
+from flatload.doctor.recording.notes import NoteReader
 from flatload.doctor.recording.recorder import Recorder
 
 
@@ -24,15 +24,15 @@ def test_a_thinned_curve_still_covers_the_whole_run():
 
 
 def test_the_record_stops_growing_however_many_workers_come_and_go():
-    record, sizes = Record("train.py", processes={0: Process(1, None, 0, 0, "trainer")}), []
+    record, sizes = RunRecord("train.py", processes={0: ProcessRecord(1, None, 0, 0, "trainer")}), []
     for epoch in range(1, 4001):
         holdings = tuple(held(f"dataset.part{i}", epoch) for i in range(5))
-        record.pools[epoch] = Pool(epoch, 0, "train.py:1", holdings=holdings)
+        record.iterators[epoch] = IteratorRecord(epoch, 0, "train.py:1", holdings=holdings)
         keys = [2 * epoch, 2 * epoch + 1]
         for key in keys:
-            worker = record.processes[key] = Process(key, 0, epoch, epoch + 1, "worker", pool=epoch)
-            worker.curve, worker.censuses = [(epoch, key)], [Census(epoch, key, holdings)]
-        sample = Sample(epoch, {key: Usage(key, key) for key in [0, *keys]})
+            worker = record.processes[key] = ProcessRecord(key, 0, epoch, epoch + 1, "worker", iterator=epoch)
+            worker.curve, worker.snapshots = [(epoch, key)], [HeapSnapshot(epoch, key, holdings)]
+        sample = MemorySample(epoch, {key: ProcessUsage(key, key) for key in [0, *keys]})
         bounds.append(record.samples, sample, bounds.MOST_SAMPLES, lambda sample: sample.time)
         if epoch % 50 == 0:
             bounds.prune(record, {0, *keys})
@@ -41,20 +41,20 @@ def test_the_record_stops_growing_however_many_workers_come_and_go():
     assert all(key in record.processes for sample in record.samples for key in sample.usage)
 
 
-def test_censuses_are_bounded_and_an_unreadable_note_is_only_a_fault():
-    record = Record("train.py", processes={0: Process(1, None, 0, 0)})
-    clerk = Clerk(record, 0, lambda pid: 0)
+def test_snapshots_are_bounded_and_an_unreadable_note_is_only_a_fault():
+    record = RunRecord("train.py", processes={0: ProcessRecord(1, None, 0, 0)})
+    reader = NoteReader(record, 0, lambda pid: 0)
     for time in range(500):
-        clerk.receive(1, json.dumps({"subject": "census", "time": time, "anonymous": time, "holdings": []}).encode())
-        clerk.receive(1, b'{"subject": "census", "time": 1, "from_a_later_version": 1, "holdings": []}')
-    assert len(record.processes[0].censuses) == bounds.MOST_CENSUSES
+        reader.receive(1, json.dumps({"subject": "snapshot", "time": time, "anonymous": time, "holdings": []}).encode())
+        reader.receive(1, b'{"subject": "snapshot", "time": 1, "from_a_later_version": 1, "holdings": []}')
+    assert len(record.processes[0].snapshots) == bounds.MOST_SNAPSHOTS
     assert len(record.faults) == 1
 
 
 def test_a_kernel_without_rollups_still_gives_a_record(monkeypatch):
     read = kernel.kernel_fields
     monkeypatch.setattr(kernel, "kernel_fields", lambda pid, file: {} if file == "smaps_rollup" else read(pid, file))
-    recorder = Recorder(Record("a job", probed=False), None)
+    recorder = Recorder(RunRecord("a job", probed=False), None)
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as job:
         recorder.follow(job.pid, lambda: len(recorder.record.samples) > 1)
         job.communicate(b"\n")
@@ -63,7 +63,7 @@ def test_a_kernel_without_rollups_still_gives_a_record(monkeypatch):
 
 def test_only_a_new_out_of_memory_kill_counts(monkeypatch):
     monkeypatch.setattr(kernel, "oom_kills", lambda: 4)
-    recorder = Recorder(Record("a job"), None)
+    recorder = Recorder(RunRecord("a job"), None)
     assert not recorder.ran_out()
     monkeypatch.setattr(kernel, "oom_kills", lambda: 5)
     assert recorder.ran_out()

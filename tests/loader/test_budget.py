@@ -12,8 +12,9 @@ from support.processes import MIB, eventually
 
 import flatload
 from flatload import FlatloadWarning, MemoryBudgetError
-from flatload.loader import budget, governor
-from flatload.loader.budget import Reading, WorkerUse
+from flatload.loader.budget import controller, policy
+from flatload.loader.budget.policy import WorkerMemory
+from flatload.loader.history import MemoryReading
 from flatload.memory.limits import Headroom
 from flatload.memory.usage import footprint
 
@@ -77,7 +78,7 @@ def small_machine(monkeypatch):
     def headroom():
         return Headroom(600 * MIB, max(600 * MIB - (footprint().total - used), 0))
 
-    monkeypatch.setattr(governor, "headroom", headroom)
+    monkeypatch.setattr(controller, "headroom", headroom)
     return headroom
 
 
@@ -116,13 +117,13 @@ sizes = st.integers(1, 500 * MIB)
 
 
 @given(sizes, st.lists(sizes, min_size=1, max_size=8), st.integers(0, 4000 * MIB), st.integers(1, 64))
-def test_an_allotment_fits_its_budget(batch, baselines, extra, depth):
-    workers = [WorkerUse(size, size) for size in baselines]
-    total = budget.least_budget(batch, workers) + extra
-    at_first = budget.allot(total, batch, workers, depth)
+def test_the_limits_fit_the_budget(batch, baselines, extra, depth):
+    workers = [WorkerMemory(size, size) for size in baselines]
+    total = policy.least_budget(batch, workers) + extra
+    at_first = policy.divide_budget(total, batch, workers, depth)
     assert 1 <= at_first.window <= depth and at_first.window * batch + sum(baselines) <= total
-    grown = [WorkerUse(size, int(limit)) for size, limit in zip(baselines, at_first.limits, strict=True)]
-    assert budget.allot(total, batch, grown, depth).window * batch + sum(at_first.limits) <= total
+    grown = [WorkerMemory(size, int(limit)) for size, limit in zip(baselines, at_first.per_worker, strict=True)]
+    assert policy.divide_budget(total, batch, grown, depth).window * batch + sum(at_first.per_worker) <= total
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,10 @@ def test_an_allotment_fits_its_budget(batch, baselines, extra, depth):
     [([0, 100, 200, 300, 400], ("main", 100 * MIB)), ([0, 300, 400, 400, 400], None), ([0, 0, 0, 400, 400], None)],
 )
 def test_only_steady_growth_counts(main, expected):
-    assert budget.growth([Reading(second, size * MIB, 0) for second, size in enumerate(main)], 1000 * MIB) == expected
+    assert (
+        policy.growth([MemoryReading(second, size * MIB, 0) for second, size in enumerate(main)], 1000 * MIB)
+        == expected
+    )
 
 
 def test_threads_give_torchs_batches_without_a_copy():

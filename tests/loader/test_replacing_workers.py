@@ -26,7 +26,7 @@ from support.processes import MIB, descendants, eventually, running
 
 import flatload
 from flatload import FlatloadWarning, WorkerCrashError
-from flatload.loader import recovery
+from flatload.loader.workers import recovery
 
 
 def test_a_leaking_worker_is_replaced(start_method):

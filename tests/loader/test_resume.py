@@ -19,7 +19,7 @@ from torch.utils import data
 
 import flatload
 from flatload import FlatloadError, FlatloadWarning
-from flatload.loader import ranks
+from flatload.distributed import ranks
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EPOCHS = 3

@@ -216,14 +216,14 @@ def test_workers_that_are_not_forked_map_the_same_copy_unless_the_rank_wrote_to_
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be two users")
 def test_another_user_is_given_nothing(tmp_path):
     def rank_function(rank, folder):
-        from flatload.sharing import job, meeting
+        from flatload.distributed import job, rendezvous
 
         if rank == 0:
             flatload.once_per_node(lambda: np.ones(10_000), name="secret")
             (folder / "ready").touch()
             return eventually(lambda: results(folder), 30) and None
         assert eventually((folder / "ready").exists, 30)
-        address, end = meeting.Meeting(job.current(), "secret 1")._ready_at, meeting._socket()
+        address, end = rendezvous.Rendezvous(job.current(), "secret 1")._ready_at, rendezvous._socket()
         os.seteuid(65534)
         end.connect(address)
         os.seteuid(0)

@@ -25,7 +25,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 import flatload
 from flatload.memory import heap
-from flatload.sharing import reading
+from flatload.packing import chunk_reader
 from flatload.sharing.automatic import AutoShare
 
 N = 6000
@@ -309,7 +309,7 @@ def test_large_arrays_travel_as_shared_memory_and_writes_stay_private(tmp_path):
 
 
 def pack_slowly():
-    reading._QUIET_SECONDS = 0
+    chunk_reader._QUIET_SECONDS = 0
     return sum(flatload.DataLoader(Holder(N, read_record, records=records(N)), N, num_workers=1, collate_fn=len))
 
 

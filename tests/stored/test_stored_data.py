@@ -5,7 +5,9 @@ import json
 import lzma
 import math
 import pickle
+import pickletools
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +15,10 @@ import pytest
 import saveable
 import torch
 from support.oracle import assert_same
+from support.processes import output_of, python
 
 import flatload
+from flatload import _stable
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RELEASED = pickle.loads((FIXTURES / "objects-1.pickle").read_bytes())
@@ -85,29 +89,54 @@ def test_a_released_pickle_opens_whole(name, hdf5_file):
     assert look(saveable.loads(RELEASED[name])) == expected
 
 
+def modules_named_in(saved):
+    """Those of flatload, also in the pickles that a container holds as bytes."""
+    values = [value for _, value, _ in pickletools.genops(saved)]
+    inner = [value for value in values if isinstance(value, bytes) and value.startswith(b"\x80\x05")]
+    named = {value for value in values if isinstance(value, str) and re.fullmatch(r"flatload[\w.]*", value)}
+    return named.union(*map(modules_named_in, inner))
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_new_pickle_opens_whole_and_names_only_stable_modules(name, hdf5_file):
+    look, expected = CONTENTS[name]
+    # Saving the released report again spares making one, which takes seconds.
+    made = saveable.loads(RELEASED[name]) if name == "a watch() report" else saveable.OBJECTS[name]()
+    saved = saveable.dumps(made)
+    del made  # HDF5 lets a file be opened in only one mode at a time.
+    assert modules_named_in(saved) <= {"flatload", "flatload._stable", "flatload.numpy"}
+    assert look(saveable.loads(saved)) == expected
+
+
+def test_every_stable_name_leads_to_what_is_saved_under_it():
+    for name in _stable._DEFINED_IN:
+        assert (getattr(_stable, name).__module__, getattr(_stable, name).__name__) == ("flatload._stable", name)
+
+
+def test_a_removed_module_is_found_before_flatload_has_been_imported():
+    code = "import pickle, sys; print(len(pickle.loads(bytes.fromhex(sys.argv[1]))))"
+    assert output_of(python("-c", code, RELEASED["a ShuffleSampler"].hex()))[0] == "30\n"
+
+
 def test_a_released_report_gives_the_same_json():
     written = json.dumps(saveable.loads(RELEASED["a watch() report"]).to_dict())
     assert json.loads(written) == json.loads((FIXTURES / "watch-report-1.json").read_text())
 
 
-def open_with_weights_only():
+def test_a_released_checkpoint_opens_with_the_same_safe_globals():
     with torch.serialization.safe_globals([flatload.ShuffleSampler, flatload.ArrayDataset]):
         saved = torch.load(FIXTURES / "checkpoint-1.pt", weights_only=True)
-    return rest_of(saved["sampler"]), [int(row) for (row,) in saved["rows"]]
-
-
-def test_a_released_checkpoint_opens_with_the_same_safe_globals():
-    assert open_with_weights_only() == (ORDER[7:], [0, 1, 2])
+    assert rest_of(saved["sampler"]) == ORDER[7:] and [int(row) for (row,) in saved["rows"]] == [0, 1, 2]
 
 
 @pytest.mark.filterwarnings("ignore:The iterable dataset can't save")
 @pytest.mark.parametrize("name", saveable.LOADERS)
 def test_a_released_loader_state_resumes(name):
     released = torch.load(io.BytesIO(STATES), weights_only=True)[name]
-    state, (python, numpy, torchs), expected = saveable.interrupted(name)
+    state, (pythons, numpys, torchs), expected = saveable.interrupted(name)
     resumed = saveable.new_loader(name)
     resumed.load_state_dict(released)
-    random.setstate(python), np.random.set_state(numpy), torch.set_rng_state(torchs)
+    random.setstate(pythons), np.random.set_state(numpys), torch.set_rng_state(torchs)
     assert_same(list(resumed), expected)
     assert state.keys() == released.keys()
     assert [slot.keys() for slot in state["lanes"]] == [slot.keys() for slot in released["lanes"]]

@@ -53,7 +53,7 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> Callable
 
     Importing it ourselves would come before the script's own settings, such as thread counts and visible devices.
     """
-    watcher = _Watcher(name, callback)
+    watcher = _ImportWatcher(name, callback)
     if name in sys.modules:
         callback(sys.modules[name])
     else:
@@ -61,7 +61,7 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> Callable
     return watcher.cancel
 
 
-class _Watcher(importlib.abc.MetaPathFinder):
+class _ImportWatcher(importlib.abc.MetaPathFinder):
     def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
         self._name, self._callback = name, callback
         self._searching = False

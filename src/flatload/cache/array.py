@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from flatload._errors import BadTypeError
+from flatload._stable import public
 from flatload.cache import selection
 from flatload.cache.handle import Cache, MaxBytes
 from flatload.cache.pool import CacheInfo
@@ -19,7 +20,7 @@ from flatload.cache.space import Bytes
 Array = npt.NDArray[Any]
 
 
-class _Chunk:
+class _DecodedChunk:
     """One that has just been decoded. It is cached as its bare elements, in C order."""
 
     def __init__(self, elements: Array) -> None:
@@ -30,6 +31,7 @@ class _Chunk:
         return self.elements.reshape(-1).view(np.uint8)
 
 
+@public
 class CachedArray:
     """A read-only view of a zarr array or a chunked h5py dataset, whose decoded chunks workers share.
 
@@ -162,10 +164,10 @@ class CachedArray:
 
         if self._is_flat:
             key, cut = cache.numbered_key(flat), selection.cut(wanted, shape, self.dtype.itemsize)
-            found: Bytes | _Chunk | None = cache.pool.read(cache.owner, key, (cut.starts, cut.length))
+            found: Bytes | _DecodedChunk | None = cache.pool.read(cache.owner, key, (cut.starts, cut.length))
             if found is None:
-                found = cache.pool.fill(cache.owner, key, lambda: _Chunk(decode()), (cut.starts, cut.length))
-            if not isinstance(found, _Chunk):
+                found = cache.pool.fill(cache.owner, key, lambda: _DecodedChunk(decode()), (cut.starts, cut.length))
+            if not isinstance(found, _DecodedChunk):
                 return np.ndarray(cut.shape, self.dtype, found)[cut.index]
             elements = found.elements
         else:

@@ -9,12 +9,14 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from flatload._errors import BadTypeError, warn
+from flatload._stable import public
 from flatload.cache import keys, values
 from flatload.cache.handle import Cache, MaxBytes
 from flatload.cache.pool import CacheInfo
-from flatload.objects import generators
+from flatload.objects import rngs
 
 
+@public
 class CachedDataset(Dataset[Any]):
     """A map-style dataset whose samples are loaded once, and then read from a cache that workers share.
 
@@ -55,10 +57,10 @@ class CachedDataset(Dataset[Any]):
     def _load(self, index: Any) -> Any:
         cache, dataset = self._cache, self.dataset
         if "watched" not in cache.local:
-            cache.local["watched"] = generators.Owned({"dataset": dataset})
+            cache.local["watched"] = rngs.OwnedRngs({"dataset": dataset})
         if (owned := cache.local["watched"]) is None:  # There is nothing more to find out.
             return dataset[index]
-        sample, moved = generators.watch(owned, lambda: dataset[index])
+        sample, moved = rngs.watch(owned, lambda: dataset[index])
         if moved is None:
             return sample
         cache.local["watched"] = None
@@ -82,4 +84,4 @@ class CachedDataset(Dataset[Any]):
 
 
 def _packed(sample: Any) -> bytes:
-    return values.Record(sample).data().tobytes()
+    return values.PickledValue(sample).data().tobytes()

@@ -11,6 +11,7 @@ from multiprocessing import reduction
 from typing import Any, Generic, TypeVar, overload
 
 from flatload._errors import BadTypeError
+from flatload._stable import public, stable
 from flatload.cache import definitions, instances, keys
 from flatload.cache.handle import Cache, MaxBytes, parse_limit, warn_if_short
 from flatload.cache.pool import CacheInfo
@@ -18,6 +19,7 @@ from flatload.cache.pool import CacheInfo
 R = TypeVar("R")
 
 
+@stable
 class CachedFunction(Generic[R]):
     __wrapped__: Callable[..., R]
     __qualname__: str
@@ -82,6 +84,7 @@ reduction.register(CachedFunction, _with_its_cache)
 def shared_cache(max_bytes: Callable[..., R]) -> CachedFunction[R]: ...
 @overload
 def shared_cache(max_bytes: MaxBytes = "auto") -> Callable[[Callable[..., R]], CachedFunction[R]]: ...
+@public
 def shared_cache(max_bytes: Any = "auto") -> Any:
     """Like `functools.lru_cache`, but worker processes share one cache, which is bounded in bytes.
 

@@ -18,34 +18,34 @@ from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, Protocol
 
 from flatload.cache.handle import Cache
-from flatload.containers.codec import SCALAR_TYPES
+from flatload.containers.chunks import SCALAR_TYPES
 
-Line = tuple[str, int, str, bytes]
+DefinitionSite = tuple[str, int, str, bytes]
 """A module, a line of it, the name of a function, and a digest of the settings that it was made with."""
-Place = tuple[Line, int]
+Place = tuple[DefinitionSite, int]
 """The number tells apart the functions of a loop that are alike in all of that."""
 _DEEPEST = 3
 _MOST_PARTS = 64
 
 
-class Definition(Protocol):
+class DecoratedFunction(Protocol):
     _cache: Cache
     __wrapped__: Any
 
 
-_defined: "weakref.WeakValueDictionary[Place, Definition]" = weakref.WeakValueDictionary()
-_last_at: dict[Line, tuple[CodeType, int]] = {}
+_defined: "weakref.WeakValueDictionary[Place, DecoratedFunction]" = weakref.WeakValueDictionary()
+_last_at: dict[DefinitionSite, tuple[CodeType, int]] = {}
 _inherited: dict[Place, Cache] = {}
 
 
-def enrol(definition: Definition) -> bool:
+def enrol(definition: DecoratedFunction) -> bool:
     """Call it while the function is being decorated. It says whether this repeats what a parent has done."""
     inherited = None
     if definition._cache.pool.is_shared and (place := _place(definition.__wrapped__)):
         _defined[place] = definition
         inherited = _inherited.pop(place, None)
         definition._cache = inherited or definition._cache
-        _config()["flatload.cache"] = _COURIER
+        _config()["flatload.cache"] = _INHERITED_CACHES
     return inherited is not None or hasattr(multiprocessing.current_process(), "_inheriting")
 
 
@@ -93,7 +93,7 @@ def _settings(value: Any, depth: int) -> Any:
     return [_settings(part, depth - 1) for part in parts[:_MOST_PARTS]] if depth else None
 
 
-class _Courier:
+class _InheritedCaches:
     def __reduce__(self) -> tuple[Any, ...]:
         starting: Any = context.get_spawning_popen()
         if starting is None:
@@ -104,14 +104,14 @@ class _Courier:
         return _deliver, ([(place, cache.pool, cache.owner) for place, cache in caches.items()],)
 
 
-def _deliver(caches: list[tuple[Place, Any, int]]) -> _Courier:
+def _deliver(caches: list[tuple[Place, Any, int]]) -> _InheritedCaches:
     """The main module has been imported by now, and others may be later."""
     for place, pool, owner in caches:
         if definition := _defined.get(place):
             definition._cache = Cache(pool, owner)
         else:
             _inherited[place] = Cache(pool, owner)
-    return _COURIER
+    return _INHERITED_CACHES
 
 
-_COURIER = _Courier()
+_INHERITED_CACHES = _InheritedCaches()

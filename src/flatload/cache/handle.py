@@ -12,8 +12,9 @@ from multiprocessing import reduction
 from typing import Any, Self
 
 from flatload._errors import BadValueError, warn
+from flatload._stable import stable
 from flatload.cache import values
-from flatload.cache.pool import Pool, new_name
+from flatload.cache.pool import CachePool, new_name
 from flatload.cache.table import Key
 from flatload.memory import limits
 from flatload.memory.sizes import format_size, parse_size
@@ -25,7 +26,7 @@ _GOLDEN, _LOW_62_BITS = 0x9E3779B97F4A7C15, (1 << 62) - 1
 _DIGEST = struct.Struct("qq")
 
 # By pid. Caches that a worker makes for itself can't be shared, and must not outlive it in its parent's pool.
-_auto_pools: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
+_auto_pools: "weakref.WeakValueDictionary[int, CachePool]" = weakref.WeakValueDictionary()
 
 
 def parse_limit(max_bytes: MaxBytes) -> int | None:
@@ -49,8 +50,9 @@ def warn_if_short(limit: int | None) -> None:
         )
 
 
+@stable
 class Cache:
-    def __init__(self, pool: Pool, owner: int) -> None:
+    def __init__(self, pool: CachePool, owner: int) -> None:
         self.pool, self.owner = pool, owner
         self.local: dict[str, Any] = {}
         """What its user keeps in this process. It is neither sent nor copied."""
@@ -59,9 +61,9 @@ class Cache:
     @classmethod
     def create(cls, limit: int | None) -> Self:
         if limit is not None:
-            return cls(Pool(limit), new_name())
+            return cls(CachePool(limit), new_name())
         pid = os.getpid()
-        cache = cls(_auto_pools.get(pid) or _auto_pools.setdefault(pid, Pool(None)), new_name())
+        cache = cls(_auto_pools.get(pid) or _auto_pools.setdefault(pid, CachePool(None)), new_name())
         weakref.finalize(cache, cache.pool.abandon, cache.owner, pid).atexit = False
         return cache
 
@@ -91,8 +93,8 @@ class Cache:
         key = self.key(name)
         found = self.pool.read(self.owner, key)
         if found is None:
-            filled = self.pool.fill(self.owner, key, lambda: values.Record(compute()))
-            if not isinstance(filled, values.Record):
+            filled = self.pool.fill(self.owner, key, lambda: values.PickledValue(compute()))
+            if not isinstance(filled, values.PickledValue):
                 found = filled
             elif filled.is_packed or always_copy:
                 found = filled.data()  # Writing to this can't reach what the value was made from.

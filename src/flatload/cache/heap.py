@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from flatload.cache.space import END, Space
+from flatload.cache.space import END, SparseMemory
 from flatload.cache.table import OFFSET, SIZE, Key, Rows
 from flatload.memory.segment import round_up
 
@@ -39,8 +39,8 @@ def _cell(shelf: int, number: int) -> int:
     return (shelf + 1) * _SHELF_BYTES + number * _CELLS[shelf]
 
 
-class Heap:
-    def __init__(self, space: Space, words: memoryview) -> None:
+class ValueHeap:
+    def __init__(self, space: SparseMemory, words: memoryview) -> None:
         self._space, self._words = space, words
 
     @property

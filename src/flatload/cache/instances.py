@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from flatload.cache.pool import new_name
 
 
-class Method(Protocol):
+class CachedMethod(Protocol):
     def _is_importable(self) -> bool: ...
 
 
@@ -26,7 +26,7 @@ _names: "dict[int, tuple[int, weakref.ref[Any] | None]]" = {}
 _sendable: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
-def name_instances(cls: type, method: Method) -> None:
+def name_instances(cls: type, method: CachedMethod) -> None:
     """From now on, name every instance of a class and of its subclasses."""
     new = vars(cls).get("__new__")
     if not isinstance(new, _NamingNew):
@@ -73,7 +73,7 @@ class _NamingNew:
 
     def __init__(self, owner: Any, own: Any) -> None:
         self.owner, self.own = owner, own
-        self.methods: list[Method] = []
+        self.methods: list[CachedMethod] = []
 
     def __get__(self, instance: Any, cls: Any) -> Callable[..., Any]:
         def new(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +98,7 @@ def _reduce(earlier: Callable[[Any], Any] | None, instance: Any) -> Any:
     return _rebuild, (name, *recipe[:2], _methods_to_send(type(instance))), *recipe[2:]
 
 
-def _methods_to_send(cls: type) -> list[Method]:
+def _methods_to_send(cls: type) -> list[CachedMethod]:
     """Sending a method brings its cache along.
 
     Not through a queue, where a descriptor must be fetched from a sender that may have ended by then.
@@ -109,7 +109,7 @@ def _methods_to_send(cls: type) -> list[Method]:
     return [one for new in news if isinstance(new, _NamingNew) for one in new.methods if one._is_importable()]
 
 
-def _rebuild(name: int, make: Callable[..., Any], args: tuple[Any, ...], _methods: list[Method]) -> Any:
+def _rebuild(name: int, make: Callable[..., Any], args: tuple[Any, ...], _methods: list[CachedMethod]) -> Any:
     instance = make(*args)
     _give_name(instance, name)
     return instance

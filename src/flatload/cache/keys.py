@@ -13,20 +13,21 @@ import numpy as np
 
 from flatload._errors import BadTypeError
 from flatload.cache import instances
-from flatload.containers import codec
+from flatload.containers import chunks
+from flatload.ipc.pickler import PROTOCOL, CompactPickler
 
 _BY_NAME = (type, types.FunctionType, enum.Enum)
 
 
-class _Pickler(codec.CompactPickler):
+class _KeyPickler(CompactPickler):
     def __init__(self, file: io.BytesIO, goes_by_name: Callable[[Any], bool]) -> None:
-        super().__init__(file, codec.PROTOCOL)
+        super().__init__(file, PROTOCOL)
         self.fast = True  # With its memo, equal keys would differ by which of their parts are the same object.
         self._goes_by_name = goes_by_name
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
-        if kind in codec.SCALAR_TYPES or kind is tuple or value is None:
+        if kind in chunks.SCALAR_TYPES or kind is tuple or value is None:
             return None
         if kind in (set, frozenset):  # Their order depends on the process's hash seed.
             return kind.__name__, *sorted(map(encode, value))
@@ -48,7 +49,7 @@ def _definition(value: Any) -> tuple[Any, ...]:
         return (value.__qualname__,)
     # A notebook defines a function again under the same name. Version 2 doesn't depend on reference counts.
     code, defaults = value.__code__, [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-    plain = tuple(default for default in defaults if type(default) in codec.SCALAR_TYPES)
+    plain = tuple(default for default in defaults if type(default) in chunks.SCALAR_TYPES)
     return value.__qualname__, marshal.dumps((code.co_code, code.co_names, code.co_consts, plain), 2)
 
 
@@ -67,7 +68,7 @@ def encode(key: Any, instance: Any = None) -> bytes:
     for goes_by_name in (lambda value: value is instance or _is_compared_by_identity(value), lambda value: True):
         file = io.BytesIO()
         try:
-            _Pickler(file, goes_by_name).dump(key)
+            _KeyPickler(file, goes_by_name).dump(key)
             return file.getvalue()
         except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError) as error:
             reason = str(error)

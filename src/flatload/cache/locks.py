@@ -20,7 +20,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from flatload.memory.segment import SUPPORTED, Descriptor
+from flatload.memory.segment import SUPPORTED, FileDescriptor
 
 if SUPPORTED:
     import fcntl
@@ -29,20 +29,20 @@ T = TypeVar("T")
 
 # The bytes that stand for each lock. The table's own lock is a flock, which is apart from these.
 _GATE = 0
-_FIRST_LANE = 2
+_FIRST_THREAD = 2
 _FIRST_KEY = 1 << 62
 _RANGE = struct.Struct("hhqqi4x")
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     busy = False
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 _opening = threading.RLock()
-_seats: "weakref.WeakSet[SharedSeat]" = weakref.WeakSet()
-_all_locks: "weakref.WeakSet[Locks]" = weakref.WeakSet()
-_seats_are_of = os.getpid()
+_file_locks: "weakref.WeakSet[FileLocks]" = weakref.WeakSet()
+_all_locks: "weakref.WeakSet[PoolLocks]" = weakref.WeakSet()
+_locks_pid = os.getpid()
 
 
 def is_busy() -> bool:
@@ -54,20 +54,20 @@ def _byte(kind: int, position: int) -> bytes:
     return _RANGE.pack(kind, os.SEEK_SET, position, 1, 0)
 
 
-class SharedSeat(Descriptor):
+class FileLocks(FileDescriptor):
     """One thread's hold on a pool."""
 
     def __init__(self, fd: int, writer_waits: memoryview) -> None:
         self._writer_waits = writer_waits
         with _opening:  # A fork must not come between these two.
             super().__init__(os.open(f"/proc/self/fd/{fd}", os.O_RDWR))
-            _seats.add(self)
-        self.lane = next(filter(self._claim, itertools.count()))
+            _file_locks.add(self)
+        self.thread_number = next(filter(self._claim, itertools.count()))
         """A small number that no other living thread has in this pool."""
 
-    def _claim(self, lane: int) -> bool:
+    def _claim(self, thread_number: int) -> bool:
         try:
-            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _byte(fcntl.F_WRLCK, _FIRST_LANE + lane))
+            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _byte(fcntl.F_WRLCK, _FIRST_THREAD + thread_number))
         except (BlockingIOError, PermissionError):
             return False
         return True
@@ -116,10 +116,10 @@ class SharedSeat(Descriptor):
                 fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, release)
 
 
-class LocalSeat:
-    """The same for the threads of one process, which all use one seat."""
+class ThreadLocks:
+    """The same for the threads of one process, which all use one such object."""
 
-    lane = 0
+    thread_number = 0
 
     def __init__(self) -> None:
         self._table = threading.Lock()
@@ -142,8 +142,8 @@ class LocalSeat:
             return function(*args)
 
 
-class Locks:
-    def __init__(self, file: Descriptor | None, word: memoryview) -> None:
+class PoolLocks:
+    def __init__(self, file: FileDescriptor | None, word: memoryview) -> None:
         """`word` is an int64 that all holders of the file share."""
         self._file, self._word = file, word
         self.forget()
@@ -151,31 +151,31 @@ class Locks:
 
     def forget(self) -> None:
         self._mine = threading.local()
-        self._local = LocalSeat()
+        self._local = ThreadLocks()
 
-    def seat(self) -> SharedSeat | LocalSeat:
-        if _seats_are_of != os.getpid():
-            _leave_the_parents_seats()
+    def for_thread(self) -> FileLocks | ThreadLocks:
+        if _locks_pid != os.getpid():
+            _drop_inherited_locks()
         try:
-            seat: SharedSeat | LocalSeat = self._mine.seat
+            locks: FileLocks | ThreadLocks = self._mine.locks
         except AttributeError:
-            seat = self._mine.seat = self._local if self._file is None else SharedSeat(self._file.fd, self._word)
-        return seat
+            locks = self._mine.locks = self._local if self._file is None else FileLocks(self._file.fd, self._word)
+        return locks
 
 
-def _leave_the_parents_seats() -> None:
-    global _seats_are_of
+def _drop_inherited_locks() -> None:
+    global _locks_pid
     with _opening:
-        if _seats_are_of == os.getpid():
+        if _locks_pid == os.getpid():
             return
         _thread.busy = False
-        for seat in list(_seats):
-            seat.close()
+        for inherited in list(_file_locks):
+            inherited.close()
         for locks in list(_all_locks):
             locks.forget()
-        _seats_are_of = os.getpid()
+        _locks_pid = os.getpid()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
-    os.register_at_fork(after_in_child=_leave_the_parents_seats)
+    os.register_at_fork(after_in_child=_drop_inherited_locks)

@@ -36,7 +36,7 @@ def auto_limit(used: int, room: Headroom) -> int:
     return max(used - min(reserve // 2 - room.available, used // 16), LEAST_AUTO)
 
 
-class Evidence:
+class MissHistory:
     """Remembers recent misses, in int64s that the caller provides. Any contents are safe, however torn."""
 
     def __init__(self, words: memoryview) -> None:

@@ -13,11 +13,12 @@ from multiprocessing import reduction
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from flatload._errors import FlatloadError
+from flatload._stable import stable
 from flatload.cache import policy
-from flatload.cache.locks import Locks, is_busy
-from flatload.cache.space import Bytes, LocalSpace, SharedSpace, Space
-from flatload.cache.store import NotReadyError, Spans, Store, tally_key
-from flatload.cache.table import HITS, KIND, MISSES, SIZE, TALLY, Key
+from flatload.cache.locks import PoolLocks, is_busy
+from flatload.cache.space import Bytes, LocalSparseMemory, SharedSparseMemory, SparseMemory
+from flatload.cache.store import CacheStore, Spans, StoreNotReadyError, counter_key
+from flatload.cache.table import COUNTER, HITS, KIND, MISSES, SIZE, Key
 from flatload.memory import limits, segment
 from flatload.memory.segment import Segment
 
@@ -31,9 +32,10 @@ _LARGEST_AUTO = 1 << 40
 _SWEEP_OVERHEAD = 0.05
 _SWEEPS_IN_A_ROW = 8
 
-_pools: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
+_pools: "weakref.WeakValueDictionary[int, CachePool]" = weakref.WeakValueDictionary()
 
 
+@stable
 class CacheInfo(NamedTuple):
     """What `cache_info()` returns, summed over all processes."""
 
@@ -47,7 +49,7 @@ class CacheInfo(NamedTuple):
     """Their size, without the pool's bookkeeping."""
 
 
-class Fresh(Protocol):
+class ComputedValue(Protocol):
     """A value that has just been computed."""
 
     @property
@@ -56,7 +58,7 @@ class Fresh(Protocol):
     def data(self) -> Bytes: ...
 
 
-F = TypeVar("F", bound=Fresh)
+F = TypeVar("F", bound=ComputedValue)
 
 
 def new_name() -> int:
@@ -64,16 +66,16 @@ def new_name() -> int:
     return int.from_bytes(os.urandom(8)) >> 1
 
 
-class Pool:
-    def __init__(self, max_bytes: int | None, name: int | None = None, space: Space | None = None) -> None:
+class CachePool:
+    def __init__(self, max_bytes: int | None, name: int | None = None, space: SparseMemory | None = None) -> None:
         """None is "auto"."""
         self.max_bytes = max_bytes
         self._name = name or new_name()
-        self._space = space or (SharedSpace.create() if segment.SUPPORTED else LocalSpace())
-        self._store = Store(self._space, max_bytes or _LARGEST_AUTO)
+        self._space = space or (SharedSparseMemory.create() if segment.SUPPORTED else LocalSparseMemory())
+        self._store = CacheStore(self._space, max_bytes or _LARGEST_AUTO)
         self._state = self._store.spare
-        self._locks = Locks(
-            self._space.segment if isinstance(self._space, SharedSpace) else None, self._state[_FOR_LOCKS:]
+        self._locks = PoolLocks(
+            self._space.segment if isinstance(self._space, SharedSparseMemory) else None, self._state[_FOR_LOCKS:]
         )
         self._abandoned: list[int] = []
         self._sweep_after, self._sweeps = 0.0, 0
@@ -81,10 +83,10 @@ class Pool:
 
     @property
     def is_shared(self) -> bool:
-        return isinstance(self._space, SharedSpace)
+        return isinstance(self._space, SharedSparseMemory)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        assert isinstance(self._space, SharedSpace)
+        assert isinstance(self._space, SharedSparseMemory)
         # Not left to the segment, since joblib starts processes with a pickler that knows nothing of segments.
         return _attach, (self.max_bytes, self._name, reduction.DupFd(self._space.segment.fd))
 
@@ -92,22 +94,24 @@ class Pool:
         """A copy of a value or of parts of it, if the pool has it."""
         if is_busy():
             return None
-        seat = self._locks.seat()
+        locks = self._locks.for_thread()
         try:
-            return seat.reading(self._store.read, key, spans, tally_key(owner, seat.lane), final, False)
-        except NotReadyError:
+            return locks.reading(self._store.read, key, spans, counter_key(owner, locks.thread_number), final, False)
+        except StoreNotReadyError:
             pass
-        return self._change(self._enrol_and_read, owner, seat.lane, key, spans, final)
+        return self._change(self._enrol_and_read, owner, locks.thread_number, key, spans, final)
 
-    def _enrol_and_read(self, owner: int, lane: int, key: Key, spans: Spans | None, final: bool) -> Bytes | None:
-        self._store.add_tally(owner, lane, self._limit())
-        return self._store.read(key, spans, tally_key(owner, lane), final, True)
+    def _enrol_and_read(
+        self, owner: int, thread_number: int, key: Key, spans: Spans | None, final: bool
+    ) -> Bytes | None:
+        self._store.add_counter(owner, thread_number, self._limit())
+        return self._store.read(key, spans, counter_key(owner, thread_number), final, True)
 
     def fill(self, owner: int, key: Key, compute: Callable[[], F], spans: Spans | None = None) -> Bytes | F:
         """After a miss: what `read` gives if another has computed the value meanwhile, or else the new value."""
         if is_busy():
             return compute()
-        return self._locks.seat().alone(key[0], self._fill, owner, key, compute, spans)
+        return self._locks.for_thread().alone(key[0], self._fill, owner, key, compute, spans)
 
     def _fill(self, owner: int, key: Key, compute: Callable[[], F], spans: Spans | None) -> Bytes | F:
         if (found := self.read(owner, key, spans, final=True)) is not None:
@@ -130,7 +134,7 @@ class Pool:
                 "A cache can't be cleared or counted by a signal handler or finalizer that interrupted one. "
                 "Set a flag there, and make the call from the main program."
             )
-        return self._locks.seat().writing(lambda: self._store.change(function, *args))
+        return self._locks.for_thread().writing(lambda: self._store.change(function, *args))
 
     def _limit(self, adding: int = 0) -> int:
         if self.max_bytes is not None:
@@ -143,14 +147,14 @@ class Pool:
 
     def first_to_ask(self, owner: int) -> bool:
         """True once among all processes, until the cache is cleared."""
-        return self._change(lambda: self._store.add_tally(owner, -1, self._limit()))
+        return self._change(lambda: self._store.add_counter(owner, -1, self._limit()))
 
     def info(self, owner: int) -> CacheInfo:
         def add_up() -> CacheInfo:
             rows, its = self._store.rows_of([owner])
-            is_tally = rows[:, KIND] == TALLY
-            tallies, sizes = rows[its & is_tally], rows[its & ~is_tally, SIZE]
-            hits, misses = int(tallies[:, HITS].sum()), int(tallies[:, MISSES].sum())
+            is_counter = rows[:, KIND] == COUNTER
+            counters, sizes = rows[its & is_counter], rows[its & ~is_counter, SIZE]
+            hits, misses = int(counters[:, HITS].sum()), int(counters[:, MISSES].sum())
             return CacheInfo(hits, misses, self._limit(), len(sizes), int(sizes.sum()))
 
         return self._change(add_up)
@@ -182,6 +186,6 @@ class Pool:
             self._sweep_after = started + (time.monotonic() - started) / _SWEEP_OVERHEAD
 
 
-def _attach(max_bytes: int | None, name: int, handle: Any) -> Pool:
+def _attach(max_bytes: int | None, name: int, handle: Any) -> CachePool:
     file = segment.attach(Segment, handle)
-    return _pools.get(name) or Pool(max_bytes, name, SharedSpace(file))
+    return _pools.get(name) or CachePool(max_bytes, name, SharedSparseMemory(file))

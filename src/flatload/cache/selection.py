@@ -18,14 +18,14 @@ _INTEGERS = int, np.integer
 
 
 @dataclass(slots=True)
-class Selection:
+class ArraySelection:
     axes: list[Axis]
     fields: list[str]
     is_plain: bool
     """Whether it was written with Python's ints alone, and no Ellipsis."""
 
 
-def parse(index: Any, shape: tuple[int, ...]) -> Selection | None:
+def parse(index: Any, shape: tuple[int, ...]) -> ArraySelection | None:
     """None for an index that is out of bounds or of another kind, which is for the array itself to judge."""
     given = index if isinstance(index, tuple) else (index,)
     fields = [part for part in given if isinstance(part, str)]
@@ -41,7 +41,7 @@ def parse(index: Any, shape: tuple[int, ...]) -> Selection | None:
         if (axis := _axis(part, length)) is None:
             return None
         axes.append(axis)
-    return Selection(axes, fields, not gaps and all(type(part) is int for part in parts))
+    return ArraySelection(axes, fields, not gaps and all(type(part) is int for part in parts))
 
 
 def _axis(part: Any, length: int) -> Axis | None:
@@ -93,7 +93,7 @@ def group(numbers: Positions) -> Iterator[tuple[int, Positions]]:
 
 
 @dataclass(slots=True)
-class Cut:
+class ChunkRows:
     """The rows of a chunk that hold what is wanted: `length` bytes from each start make a block of `shape`."""
 
     starts: list[int]
@@ -109,7 +109,7 @@ def as_index(within: range | Positions, shift: int = 0) -> slice | Positions:
     return within - shift
 
 
-def cut(wanted: tuple[range | Positions, ...], shape: tuple[int, ...], itemsize: int) -> Cut:
+def cut(wanted: tuple[range | Positions, ...], shape: tuple[int, ...], itemsize: int) -> ChunkRows:
     """Rows lie along the first axis of which more than one position is wanted."""
     depth = start = 0
     while depth < len(shape) - 1 and len(wanted[depth]) == 1:
@@ -125,4 +125,4 @@ def cut(wanted: tuple[range | Positions, ...], shape: tuple[int, ...], itemsize:
         starts, length, along = [(start + int(row)) * row_bytes for row in rows], row_bytes, slice(None)
         count = len(rows)
     index = (*[slice(None)] * depth, along, *map(as_index, wanted[depth + 1 :]))
-    return Cut(starts, length, (*[1] * depth, count, *inner), index)
+    return ChunkRows(starts, length, (*[1] * depth, count, *inner), index)

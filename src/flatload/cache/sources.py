@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from flatload._errors import BadTypeError, BadValueError
+from flatload._stable import stable
 
 
+@stable
 class ZarrSource:
     pointwise = True
     """Several lists of integers pick points, as in numpy."""
@@ -35,6 +37,7 @@ def _zarr_boxes_scalars() -> tuple[bool, bool]:
     return isinstance(probe[0, ...], np.ndarray), isinstance(probe[0], np.ndarray)
 
 
+@stable
 class Hdf5Source:
     """h5py's objects can't be pickled, so a spawned worker opens the file for itself."""
 

@@ -27,7 +27,7 @@ if SUPPORTED:
     _fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 
-class SharedSpace:
+class SharedSparseMemory:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self.write = segment.write
@@ -58,7 +58,7 @@ class SharedSpace:
             raise libc_error("free shared memory")
 
 
-class LocalSpace:
+class LocalSparseMemory:
     """The same within one process, for systems without memfd."""
 
     def __init__(self) -> None:
@@ -94,4 +94,4 @@ class LocalSpace:
                 held.pop(offset, None)
 
 
-Space = SharedSpace | LocalSpace
+SparseMemory = SharedSparseMemory | LocalSparseMemory

@@ -18,8 +18,9 @@ import numpy as np
 import numpy.typing as npt
 
 from flatload.cache import heap, policy
-from flatload.cache.space import PAGE, Bytes, Space
+from flatload.cache.space import PAGE, Bytes, SparseMemory
 from flatload.cache.table import (
+    COUNTER,
     HITS,
     KEY,
     KIND,
@@ -32,11 +33,10 @@ from flatload.cache.table import (
     SETTLED,
     SIZE,
     SLOT_BYTES,
-    TALLY,
     WIDTH,
+    CacheIndex,
     Key,
     Rows,
-    Table,
 )
 from flatload.memory.segment import round_up
 
@@ -56,25 +56,25 @@ def _table_bytes(grade: int) -> int:
     return PAGE * math.ceil(1.5**grade)
 
 
-class NotReadyError(Exception):
+class StoreNotReadyError(Exception):
     """Looking has to wait for a change."""
 
 
 @functools.lru_cache(1024)
-def tally_key(owner: int, lane: int) -> Key:
-    return (owner + lane * 0x9E3779B97F4A7C16) % (1 << 63) | 1, owner
+def counter_key(owner: int, thread_number: int) -> Key:
+    return (owner + thread_number * 0x9E3779B97F4A7C16) % (1 << 63) | 1, owner
 
 
-class Store:
-    def __init__(self, space: Space, largest_limit: int) -> None:
+class CacheStore:
+    def __init__(self, space: SparseMemory, largest_limit: int) -> None:
         self._space = space
-        self._header_bytes = round_up((_POLICY + policy.Evidence.words_for(largest_limit)) * 8)
+        self._header_bytes = round_up((_POLICY + policy.MissHistory.words_for(largest_limit)) * 8)
         self._header = space.words(0, self._header_bytes)
         self.spare = self._header[_SPARE:_HEAP]
         """Words for the caller's own use."""
-        self._heap = heap.Heap(space, self._header[_HEAP:_POLICY])
-        self._evidence = policy.Evidence(self._header[_POLICY:])
-        self._mapped: tuple[int, Table] = 0, Table(memoryview(bytes(SLOT_BYTES)).cast("q"))
+        self._heap = heap.ValueHeap(space, self._header[_HEAP:_POLICY])
+        self._evidence = policy.MissHistory(self._header[_POLICY:])
+        self._mapped: tuple[int, CacheIndex] = 0, CacheIndex(memoryview(bytes(SLOT_BYTES)).cast("q"))
 
     @property
     def used(self) -> int:
@@ -85,25 +85,25 @@ class Store:
         grade = self._header[_TABLE] % PAGE
         return self._header[_TABLE] - grade, _table_bytes(grade)
 
-    def _table(self) -> Table:
+    def _table(self) -> CacheIndex:
         name, table = self._mapped
         if name != self._header[_TABLE]:
-            table = Table(self._space.words(*self._table_extent()))
+            table = CacheIndex(self._space.words(*self._table_extent()))
             self._mapped = self._header[_TABLE], table
         return table
 
-    def read(self, key: Key, spans: Spans | None, tally: Key, final: bool, ready: bool) -> Bytes | None:
+    def read(self, key: Key, spans: Spans | None, counter: Key, final: bool, ready: bool) -> Bytes | None:
         """A copy of a value or of parts of it. Only a `final` look counts as a miss.
 
-        Unless the caller has made it `ready`, it raises NotReadyError if the store is damaged or lacks the tally.
+        Unless the caller has made it `ready`, it raises NotReadyError if the store is damaged or lacks the counter.
         """
         if self._header[_DAMAGED] and not ready:
-            raise NotReadyError
+            raise StoreNotReadyError
         table = self._table()
-        words, slot, counts = table.words, table.find(key), table.find(tally)
+        words, slot, counts = table.words, table.find(key), table.find(counter)
         if counts is None:
             if not ready:
-                raise NotReadyError
+                raise StoreNotReadyError
         elif slot is not None:
             words[counts + HITS] += 1
         elif final:
@@ -136,11 +136,11 @@ class Store:
         self._header[_DAMAGED] = 0
         return result
 
-    def add_tally(self, owner: int, lane: int, limit: int) -> bool:
+    def add_counter(self, owner: int, thread_number: int, limit: int) -> bool:
         """Whether one was added, rather than being there already or not fitting."""
-        if self._table().find(tally_key(owner, lane)) is not None or not self._make_room(None, limit):
+        if self._table().find(counter_key(owner, thread_number)) is not None or not self._make_room(None, limit):
             return False
-        self._table().insert((*tally_key(owner, lane), owner, TALLY, 0, 0, 0))
+        self._table().insert((*counter_key(owner, thread_number), owner, COUNTER, 0, 0, 0))
         self._header[_SLOTS] += 1
         return True
 
@@ -236,7 +236,7 @@ class Store:
 
     def _rebuild_table(self, rows: Rows, grade: int) -> None:
         offset = self._heap.extent(_table_bytes(grade))
-        Table(self._space.words(offset, _table_bytes(grade))).fill(rows)
+        CacheIndex(self._space.words(offset, _table_bytes(grade))).fill(rows)
         old, old_bytes = self._table_extent()
         self._header[_TABLE] = offset + grade
         if old:
@@ -247,7 +247,7 @@ class Store:
         while int(_table_bytes(grade) // SLOT_BYTES * MOST_LOAD) < len(rows):
             grade += 1
         self._rebuild_table(rows, grade)
-        self._heap.tidy(rows[rows[:, KIND] != TALLY], self._table_extent(), self._relink)
+        self._heap.tidy(rows[rows[:, KIND] != COUNTER], self._table_extent(), self._relink)
         trial = rows[rows[:, KIND] == ON_TRIAL, SIZE]
         self._header[_SLOTS] = len(rows)
         self._header[_TRIAL_SLOTS] = len(trial)

@@ -14,15 +14,15 @@ Key = tuple[int, int]
 Rows = npt.NDArray[np.int64]
 
 KEY, CHECK, OWNER, KIND, OFFSET, SIZE, LAST_USE = range(WIDTH := 7)
-SETTLED, ON_TRIAL, TALLY = range(3)
-"""The kinds of slot. A tally holds no value, but one thread's counts for one cache."""
+SETTLED, ON_TRIAL, COUNTER = range(3)
+"""The kinds of slot. A counter holds no value, but one thread's counts for one cache."""
 HITS, MISSES = OFFSET, SIZE
 
 SLOT_BYTES = WIDTH * 8
 MOST_LOAD = 0.7
 
 
-class Table:
+class CacheIndex:
     """A slot is named by the position of its first word."""
 
     def __init__(self, words: memoryview) -> None:

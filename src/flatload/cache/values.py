@@ -15,13 +15,13 @@ import numpy as np
 
 from flatload._errors import BadTypeError
 from flatload.cache.space import Bytes
-from flatload.containers import codec
+from flatload.ipc.pickler import PROTOCOL, CompactPickler, is_dense
 from flatload.memory.segment import round_up
 
 _ALIGNMENT = 16
 
 
-class _Pickler(codec.CompactPickler):
+class _ValuePickler(CompactPickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
             if value.dtype.hasobject or value.dtype.kind == "T" or not value.itemsize:
@@ -41,7 +41,7 @@ class _Pickler(codec.CompactPickler):
 
 
 def _is_plain(tensor: Any) -> bool:
-    return codec.is_dense(tensor) and not tensor.requires_grad and not vars(tensor) and tensor.numel() > 0
+    return is_dense(tensor) and not tensor.requires_grad and not vars(tensor) and tensor.numel() > 0
 
 
 def _memory_order(strides: tuple[int, ...]) -> list[int]:
@@ -72,14 +72,14 @@ def _tensor(dtype: Any, shape: tuple[int, ...], order: list[int], buffer: Any) -
     return sys.modules["torch"].frombuffer(buffer, dtype=dtype).as_strided(shape, _strides(shape, order, 1))
 
 
-class Record:
+class PickledValue:
     """A value that has just been computed, pickled but not yet copied."""
 
     def __init__(self, value: Any) -> None:
         file = io.BytesIO()
         buffers: list[pickle.PickleBuffer] = []
         try:
-            _Pickler(file, codec.PROTOCOL, buffer_callback=buffers.append).dump(value)
+            _ValuePickler(file, PROTOCOL, buffer_callback=buffers.append).dump(value)
         except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
             raise BadTypeError(
                 f"A {type(value).__name__} can't be cached, because it can't be pickled: {error}. "

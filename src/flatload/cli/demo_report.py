@@ -20,7 +20,7 @@ _STYLES = {"torch": ("x", "red"), "flatload": ("o", "green")}
 
 
 @dataclass(frozen=True)
-class _Job:
+class _MeasuredRun:
     results: dict[str, Any]
     curve: Curve
 
@@ -33,7 +33,7 @@ class _Job:
         return max(self.curve.sizes)
 
 
-def _measure(loader: str, records: int, workers: int) -> _Job:
+def _measure(loader: str, records: int, workers: int) -> _MeasuredRun:
     command = [sys.executable, "-m", "flatload.cli.demo_job", loader, str(records), str(workers)]
     readings = []
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -51,7 +51,7 @@ def _measure(loader: str, records: int, workers: int) -> _Job:
     first = max(position for position, (moment, _) in enumerate(readings) if moment <= results["started"])
     during = [(moment, size) for moment, size in readings[first:] if moment <= results["ended"]]
     seconds = [max(moment - results["started"], 0) for moment, _ in during]
-    return _Job(results, Curve(seconds, [size for _, size in during], _STYLES[loader]))
+    return _MeasuredRun(results, Curve(seconds, [size for _, size in during], _STYLES[loader]))
 
 
 def compare(records: int, workers: int) -> int:

@@ -7,7 +7,8 @@ from multiprocessing import reduction
 from typing import Any, NoReturn, Self
 
 from flatload._errors import BadTypeError, FlatloadError
-from flatload.containers.codec import Chunk
+from flatload._stable import stable
+from flatload.containers.chunks import ColumnChunk
 from flatload.containers.columns import Column
 from flatload.containers.writer import write_column
 from flatload.memory.arena import Arena
@@ -82,8 +83,9 @@ class SharedContainer:
 _STORAGE = frozenset({"_parts", "_column", "_index", "_read", "_find", "_default"})
 
 
+@stable
 def restore(version: int, cls: type[SharedContainer], *contents: Any) -> SharedContainer:
-    """Open a saved container. Saved files refer to this function, and to the container classes, by name."""
+    """Open a saved container."""
     if version != FORMAT:
         raise FlatloadError(
             f"This {cls.__name__} was saved in format {version}, and this flatload reads format {FORMAT}. "
@@ -91,4 +93,4 @@ def restore(version: int, cls: type[SharedContainer], *contents: Any) -> SharedC
         )
     saved_columns, values = contents
     arena = Arena()
-    return cls._restored(*(write_column(map(Chunk._make, chunks), arena) for chunks in saved_columns), *values)
+    return cls._restored(*(write_column(map(ColumnChunk._make, chunks), arena) for chunks in saved_columns), *values)

@@ -14,8 +14,9 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
-from flatload.containers import codec
-from flatload.containers.codec import Chunk
+from flatload.containers import chunks
+from flatload.containers.chunks import ColumnChunk
+from flatload.ipc.pickler import compact_dumps
 from flatload.memory.arena import Arena
 
 Reader = Callable[[int], Any]
@@ -37,20 +38,20 @@ class Column(ABC):
     def __iter__(self) -> Iterator[Any]:
         return map(self.read, range(len(self)))
 
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self) -> Iterator[ColumnChunk]:
         """The items by value, in the form that a ColumnWriter takes."""
         for start in range(0, len(self), _CHUNK_ITEMS):
             yield self._chunk(start, min(start + _CHUNK_ITEMS, len(self)))
 
-    def _chunk(self, start: int, stop: int) -> Chunk:
-        return codec.encode(list(map(self.read, range(start, stop))), codec.compact_dumps())
+    def _chunk(self, start: int, stop: int) -> ColumnChunk:
+        return chunks.encode(list(map(self.read, range(start, stop))), compact_dumps())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
 
 @dataclass(eq=False)
-class Numbers(Column):
+class NumberColumn(Column):
     arena: Arena
     offset: int
     count: int
@@ -79,16 +80,16 @@ class Numbers(Column):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.view())
 
-    def _chunk(self, start: int, stop: int) -> Chunk:
-        return Chunk(self.kind, self.array()[start:stop].tobytes())
+    def _chunk(self, start: int, stop: int) -> ColumnChunk:
+        return ColumnChunk(self.kind, self.array()[start:stop].tobytes())
 
 
 @dataclass(eq=False)
-class Blobs(Column):
+class BlobColumn(Column):
     """Strings or pickles, end to end. Item i lies between bounds i and i + 1."""
 
     offset: int
-    bounds: Numbers
+    bounds: NumberColumn
     kind: str
 
     def __len__(self) -> int:
@@ -105,21 +106,21 @@ class Blobs(Column):
 
     def _reader(self) -> Reader:
         data, starts, ends = self._views()
-        if self.kind == codec.TEXT:
+        if self.kind == chunks.TEXT:
             return lambda i: str(data[starts[i] : ends[i]], "utf-8", "surrogatepass")
         loads = pickle.loads
         return lambda i: loads(data[starts[i] : ends[i]])
 
-    def _chunk(self, start: int, stop: int) -> Chunk:
-        return codec.join(self.kind, map(self.raw, range(start, stop)))
+    def _chunk(self, start: int, stop: int) -> ColumnChunk:
+        return chunks.join(self.kind, map(self.raw, range(start, stop)))
 
 
 @dataclass(eq=False)
-class Picked(Column):
+class PickedColumn(Column):
     """Chosen rows of another column: how several containers hold the same records without storing them twice."""
 
     source: Column
-    rows: Numbers | range
+    rows: NumberColumn | range
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -134,18 +135,18 @@ class Picked(Column):
         read, row = self.source.read, self.row
         return lambda i: read(row(i))
 
-    def _chunk(self, start: int, stop: int) -> Chunk:
-        if isinstance(self.source, Blobs):
-            return codec.join(self.source.kind, map(self.source.raw, map(self.row, range(start, stop))))
+    def _chunk(self, start: int, stop: int) -> ColumnChunk:
+        if isinstance(self.source, BlobColumn):
+            return chunks.join(self.source.kind, map(self.source.raw, map(self.row, range(start, stop))))
         return super()._chunk(start, stop)
 
 
 @dataclass(eq=False)
-class Groups(Column):
+class GroupColumn(Column):
     """Lists of records, such as the annotations of each image. List i has the members between bounds i and i + 1."""
 
-    members: Picked
-    bounds: Numbers
+    members: PickedColumn
+    bounds: NumberColumn
 
     def __len__(self) -> int:
         return len(self.bounds) - 1

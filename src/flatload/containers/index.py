@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
-from flatload.containers.columns import Column, Numbers
+from flatload.containers.columns import Column, NumberColumn
 from flatload.containers.hashing import hash_keys, stable_hash
 from flatload.memory.arena import Arena
 
@@ -20,16 +20,16 @@ _STEP = 1 << 16
 @dataclass(eq=False)
 class KeyIndex:
     keys: Column
-    table: Numbers
+    table: NumberColumn
     """Each slot holds a position plus one, or zero. It has a prime length, and is at most half full."""
     portable: bool
     """False if some key's hash depends on the process. Another process then builds a table of its own."""
 
     @classmethod
-    def build(cls, keys: Column, arena: Arena, hashes: "Hashes | None" = None) -> Self:
+    def build(cls, keys: Column, arena: Arena, hashes: "KeyHashes | None" = None) -> Self:
         """Index keys that are all different."""
-        hashes = hashes or Hashes.of(keys)
-        return cls(keys, Numbers.of_indices(arena, _fill_table(hashes.values)), hashes.portable)
+        hashes = hashes or KeyHashes.of(keys)
+        return cls(keys, NumberColumn.of_indices(arena, _fill_table(hashes.values)), hashes.portable)
 
     @cached_property
     def find(self) -> Callable[[Any], int]:
@@ -49,7 +49,7 @@ class KeyIndex:
                 slot = (slot + 1 + code % (size - 2)) % size
             return -1
 
-        if not isinstance(self.keys, Numbers):
+        if not isinstance(self.keys, NumberColumn):
             return find
         numbers = self.keys.view()
 
@@ -72,7 +72,7 @@ class KeyIndex:
 
 
 @dataclass(frozen=True)
-class Hashes:
+class KeyHashes:
     values: npt.NDArray[np.int64]
     portable: bool
 

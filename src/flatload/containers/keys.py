@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from flatload.containers.columns import Column, Numbers, Picked
-from flatload.containers.index import Hashes, KeyIndex
+from flatload.containers.columns import Column, NumberColumn, PickedColumn
+from flatload.containers.index import KeyHashes, KeyIndex
 from flatload.containers.writer import stream, write_column
 from flatload.memory.arena import Arena
 
 
 def index_distinct(keys: Column, arena: Arena, *values: Column) -> tuple[KeyIndex, *tuple[Column, ...]]:
     """Index `keys`, which lie in `arena`. If any repeat, the keys and `values` are stored again without them."""
-    hashes = Hashes.of(keys)
+    hashes = KeyHashes.of(keys)
     last = None
     for first, position in hashes.repeats(keys):
         if last is None:
@@ -20,7 +20,7 @@ def index_distinct(keys: Column, arena: Arena, *values: Column) -> tuple[KeyInde
         return KeyIndex.build(keys, arena, hashes), *values
 
     kept, scratch, arena = np.flatnonzero(last >= 0), Arena(), Arena()
-    keys = write_column(stream(Picked(keys, Numbers.of_indices(scratch, kept))), arena)
-    rows = Numbers.of_indices(scratch, last[kept])
-    index = KeyIndex.build(keys, arena, Hashes(hashes.values[kept], hashes.portable))
-    return index, *(write_column(Picked(column, rows).chunks(), arena) for column in values)
+    keys = write_column(stream(PickedColumn(keys, NumberColumn.of_indices(scratch, kept))), arena)
+    rows = NumberColumn.of_indices(scratch, last[kept])
+    index = KeyIndex.build(keys, arena, KeyHashes(hashes.values[kept], hashes.portable))
+    return index, *(write_column(PickedColumn(column, rows).chunks(), arena) for column in values)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
+from flatload._stable import stable
 from flatload.containers.base import refuse
 from flatload.containers.shared_list import SharedList
 
@@ -22,6 +23,7 @@ def objects_at(items: SharedList[Any], positions: npt.NDArray[np.intp]) -> Objec
     )
 
 
+@stable
 class SharedObjectArray(np.lib.mixins.NDArrayOperatorsMixin):
     """Takes numpy's indices, and gives items or ordinary arrays. Any other operation works on a temporary copy."""
 

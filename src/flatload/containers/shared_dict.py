@@ -3,7 +3,8 @@
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self, TypeVar
 
-from flatload.containers import codec
+from flatload._stable import public, stable
+from flatload.containers import chunks
 from flatload.containers.base import SharedContainer, brief, preview, refuse
 from flatload.containers.columns import Column
 from flatload.containers.index import KeyIndex
@@ -16,6 +17,7 @@ V = TypeVar("V")
 _KEYS_HELD = 8192
 
 
+@public
 class SharedDict(SharedContainer, Mapping[K, V]):
     """A read-only dict that all workers read from one copy. It keeps its keys' order.
 
@@ -80,13 +82,13 @@ class SharedDict(SharedContainer, Mapping[K, V]):
         return iter(self._column)
 
     def keys(self) -> KeysView[K]:
-        return Keys(self)
+        return DictKeysView(self)
 
     def values(self) -> ValuesView[V]:
-        return Values(self)
+        return DictValuesView(self)
 
     def items(self) -> ItemsView[K, V]:
-        return Items(self)
+        return DictItemsView(self)
 
     def copy(self) -> dict[K, V]:
         return dict(self.items())
@@ -120,18 +122,19 @@ class SharedDict(SharedContainer, Mapping[K, V]):
 def _divert_keys(pairs: Iterable[tuple[K, V]], writer: ColumnWriter) -> Iterator[V]:
     """Yield the values of one pass over the pairs, and write the keys on the way."""
     held: list[K] = []
-    dumps = codec.explaining_dumps()
+    dumps = chunks.explaining_dumps()
     for key, value in pairs:
         held.append(key)
         yield value
         if len(held) == _KEYS_HELD:
-            writer.add(codec.encode(held, dumps))
+            writer.add(chunks.encode(held, dumps))
             held.clear()
     if held:
-        writer.add(codec.encode(held, dumps))
+        writer.add(chunks.encode(held, dumps))
 
 
-class Keys(KeysView[K]):
+@stable
+class DictKeysView(KeysView[K]):
     """These views serve any mapping that is reversible and has `_values()`, which saves a lookup per key."""
 
     _mapping: Any
@@ -140,7 +143,8 @@ class Keys(KeysView[K]):
         return reversed(self._mapping)
 
 
-class Values(ValuesView[V]):
+@stable
+class DictValuesView(ValuesView[V]):
     _mapping: Any
 
     def __iter__(self) -> Any:
@@ -150,7 +154,8 @@ class Values(ValuesView[V]):
         return map(self._mapping.__getitem__, reversed(self._mapping))
 
 
-class Items(ItemsView[K, V]):
+@stable
+class DictItemsView(ItemsView[K, V]):
     _mapping: Any
 
     def __iter__(self) -> Iterator[tuple[K, V]]:
@@ -161,3 +166,6 @@ class Items(ItemsView[K, V]):
 
     def __contains__(self, item: object) -> bool:
         return isinstance(item, tuple) and len(item) == 2 and item[0] in self._mapping and super().__contains__(item)
+
+
+Keys, Values, Items = DictKeysView, DictValuesView, DictItemsView  # Their names in the first release's pickles.

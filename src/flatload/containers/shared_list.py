@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, SupportsIndex, TypeVar, overload
 
+from flatload._stable import public, stable
 from flatload.containers.base import SharedContainer, brief, preview, refuse
 from flatload.containers.columns import Column
 from flatload.containers.writer import stream, write_column
@@ -25,6 +26,7 @@ def _ordering(compare: Callable[[Any, Any], Any]) -> Callable[["SharedList[Any]"
     return method
 
 
+@public
 class SharedList(SharedContainer, Sequence[T]):
     """A read-only list that all workers read from one copy.
 
@@ -121,6 +123,7 @@ class SharedList(SharedContainer, Sequence[T]):
     sort = refuse("sort()", "list")
 
 
+@stable
 class SharedTuple(SharedList[T]):
     """What `share()` makes of a tuple: it equals tuples, and its slices and sums are tuples."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any, Self, TypeVar
 
+from flatload._stable import public
 from flatload.containers.base import SharedContainer, brief, preview, refuse
 from flatload.containers.columns import Column
 from flatload.containers.index import KeyIndex
@@ -13,6 +14,7 @@ from flatload.memory.arena import Arena
 T = TypeVar("T")
 
 
+@public
 class SharedSet(SharedContainer, Set[T]):
     """A read-only set that all workers read from one copy.
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from flatload.containers import codec
-from flatload.containers.codec import PICKLED, TEXT, Chunk
-from flatload.containers.columns import Blobs, Column, Numbers
+from flatload.containers import chunks
+from flatload.containers.chunks import PICKLED, TEXT, ColumnChunk
+from flatload.containers.columns import BlobColumn, Column, NumberColumn
 from flatload.memory.arena import Arena
 
 _CHUNK_BYTES = 256 * 1024
@@ -30,7 +30,7 @@ class ColumnWriter:
         self._offset = self._arena.align()
         self._sizes = bytearray(8)  # A leading zero, so that their running sum is the bounds.
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: ColumnChunk) -> None:
         if not self._kind:
             self._kind = chunk.kind
         elif chunk.kind != self._kind:
@@ -51,26 +51,28 @@ class ColumnWriter:
     def finish(self) -> Column:
         if self._kind in (PICKLED, TEXT):
             bounds = np.frombuffer(self._sizes, "<i8")
-            return Blobs(self._offset, Numbers.of_indices(self._arena, bounds.cumsum(out=bounds)), self._kind)
+            return BlobColumn(self._offset, NumberColumn.of_indices(self._arena, bounds.cumsum(out=bounds)), self._kind)
         kind = self._kind or "|i1"
-        return Numbers(self._arena, self._offset, (self._arena.size - self._offset) // np.dtype(kind).itemsize, kind)
+        return NumberColumn(
+            self._arena, self._offset, (self._arena.size - self._offset) // np.dtype(kind).itemsize, kind
+        )
 
 
-def write_column(chunks: Iterable[Chunk], arena: Arena) -> Column:
+def write_column(chunks: Iterable[ColumnChunk], arena: Arena) -> Column:
     writer = ColumnWriter(arena)
     for chunk in chunks:
         writer.add(chunk)
     return writer.finish()
 
 
-def stream(items: Iterable[Any]) -> Iterator[Chunk]:
+def stream(items: Iterable[Any]) -> Iterator[ColumnChunk]:
     """Encode any picklable items. Only numbers and strings are held, a chunk's worth at most."""
-    dumps = codec.explaining_dumps()
+    dumps = chunks.explaining_dumps()
     source, count = iter(items), 1
     for first in source:
         run = chain([first], islice(source, count - 1))
-        scalar = type(first) in codec.SCALAR_TYPES
-        chunk = codec.encode(list(run), dumps) if scalar else codec.join(PICKLED, map(dumps, run))
+        scalar = type(first) in chunks.SCALAR_TYPES
+        chunk = chunks.encode(list(run), dumps) if scalar else chunks.join(PICKLED, map(dumps, run))
         yield chunk
         count = max(1, min(2 * count, _CHUNK_ITEMS, count * _CHUNK_BYTES // max(len(chunk.data), 1)))
 
@@ -81,9 +83,9 @@ def _common_kind(a: str, b: str) -> str:
     return np.promote_types(a, b).str
 
 
-def _convert(chunk: Chunk, kind: str) -> Chunk:
+def _convert(chunk: ColumnChunk, kind: str) -> ColumnChunk:
     if chunk.kind == kind:
         return chunk
     if kind == PICKLED:
-        return codec.join(PICKLED, map(codec.dumps_plain, codec.decode(chunk)))
-    return Chunk(kind, np.frombuffer(chunk.data, chunk.kind).astype(kind).tobytes())
+        return chunks.join(PICKLED, map(chunks.dumps_plain, chunks.decode(chunk)))
+    return ColumnChunk(kind, np.frombuffer(chunk.data, chunk.kind).astype(kind).tobytes())

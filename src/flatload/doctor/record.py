@@ -8,14 +8,14 @@ Ending = Literal["exited", "stopped", "interrupted", "out-of-memory", "gone", "r
 
 
 @dataclass(frozen=True)
-class Holding:
+class MemoryHolder:
     """A variable, attribute or item that holds a notable amount. Large containers are estimated from samples."""
 
     path: str
     scope: str = ""
     """Where the path's first name lives, such as "main() in train.py". Empty for the loader's own arguments."""
     parent: int | None = None
-    """The position, in the same census, of what holds this."""
+    """The position, in the same snapshot, of what holds this."""
     identity: int = 0
     kind: str = ""
     owner: str = ""
@@ -41,10 +41,10 @@ class Holding:
 
 
 @dataclass(frozen=True)
-class Census:
+class HeapSnapshot:
     time: float
     anonymous: int
-    holdings: tuple[Holding, ...] = ()
+    holdings: tuple[MemoryHolder, ...] = ()
     blocks: int = 0
     """How many small objects the interpreter has allocated."""
     kept: int = 0
@@ -54,17 +54,17 @@ class Census:
 
 
 @dataclass(frozen=True)
-class Garbage:
+class UncollectedGarbage:
     """Unreachable objects that wait for the collector."""
 
     size: int
     types: tuple[str, ...]
     share: float = 1.0
-    """Of the growth that no census accounted for, at the time."""
+    """Of the growth that no snapshot accounted for, at the time."""
 
 
 @dataclass
-class Pool:
+class IteratorRecord:
     """One iterator over a loader, and its workers if it has any."""
 
     time: float
@@ -80,7 +80,7 @@ class Pool:
     """Its sampler reads only a part of the dataset, as a rank's does."""
     private: int = 0
     """What the training process shared with no other, before these workers started."""
-    holdings: tuple[Holding, ...] | None = None
+    holdings: tuple[MemoryHolder, ...] | None = None
     """What the workers can reach, as it was before they started. None if that isn't known."""
     batch_bytes: int = 0
     sampler: str = ""
@@ -89,16 +89,16 @@ class Pool:
 
 
 @dataclass
-class Process:
+class ProcessRecord:
     pid: int
     parent: int | None
-    """Like every reference to a process, this is a key of `Record.processes`, since pids are reused."""
+    """Like every reference to a process, this is a key of `RunRecord.processes`, since pids are reused."""
     born: float
     seen: float
     """When it was last seen alive."""
     role: Role = "other"
     forked: bool = False
-    pool: int | None = None
+    iterator: int | None = None
     began: float | None = None
     """When it first delivered or fetched a batch."""
     base: int | None = None
@@ -107,10 +107,10 @@ class Process:
     """When its interpreter began to shut down."""
     curve: list[tuple[float, int]] = field(default_factory=list)
     """Its anonymous memory, which allocating raises and copying doesn't."""
-    censuses: list[Census] = field(default_factory=list)
-    garbage: Garbage | None = None
+    snapshots: list[HeapSnapshot] = field(default_factory=list)
+    garbage: UncollectedGarbage | None = None
     copied: dict[int, int] = field(default_factory=dict)
-    """How much it has copied of each of its pool's holdings, by position."""
+    """How much it has copied of each of its iterator's holdings, by position."""
     copying: list[tuple[float, int]] = field(default_factory=list)
     """The sum of those."""
     libraries: tuple[str, ...] = ()
@@ -121,7 +121,7 @@ class Process:
 
 
 @dataclass(frozen=True)
-class Usage:
+class ProcessUsage:
     anonymous: int
     proportional: int
     private: int = 0
@@ -132,9 +132,9 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Sample:
+class MemorySample:
     time: float
-    usage: dict[int, Usage]
+    usage: dict[int, ProcessUsage]
     shared: int = 0
     file_cache: int = 0
     summed_rss: int = 0
@@ -145,7 +145,7 @@ class Sample:
 
 
 @dataclass
-class Gauge:
+class ResourceGauge:
     """The use of something that can run out."""
 
     limit: int = 0
@@ -154,7 +154,7 @@ class Gauge:
 
 
 @dataclass
-class Record:
+class RunRecord:
     target: str
     probed: bool = True
     """Whether the processes were asked for notes. Without them there is only outside evidence."""
@@ -167,16 +167,16 @@ class Record:
     """The type of the exception that ended it."""
     limit: int = 0
     available: int = 0
-    samples: list[Sample] = field(default_factory=list)
-    processes: dict[int, Process] = field(default_factory=dict)
-    pools: dict[int, Pool] = field(default_factory=dict)
-    files: Gauge = field(default_factory=Gauge)
-    shm: Gauge = field(default_factory=Gauge)
+    samples: list[MemorySample] = field(default_factory=list)
+    processes: dict[int, ProcessRecord] = field(default_factory=dict)
+    iterators: dict[int, IteratorRecord] = field(default_factory=dict)
+    files: ResourceGauge = field(default_factory=ResourceGauge)
+    shm: ResourceGauge = field(default_factory=ResourceGauge)
     faults: list[str] = field(default_factory=list)
     """Inspections that failed."""
 
-    def pool_of(self, process: Process) -> Pool | None:
-        return None if process.pool is None else self.pools.get(process.pool)
+    def iterator_of(self, process: ProcessRecord) -> IteratorRecord | None:
+        return None if process.iterator is None else self.iterators.get(process.iterator)
 
-    def with_role(self, role: Role) -> list[Process]:
+    def with_role(self, role: Role) -> list[ProcessRecord]:
         return [process for process in self.processes.values() if process.role == role]

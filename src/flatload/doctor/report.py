@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from flatload._stable import stable
+
 FORMAT = 1
 
 Verdict = Literal["growing", "wasteful", "healthy", "inconclusive"]
@@ -23,6 +25,7 @@ Cause = Literal[
 ]
 
 
+@stable
 @dataclass(frozen=True)
 class Finding:
     cause: Cause
@@ -36,6 +39,7 @@ class Finding:
     """The growth is measured, but the culprit is only the likeliest one."""
 
 
+@stable
 @dataclass(frozen=True)
 class Timeline:
     seconds: tuple[float, ...] = ()
@@ -46,6 +50,7 @@ class Timeline:
         return [sum(sizes) for sizes in zip(*self.parts.values(), strict=True)]
 
 
+@stable
 @dataclass(frozen=True)
 class Report:
     verdict: Verdict

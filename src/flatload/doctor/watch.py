@@ -11,11 +11,13 @@ from typing import Any
 
 from flatload import _startup
 from flatload._errors import FlatloadError
+from flatload._stable import public, stable
 from flatload.doctor.diagnosis import diagnose
-from flatload.doctor.probe.hooks import ENTRY, Hooks
+from flatload.doctor.probe.hooks import ENTRY, ProbeHooks
 from flatload.doctor.report import Finding, Report, Verdict
 
 
+@stable
 class WatchReport:
     """What `watch()` found. It can be read once the block has ended, and displays itself in a notebook."""
 
@@ -56,6 +58,7 @@ class WatchReport:
         return None if self._report is None else fragment(self._report)
 
 
+@public
 @contextlib.contextmanager
 def watch() -> Iterator[WatchReport]:
     """Diagnose the memory of this process and its workers while the block runs.
@@ -80,7 +83,7 @@ def watch() -> Iterator[WatchReport]:
         assert recorder.stdout is not None
         if not (address := recorder.stdout.readline().decode().strip()):
             raise FlatloadError("The doctor's recorder didn't start. Its own error is above.")
-        hooks = Hooks(address)
+        hooks = ProbeHooks(address)
         try:
             with _startup.for_children(ENTRY, address):
                 yield report

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from flatload._errors import BadTypeError
+from flatload._stable import public
 from flatload._startup import when_imported
 from flatload.loader import defaults
 
@@ -19,22 +20,24 @@ _undo = ExitStack()
 _served: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
+@public
 def install(**options: Any) -> None:
     """Make every torch DataLoader in this process use flatload's engine, from its next `iter()`.
 
     The options are `memory_budget`, `auto_share`, `worker_method` and `cast`, as flatload.DataLoader takes them, and
     apply to each loader separately. Calling it again replaces them.
     """
-    from flatload.loader.settings import Options
+    from flatload.loader.settings import LoaderOptions
 
-    if unknown := sorted(options.keys() - Options.__dataclass_fields__.keys()):
+    if unknown := sorted(options.keys() - LoaderOptions.__dataclass_fields__.keys()):
         raise BadTypeError(
-            f"install() has no option {unknown[0]!r}. It takes {', '.join(Options.__dataclass_fields__)}."
+            f"install() has no option {unknown[0]!r}. It takes {', '.join(LoaderOptions.__dataclass_fields__)}."
         )
-    Options(**options)
+    LoaderOptions(**options)
     _activate(options)
 
 
+@public
 def uninstall() -> None:
     """Undo `install()`. An epoch that is under way finishes on flatload's engine."""
     _undo.close()
@@ -89,7 +92,7 @@ def _patch_fastai(module: Any) -> None:
 
 def _serve(original: Callable[[Any], Any], loader: Any) -> Any:
     from flatload.loader.engine import Engine
-    from flatload.loader.settings import Options
+    from flatload.loader.settings import LoaderOptions
 
     _served[id(loader)] = loader
-    return Engine.of(loader).iterate(loader, Options().with_installed(), functools.partial(original, loader))
+    return Engine.of(loader).iterate(loader, LoaderOptions().with_installed(), functools.partial(original, loader))

@@ -7,14 +7,16 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from flatload._errors import BadValueError, FlatloadError
+from flatload._stable import public
+from flatload.loader.budget.worker_count import choose_workers
 from flatload.loader.engine import Engine, why_unserved
-from flatload.loader.ranks import choose_workers
-from flatload.loader.settings import AUTO, Cast, Options
+from flatload.loader.settings import AUTO, Cast, LoaderOptions
 from flatload.loader.stats import LoaderStats
 
 T_co = TypeVar("T_co", covariant=True)
 
 
+@public
 class DataLoader(torch.utils.data.DataLoader[T_co]):
     """torch's DataLoader, with the same arguments and the same batches, in flat and bounded memory.
 
@@ -52,7 +54,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         worker_method: Literal["multiprocessing", "thread"] = "multiprocessing",
         cast: Cast | None = None,
     ) -> None:
-        options = Options(memory_budget, auto_share, worker_method, cast)
+        options = LoaderOptions(memory_budget, auto_share, worker_method, cast)
         if isinstance(num_workers, str) and num_workers != AUTO:
             raise BadValueError(f'num_workers must be a number or "auto", not {num_workers!r}.')
         super().__init__(
@@ -81,8 +83,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.cast = cast
         why_unserved(self, options)
 
-    def _options(self) -> Options:
-        return Options(self.memory_budget, self.auto_share, self.worker_method, self.cast).with_installed()
+    def _options(self) -> LoaderOptions:
+        return LoaderOptions(self.memory_budget, self.auto_share, self.worker_method, self.cast).with_installed()
 
     def __iter__(self) -> Any:
         return Engine.of(self).iterate(self, self._options(), super().__iter__)

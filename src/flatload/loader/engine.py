@@ -1,4 +1,4 @@
-"""Everything that changes as a loader is used. It serves any torch DataLoader, and lives in one attribute of it."""
+"""The engine: all that changes as a loader is used. It serves any torch DataLoader, and lives in one attribute."""
 
 import logging
 import os
@@ -11,20 +11,22 @@ from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 
 from flatload import _torch
 from flatload._errors import BadValueError, FlatloadError
-from flatload.loader import state as saved_state
-from flatload.loader.history import History
-from flatload.loader.ranks import ChosenCount
-from flatload.loader.settings import Options, Settings
+from flatload._stable import stable
+from flatload.loader import events
+from flatload.loader.budget.worker_count import AutoWorkerCount
+from flatload.loader.checkpoint import saved_state
+from flatload.loader.history import LoaderHistory
+from flatload.loader.settings import LoaderOptions, LoaderSettings
 from flatload.loader.stats import LoaderStats, measure
 from flatload.memory import segment
 
 if TYPE_CHECKING:
-    from flatload.loader.run import Run
+    from flatload.loader.prefetcher import Prefetcher
 
 log = logging.getLogger("flatload")
 
 
-def why_unserved(loader: DataLoader[Any], options: Options) -> str | None:
+def why_unserved(loader: DataLoader[Any], options: LoaderOptions) -> str | None:
     """Why the loader must use torch's iterator, if it must. Raises if that would ignore an explicit option."""
     reason = None
     if not segment.SUPPORTED:
@@ -41,12 +43,15 @@ def why_unserved(loader: DataLoader[Any], options: Options) -> str | None:
     return reason
 
 
+@stable
 class Engine:
+    """A loader's iterators, history and loaded state. The settings are read from the loader at each `iter()`."""
+
     def __init__(self, loader: DataLoader[Any] | None = None) -> None:
-        self.history = History()
+        self.history = LoaderHistory()
         self._owner = os.getpid(), id(loader)
-        self._runs: weakref.WeakSet[Run] = weakref.WeakSet()
-        self._latest: Run | None = None
+        self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+        self._latest: Prefetcher | None = None
         self._described: dict[str, Any] | None = None
         self._loaded: dict[str, Any] | None = None
 
@@ -65,58 +70,65 @@ class Engine:
     @staticmethod
     def release(loader: DataLoader[Any]) -> None:
         """Give a loader back to torch's engine. Persistent workers end once nothing is iterating over them."""
-        if hasattr(_torch.kept_iterator(loader), "run"):
+        if hasattr(_torch.kept_iterator(loader), "prefetcher"):
             _torch.keep_iterator(loader, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle of torch's or fastai's loader must open where flatload isn't installed.
         return (type(None), ()) if self._loaded is None else (Engine, (), {"_loaded": self._loaded})
 
-    def iterate(self, loader: DataLoader[Any], options: Options, otherwise: Callable[[], Any]) -> Any:
+    def iterate(self, loader: DataLoader[Any], options: LoaderOptions, otherwise: Callable[[], Any]) -> Any:
         """An iterator for the next epoch. `otherwise` makes torch's."""
         if reason := why_unserved(loader, options):
             self.history.warn_once("unserved", f"{reason}, so this loader runs on torch's own.")
             return otherwise()
+        announcements = [listener.iterator_starting(loader) for listener in events.listeners]
+        iterator = self._next_iterator(loader, options)
+        for announce in announcements:
+            announce(iterator)
+        return iterator
+
+    def _next_iterator(self, loader: DataLoader[Any], options: LoaderOptions) -> Any:
         # These need Linux, and the loader must import elsewhere too.
         from flatload.loader.iterator import BatchIterator
-        from flatload.loader.run import Run
+        from flatload.loader.prefetcher import Prefetcher
 
         started, kept = time.monotonic(), _torch.kept_iterator(loader)
-        if isinstance(kept, BatchIterator) and not kept.run.closed:
+        if isinstance(kept, BatchIterator) and not kept.prefetcher.closed:
             if self._loaded is None:
                 kept.restart(started, _torch.reported_length(loader))
                 return kept
-            kept.run.close()
-        settings = Settings.read(loader, options)
+            kept.prefetcher.close()
+        settings = LoaderSettings.read(loader, options)
         log.info("Serving a %s with num_workers=%d.", type(loader.dataset).__name__, settings.num_workers)
-        run = self._latest = Run(settings, self.history, self._loaded)
-        self._runs.add(run)
+        prefetcher = self._latest = Prefetcher(settings, self.history, self._loaded)
+        self._prefetchers.add(prefetcher)
         self._loaded = self._described = None
-        iterator = BatchIterator(run, self.history, started, _torch.reported_length(loader))
+        iterator = BatchIterator(prefetcher, self.history, started, _torch.reported_length(loader))
         if settings.persistent:
             _torch.keep_iterator(loader, iterator)
         return iterator
 
-    def state_dict(self, loader: DataLoader[Any], options: Options) -> dict[str, Any]:
+    def state_dict(self, loader: DataLoader[Any], options: LoaderOptions) -> dict[str, Any]:
         if self._loaded is not None:
             return dict(self._loaded)
         if self._latest is None:
-            settings = Settings.read(loader, options)
+            settings = LoaderSettings.read(loader, options)
             return saved_state.wrap(saved_state.describe(settings), saved_state.before_first_epoch(settings))
         self._described = self._described or saved_state.describe(self._latest.settings)
         return saved_state.wrap(self._described, self._latest.position())
 
-    def load_state_dict(self, loader: DataLoader[Any], options: Options, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, loader: DataLoader[Any], options: LoaderOptions, state: Mapping[str, Any]) -> None:
         if isinstance(state, Mapping) and not state:
             self.close(loader)
             self._loaded = self._latest = None
             return
         saved_state.check_format(state)
         workers = loader.num_workers
-        if isinstance(workers, ChosenCount):
-            loader.num_workers = ChosenCount(state["loader"]["num_workers"])
+        if isinstance(workers, AutoWorkerCount):
+            loader.num_workers = AutoWorkerCount(state["loader"]["num_workers"])
         try:
-            saved_state.check_fit(state, Settings.read(loader, options))
+            saved_state.check_fit(state, LoaderSettings.read(loader, options))
         except BadValueError:
             vars(loader)["num_workers"] = workers
             raise
@@ -124,9 +136,9 @@ class Engine:
         self._loaded = dict(state)
 
     def stats(self) -> LoaderStats:
-        return measure(self.history, [run for run in self._runs if not run.closed])
+        return measure(self.history, [prefetcher for prefetcher in self._prefetchers if not prefetcher.closed])
 
     def close(self, loader: DataLoader[Any]) -> None:
-        for run in list(self._runs):
-            run.close()
+        for prefetcher in list(self._prefetchers):
+            prefetcher.close()
         _torch.keep_iterator(loader, None)

@@ -1,14 +1,22 @@
-"""What a loader remembers from one set of workers to the next."""
+"""What a loader remembers from one group of workers to the next."""
 
 from dataclasses import dataclass, field
 
 from flatload._errors import warn
-from flatload.loader.budget import Reading
-from flatload.sharing.automatic import SharedPart
+from flatload.sharing.source import SharedPart
+
+
+@dataclass(frozen=True)
+class MemoryReading:
+    """The private memory of the training process and of all its workers, at one time."""
+
+    time: float
+    main: int
+    workers: int
 
 
 @dataclass
-class History:
+class LoaderHistory:
     batches: int = 0
     replacements: int = 0
     crashes: int = 0
@@ -18,9 +26,9 @@ class History:
     samples_read: int | None = None
     """In the latest epoch."""
     shared: tuple[SharedPart, ...] = ()
-    stand_ins: bool = True
-    """False once the dataset has shown that it needs its real containers."""
-    readings: list[Reading] = field(default_factory=list)
+    may_share: bool = True
+    """False once sharing has made the dataset fail."""
+    readings: list[MemoryReading] = field(default_factory=list)
     warned: set[str] = field(default_factory=set)
 
     def warn_once(self, topic: str, message: str) -> None:

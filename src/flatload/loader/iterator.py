@@ -8,20 +8,26 @@ from typing import Any, NoReturn, Self
 import torch
 
 from flatload import _torch
-from flatload.loader.history import History
-from flatload.loader.run import Run
-from flatload.loader.tasks import Task, closed_early
+from flatload.loader import events
+from flatload.loader.history import LoaderHistory
+from flatload.loader.prefetcher import Prefetcher
+from flatload.loader.tasks import BatchTask
+from flatload.loader.workers.group import closed_early
 
 
 class BatchIterator:
-    def __init__(self, run: Run, history: History, started: float, reported_length: int | None) -> None:
-        self.run = run
+    def __init__(
+        self, prefetcher: Prefetcher, history: LoaderHistory, started: float, reported_length: int | None
+    ) -> None:
+        self.prefetcher = prefetcher
         self._history = history
-        self._shutdown_workers = weakref.finalize(self, run.close)  # The name that outside code knows from torch.
+        self._shutdown_workers = weakref.finalize(
+            self, prefetcher.close
+        )  # The name that outside code knows from torch.
         self._began(started, reported_length)
 
     def _began(self, started: float, reported_length: int | None) -> None:
-        self._reported_length = reported_length if self.run.settings.work.iterable else None
+        self._reported_length = reported_length if self.prefetcher.settings.spec.iterable else None
         self._last_return = started
         self._account(started)
 
@@ -33,9 +39,9 @@ class BatchIterator:
 
     def restart(self, started: float, reported_length: int | None) -> None:
         try:
-            self.run.restart()
+            self.prefetcher.restart()
         except BaseException:
-            self.run.close()
+            self.prefetcher.close()
             raise
         self._began(started, reported_length)
 
@@ -59,46 +65,49 @@ class BatchIterator:
         task.error = None
         raise errors.pop()
 
-    def _next_task(self) -> Task | None:
-        run, started = self.run, time.monotonic()
-        if run.closed:
-            if run.finished:
+    def _next_task(self) -> BatchTask | None:
+        prefetcher, started = self.prefetcher, time.monotonic()
+        if prefetcher.closed:
+            if prefetcher.epoch.finished:
                 return None
             raise closed_early()
         try:
-            task = run.next()
+            task = prefetcher.next()
         except BaseException:
-            # Ctrl-C nearly always strikes during the wait. Anywhere else, the run's books can't be trusted after it.
-            if not run.pool.waiting:
-                run.close()
-            run.pool.waiting = False
+            # Ctrl-C nearly always strikes during the wait. Anywhere else, the bookkeeping can't be trusted after it.
+            if not prefetcher.workers.waiting:
+                prefetcher.close()
+            prefetcher.workers.waiting = False
             del self
             raise
         if task is None:
-            if not run.settings.persistent:
-                run.close()
+            if not prefetcher.settings.persistent:
+                prefetcher.close()
         else:
             self._history.batches += task.error is None
-            if self._reported_length is not None and run.delivered > self._reported_length:
+            if self._reported_length is not None and prefetcher.epoch.delivered > self._reported_length:
                 warnings.warn(
-                    f"Length of IterableDataset {run.settings.work.dataset} was reported to be "
-                    f"{self._reported_length}, but {run.delivered} batches have been fetched. "
+                    f"Length of IterableDataset {prefetcher.settings.spec.dataset} was reported to be "
+                    f"{self._reported_length}, but {prefetcher.epoch.delivered} batches have been fetched. "
                     f"Each worker iterates its own full copy.",
                     stacklevel=3,
                 )
         self._account(started)
+        if task is not None and task.error is None:
+            for listener in events.listeners:
+                listener.batch_delivered(self, task.batch, started)
         return task
 
     def __len__(self) -> int:
-        return len(self.run.settings.index_sampler)  # type: ignore[arg-type]
+        return len(self.prefetcher.settings.index_sampler)  # type: ignore[arg-type]
 
     def __reduce__(self) -> NoReturn:
         raise NotImplementedError("A loader's iterator can't be pickled. Save loader.state_dict() instead.")
 
     @property
     def _workers(self) -> list[Any]:
-        return self.run.pool.processes()
+        return self.prefetcher.workers.processes()
 
     @property
     def _num_yielded(self) -> int:
-        return self.run.delivered
+        return self.prefetcher.epoch.delivered

@@ -18,7 +18,7 @@ Cast = Mapping[Any, torch.dtype]
 
 
 @dataclass(frozen=True)
-class Options:
+class LoaderOptions:
     """Our own arguments. They are checked as they are gathered."""
 
     memory_budget: int | float | str | None = AUTO
@@ -42,7 +42,9 @@ class Options:
     def with_installed(self) -> Self:
         """What `install()` was given takes the place of whatever is at its default."""
         wanted = {
-            name: value for name, value in defaults.installed.items() if getattr(self, name) == getattr(Options, name)
+            name: value
+            for name, value in defaults.installed.items()
+            if getattr(self, name) == getattr(LoaderOptions, name)
         }
         return replace(self, **wanted) if wanted else self
 
@@ -63,7 +65,7 @@ class Options:
 
 
 @dataclass
-class Work:
+class FetchSpec:
     """What turns indices into a batch. Each worker process has its own copy."""
 
     dataset: Any
@@ -76,9 +78,9 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Settings:
-    work: Work
-    options: Options
+class LoaderSettings:
+    spec: FetchSpec
+    options: LoaderOptions
     index_sampler: Iterable[Any]
     sampler: Any
     batch_size: int | None
@@ -93,9 +95,9 @@ class Settings:
     context: Any
 
     @classmethod
-    def read(cls, loader: DataLoader[Any], options: Options) -> Self:
+    def read(cls, loader: DataLoader[Any], options: LoaderOptions) -> Self:
         workers = int(loader.num_workers)
-        work = Work(
+        spec = FetchSpec(
             loader.dataset,
             loader.collate_fn,
             loader.worker_init_fn,
@@ -111,7 +113,7 @@ class Settings:
         if workers and prefetch_factor <= 0:
             raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
         return cls(
-            work,
+            spec,
             options,
             index_sampler=_torch.index_sampler(loader),
             sampler=getattr(loader, "sampler", None),

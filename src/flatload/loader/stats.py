@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from flatload.loader.history import History
+from flatload._stable import stable
+from flatload.loader.history import LoaderHistory
 from flatload.memory import segment, usage
-from flatload.sharing.automatic import SharedPart
+from flatload.sharing.source import SharedPart
 
 if TYPE_CHECKING:
-    from flatload.loader.run import Run
+    from flatload.loader.prefetcher import Prefetcher
 
 
+@stable
 @dataclass(frozen=True)
 class LoaderStats:
     """Sizes are in bytes, as of now. Counts and times cover the loader's whole life."""
@@ -43,18 +45,18 @@ class LoaderStats:
     """The part of each epoch's time, from 0 to 1, that the consumer spent in `iter()` and `next()`."""
 
 
-def measure(history: History, runs: "Sequence[Run]") -> LoaderStats:
+def measure(history: LoaderHistory, prefetchers: "Sequence[Prefetcher]") -> LoaderStats:
     total = usage.footprint(os.getpid()) if segment.SUPPORTED else usage.Footprint({}, 0, 0)
-    pids = [process.pid for run in runs for process in run.pool.processes()]
+    pids = [process.pid for one in prefetchers for process in one.workers.processes()]
     workers = min(sum(map(usage.private_bytes, pids)), total.total - total.shared)
-    waiting = sum(task.size for run in runs for task in run.pending)
-    leased, idle = (sum(run.pool.block_bytes()[part] for run in runs) for part in (0, 1))
+    waiting = sum(task.size for one in prefetchers for task in one.epoch.pending)
+    leased, idle = (sum(one.workers.block_bytes()[part] for one in prefetchers) for part in (0, 1))
     return LoaderStats(
         footprint=total.total,
         main_bytes=total.total - total.shared - workers,
         worker_bytes=workers,
         shared_bytes=total.shared,
-        packed_bytes=sum(run.pool.packed_bytes() for run in runs),
+        packed_bytes=sum(one.workers.packed_bytes() for one in prefetchers),
         prefetched_bytes=waiting + idle,
         held_bytes=max(leased - waiting, 0),
         workers=len(pids),

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from flatload.memory import segment
-from flatload.memory.segment import Mapping, Segment, round_up
+from flatload.memory.segment import Segment, SegmentMapping, round_up
 
 # Below this, a copy in each process is cheaper than a descriptor and a mapping.
 _HEAP_LIMIT = 128 * 1024
@@ -21,7 +21,7 @@ class Arena:
         self.size = 0
         self._copy_on_write = copy_on_write
         self._store: bytearray | Segment = bytearray()
-        self._mapping: Mapping | None = None
+        self._mapping: SegmentMapping | None = None
 
     def align(self) -> int:
         """Pad to where the next array may start, and return that offset."""
@@ -57,7 +57,7 @@ class Arena:
         if isinstance(self._store, Segment):
             self._map(self._store, stop).discard(start, stop)
 
-    def _map(self, store: Segment, stop: int) -> Mapping:
+    def _map(self, store: Segment, stop: int) -> SegmentMapping:
         if self._mapping is None or self._mapping.size < stop:
             self._mapping = store.map(private=self._copy_on_write)
         return self._mapping

@@ -40,7 +40,7 @@ def is_shared(at_least: int) -> bool:
     return 2 * (fields.get("Anonymous", 0) - fields.get("Pss_Anon", 0)) > at_least
 
 
-class Freeze:
+class GcFreeze:
     """Hides existing objects from the collector for as long as anyone holds the result of `hold()`.
 
     A full collection writes to every container, which copies the heap while forked workers share it. Freezing also
@@ -49,10 +49,10 @@ class Freeze:
 
     _collected_at: int | None = None
     """The process's size when no garbage was being held back."""
-    _current: "weakref.ref[Freeze] | None" = None
+    _current: "weakref.ref[GcFreeze] | None" = None
 
     @classmethod
-    def hold(cls) -> "Freeze":
+    def hold(cls) -> "GcFreeze":
         freeze = cls._current() if cls._current else None
         if freeze is None:
             freeze = cls()

@@ -5,14 +5,14 @@ import os
 import resource
 import time
 
-from flatload.memory.segment import Descriptor
+from flatload.memory.segment import FileDescriptor
 from flatload.memory.usage import private_bytes
 
 _OVERHEAD = 0.02
 _FEW_FAULTS = 256
 
 
-class Meter:
+class PrivateMemoryMeter:
     """Follows allocation through `statm`, which takes microseconds but can't see pages being copied after a fork.
 
     Only `smaps` shows those, and takes milliseconds. Each copy is a page fault, though, so the count of faults says
@@ -20,7 +20,7 @@ class Meter:
     """
 
     def __init__(self) -> None:
-        self._statm = Descriptor(os.open("/proc/self/statm", os.O_RDONLY))
+        self._statm = FileDescriptor(os.open("/proc/self/statm", os.O_RDONLY))
         self._unseen = self._faults = self._anonymous = 0
         self._affordable_at = 0.0
 

@@ -1,7 +1,7 @@
 """Anonymous shared memory.
 
-A `Segment` owns one memfd descriptor and a `Mapping` owns one range of addresses. Either keeps the memory alive, and
-the kernel frees it with the last of them in any process, so nothing is left behind even after SIGKILL.
+A `Segment` owns one memfd descriptor and a `SegmentMapping` owns one range of addresses. Either keeps the memory
+alive, and the kernel frees it with the last of them in any process. Nothing is left behind, even after SIGKILL.
 
 Mappings are made through libc because before Python 3.13 every `mmap.mmap` holds a descriptor of its own, and a
 consumer may keep thousands of batches.
@@ -18,7 +18,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-D = TypeVar("D", bound="Descriptor")
+D = TypeVar("D", bound="FileDescriptor")
 SUPPORTED = sys.platform == "linux"
 
 if SUPPORTED:
@@ -46,7 +46,7 @@ def array_interface(address: int, size: int) -> dict[str, Any]:
     return {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, False)}
 
 
-class Mapping:
+class SegmentMapping:
     """A segment's bytes in this process, until the mapping and every array made from it are gone."""
 
     address = 0
@@ -78,7 +78,7 @@ class Mapping:
         raise TypeError("a mapping belongs to one process; send its segment instead")
 
 
-class Descriptor:
+class FileDescriptor:
     """Owns an open file. Multiprocessing sends it to another process as a handle; plain pickle refuses it."""
 
     fd = -1
@@ -102,7 +102,7 @@ class Descriptor:
         raise TypeError("shared memory can be sent to a child process, but not saved")
 
 
-class Segment(Descriptor):
+class Segment(FileDescriptor):
     """A memfd."""
 
     @classmethod
@@ -131,17 +131,17 @@ class Segment(Descriptor):
             written = os.pwrite(self.fd, rest, offset)
             rest, offset = rest[written:], offset + written
 
-    def map(self, *, private: bool = False, populate: bool = False) -> Mapping:
+    def map(self, *, private: bool = False, populate: bool = False) -> SegmentMapping:
         """Map all of it. Writes to a `private` mapping stay in this process; `populate` faults it in at once."""
         flags = (mmap.MAP_PRIVATE if private else mmap.MAP_SHARED) | (mmap.MAP_POPULATE if populate else 0)
-        mapping = Mapping(self.fd, self.size, flags)
+        mapping = SegmentMapping(self.fd, self.size, flags)
         if private:
             # For as long as the mapping lasts, so that what lies in it can be sent on as a handle.
             private_mappings[mapping] = self
         return mapping
 
 
-private_mappings: "weakref.WeakKeyDictionary[Mapping, Segment]" = weakref.WeakKeyDictionary()
+private_mappings: "weakref.WeakKeyDictionary[SegmentMapping, Segment]" = weakref.WeakKeyDictionary()
 
 
 def attach(kind: type[D], handle: Any) -> D:
@@ -151,9 +151,9 @@ def attach(kind: type[D], handle: Any) -> D:
     return kind(fd)
 
 
-def _as_handle(descriptor: Descriptor) -> tuple[Any, ...]:
+def _as_handle(descriptor: FileDescriptor) -> tuple[Any, ...]:
     return attach, (type(descriptor), reduction.DupFd(descriptor.fd))
 
 
-reduction.register(Descriptor, _as_handle)
+reduction.register(FileDescriptor, _as_handle)
 reduction.register(Segment, _as_handle)

@@ -17,6 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from flatload._stable import defining_module
+
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = (list, tuple, dict, set, frozenset)
 
@@ -24,6 +26,9 @@ _OPAQUE = (type, types.ModuleType, torch.Tensor, np.ndarray, np.generic, logging
 # Their insides are their own business, and partly read by C code.
 _OPAQUE_PACKAGES = (
     "flatload.containers.",
+    "flatload.distributed.",
+    "flatload.ipc.",
+    "flatload.packing.",
     "flatload.sharing.",
     "flatload.cache.handle",
     "flatload.cache.array",
@@ -35,30 +40,30 @@ _MOST_NODES = 100_000
 
 
 @dataclass(eq=False)
-class Node:
+class ObjectNode:
     value: Any
     path: str
     """The shortest way to it, such as `dataset.coco.anns`."""
-    references: list["Reference"] = field(default_factory=list)
+    references: list["ObjectReference"] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
-class Reference:
+class ObjectReference:
     """A place that refers to an object."""
 
-    holder: Node
+    holder: ObjectNode
     label: str
     store: Any
     """The dict, list or tuple that has it at `key`, a slot's descriptor, or None if it can't be assigned."""
     key: Any = None
 
 
-def walk(roots: Mapping[str, Any], enter: Callable[[Node], bool], *, avoid: Any = None) -> dict[int, Node]:
+def walk(roots: Mapping[str, Any], enter: Callable[[ObjectNode], bool], *, avoid: Any = None) -> dict[int, ObjectNode]:
     """Every object reached from the roots, by id, nearest first. `enter` says which containers to look inside."""
-    nodes: dict[int, Node] = {}
+    nodes: dict[int, ObjectNode] = {}
     for name, root in roots.items():
         if type(root) not in ATOMS:
-            nodes.setdefault(id(root), Node(root, name))
+            nodes.setdefault(id(root), ObjectNode(root, name))
     queue = deque(nodes.values())
     while queue and len(nodes) < _MOST_NODES:
         holder = queue.popleft()
@@ -67,13 +72,13 @@ def walk(roots: Mapping[str, Any], enter: Callable[[Node], bool], *, avoid: Any 
                 continue
             node = nodes.get(id(value))
             if node is None:
-                node = nodes[id(value)] = Node(value, holder.path + label)
+                node = nodes[id(value)] = ObjectNode(value, holder.path + label)
                 queue.append(node)
-            node.references.append(Reference(holder, label, store, key))
+            node.references.append(ObjectReference(holder, label, store, key))
     return nodes
 
 
-def _children(node: Node, enter: Callable[[Node], bool]) -> Iterator[tuple[str, Any, Any, Any]]:
+def _children(node: ObjectNode, enter: Callable[[ObjectNode], bool]) -> Iterator[tuple[str, Any, Any, Any]]:
     value, kind = node.value, type(node.value)
     if issubclass(kind, CONTAINERS) and enter(node):
         if issubclass(kind, dict):
@@ -83,7 +88,7 @@ def _children(node: Node, enter: Callable[[Node], bool]) -> Iterator[tuple[str, 
         elif issubclass(kind, list | tuple):
             items = list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
             yield from ((f"[{i}]", value, i, item) for i, item in enumerate(items) if type(item) not in ATOMS)
-    if kind in CONTAINERS or issubclass(kind, _OPAQUE) or str(kind.__module__).startswith(_OPAQUE_PACKAGES):
+    if kind in CONTAINERS or issubclass(kind, _OPAQUE) or defining_module(kind).startswith(_OPAQUE_PACKAGES):
         return
     for name in _FIXED.get(kind, ()):
         yield f".{name}", None, None, getattr(value, name)
@@ -122,7 +127,7 @@ def slots(kind: type) -> list[tuple[str, Any]]:
     return [(name, member) for name, member in members if type(member) is types.MemberDescriptorType]
 
 
-def namespaces(nodes: Mapping[int, Node]) -> dict[str, dict[str, Any]]:
+def namespaces(nodes: Mapping[int, ObjectNode]) -> dict[str, dict[str, Any]]:
     """The globals of the modules that define these objects' classes and functions, by module name."""
     found: dict[str, dict[str, Any]] = {}
     kinds = {type(node.value) for node in nodes.values()}
@@ -136,7 +141,7 @@ def namespaces(nodes: Mapping[int, Node]) -> dict[str, dict[str, Any]]:
     return {"__main__" if name == "__mp_main__" else name: namespace for name, namespace in found.items()}
 
 
-def replaceable(node: Node) -> bool:
+def replaceable(node: ObjectNode) -> bool:
     """Whether every place that refers to the object can be given another one."""
     return bool(node.references) and all(
         _rebuildable(reference.holder) if isinstance(reference.store, tuple) else reference.store is not None
@@ -144,12 +149,12 @@ def replaceable(node: Node) -> bool:
     )
 
 
-def _rebuildable(node: Node) -> bool:
+def _rebuildable(node: ObjectNode) -> bool:
     kind = type(node.value)
     return (kind is tuple or (hasattr(kind, "_make") and not instance_dict(node.value))) and replaceable(node)
 
 
-def replace(node: Node, value: Any) -> None:
+def replace(node: ObjectNode, value: Any) -> None:
     """Put `value` wherever the node's object was. A tuple that held it is rebuilt, and replaced in its turn."""
     node.value = value
     for reference in node.references:

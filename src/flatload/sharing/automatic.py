@@ -1,6 +1,6 @@
 """Automatic sharing as the loader sees it: what to pack for one set of workers, and how they get it.
 
-The user's own objects never change. Stand-ins are put in place inside each worker.
+The user's own objects never change. Proxies are put in place inside each worker.
 """
 
 from collections.abc import Sized
@@ -9,15 +9,17 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from flatload.containers import codec
+from flatload._stable import stable
+from flatload.containers import chunks
+from flatload.ipc.shared_pickle import SharedPickle
 from flatload.memory import heap
-from flatload.memory.parcel import Parcel
 from flatload.objects import walk
-from flatload.sharing import plain, travel
-from flatload.sharing.pack import Pack, Packer
-from flatload.sharing.session import Description, Session
-from flatload.sharing.survey import PACKABLE, Shape, Source, Survey, survey
-from flatload.sharing.travel import Large
+from flatload.packing import plain
+from flatload.packing.discovery import PACKABLE, FoundContainers, ItemShape, LargeContainer, find_containers
+from flatload.packing.pack import Pack, Packer
+from flatload.packing.registry import ContainerInfo, ProxyRegistry
+from flatload.sharing import transfer
+from flatload.sharing.transfer import SharedBuffers
 
 _ROOT = "loader"
 _LEAST_ITEMS = 256
@@ -29,6 +31,7 @@ _NEGLIGIBLE_BYTES = 32 * 1024 * 1024
 _SAMPLES_PER_READ = 100
 
 
+@stable
 @dataclass(frozen=True)
 class SharedPart:
     """A container that workers read from shared memory."""
@@ -41,8 +44,10 @@ class AutoShare:
     def __init__(self, root: Any, workers: int, *, forked: bool) -> None:
         """Choose what is worth packing, of all that `root` holds. That takes a look at a few items of each."""
         self.pack: Pack | None = None
-        self._survey: Survey = survey({_ROOT: root}, _LEAST_ITEMS, lambda s: plain.obstacle(s.sample) is not None)
-        self._chosen = [source for source in self._survey.sources if _worth_packing(source, workers, forked)]
+        self._found: FoundContainers = find_containers(
+            {_ROOT: root}, _LEAST_ITEMS, lambda s: plain.obstacle(s.sample) is not None
+        )
+        self._chosen = [source for source in self._found.sources if _worth_packing(source, workers, forked)]
         if sum(source.heap + 8 * len(source.container) for source in self._chosen) < _LEAST_TOTAL_BYTES:
             self._chosen = []
 
@@ -51,58 +56,58 @@ class AutoShare:
 
     def break_even(self, dataset: Any) -> int:
         """How many samples an epoch must read for packing to save memory."""
-        nodes = self._survey.nodes.values()
+        nodes = self._found.nodes.values()
         samples = max(map(_length, [dataset, *(n.value for n in nodes if issubclass(type(n.value), Dataset))]))
         items = sum(len(source.container) for source in self._chosen)
         return min(samples or items, items) // _SAMPLES_PER_READ
 
     def make_pack(self, *, isolated: bool = False) -> Pack:
         isolated = isolated or heap.is_shared(sum(source.heap for source in self._chosen) // 2 + _NEGLIGIBLE_BYTES)
-        others = [source for source in self._survey.sources if source not in self._chosen]
-        self.pack = Packer(self._chosen, others, self._survey.nodes, cautious=True).pack(isolated=isolated)
+        others = [source for source in self._found.sources if source not in self._chosen]
+        self.pack = Packer(self._chosen, others, self._found.nodes, cautious=True).pack(isolated=isolated)
         heap.trim()
         return self.pack
 
     def parts(self) -> tuple[SharedPart, ...]:
         return tuple(SharedPart(s.node.path.removeprefix(f"{_ROOT}."), len(s.container)) for s in self._packed())
 
-    def _packed(self) -> list[Source]:
+    def _packed(self) -> list[LargeContainer]:
         return [source for source in self._chosen if self.pack and id(source.container) in self.pack.containers]
 
     def _held(self, pack: Pack | None) -> dict[int, Any]:
-        return {row: self._survey.nodes[key].value for row, key in pack.held_rows.items()} if pack else {}
+        return {row: self._found.nodes[key].value for row, key in pack.held_rows.items()} if pack else {}
 
-    def install(self, session: Session) -> None:
-        """In a forked worker: put stand-ins wherever the containers are."""
+    def install(self, registry: ProxyRegistry) -> None:
+        """In a forked worker: put proxies wherever the containers are."""
         sources = self._packed() if self.pack else self._chosen
-        stand_ins = {}
+        proxies = {}
         for source in sources:
-            stand_ins[id(source.container)] = session.stand_in(_describe(source), self.pack, source.container)
-        session.keep(self._held(self.pack))
+            proxies[id(source.container)] = registry.proxy(_describe(source), self.pack, source.container)
+        registry.keep(self._held(self.pack))
         # A global may be another name for one of them, and a write through it must reach the dataset.
-        for namespace in walk.namespaces(self._survey.nodes).values():
-            namespace.update({name: stand_ins[id(v)] for name, v in list(namespace.items()) if id(v) in stand_ins})
+        for namespace in walk.namespaces(self._found.nodes).values():
+            namespace.update({name: proxies[id(v)] for name, v in list(namespace.items()) if id(v) in proxies})
         for source in sources:
-            walk.replace(source.node, stand_ins[id(source.container)])
+            walk.replace(source.node, proxies[id(source.container)])
 
-    def adopt(self, session: Session, pack: Pack) -> None:
+    def adopt(self, registry: ProxyRegistry, pack: Pack) -> None:
         """In a forked worker that began without a pack."""
-        session.adopt(pack)
-        session.keep(self._held(pack))
+        registry.adopt(pack)
+        registry.keep(self._held(pack))
 
-    def wrap(self, value: Any) -> list[Parcel]:
+    def wrap(self, value: Any) -> list[SharedPickle]:
         """For spawned workers, which pass the result to `unwrap`."""
         packed = {id(source.container): _describe(source) for source in self._packed()}
-        return travel.wrap((value, self._held(self.pack)), self.pack, packed, Large.ARRAYS)
+        return transfer.wrap((value, self._held(self.pack)), self.pack, packed, SharedBuffers.ARRAYS)
 
 
-def wrap_unshared(value: Any) -> list[Parcel]:
-    return travel.wrap((value, {}), None, {}, Large.NOTHING)
+def wrap_unshared(value: Any) -> list[SharedPickle]:
+    return transfer.wrap((value, {}), None, {}, SharedBuffers.NOTHING)
 
 
-def unwrap(parcels: list[Parcel], session: Session) -> Any:
-    value, held = travel.unwrap(parcels, session)
-    session.keep(held)
+def unwrap(pickles: list[SharedPickle], registry: ProxyRegistry) -> Any:
+    value, held = transfer.unwrap(pickles, registry)
+    registry.keep(held)
     return value
 
 
@@ -113,20 +118,20 @@ def _length(dataset: Any) -> int:
         return 0
 
 
-def _describe(source: Source) -> Description:
+def _describe(source: LargeContainer) -> ContainerInfo:
     container = source.container
     default_factory = getattr(container, "default_factory", None)
-    return Description(id(container), type(container), default_factory, source.heap, source.shape is Shape.GROUPS)
+    return ContainerInfo(id(container), type(container), default_factory, source.heap, source.shape is ItemShape.GROUPS)
 
 
-def _worth_packing(source: Source, workers: int, forked: bool) -> bool:
+def _worth_packing(source: LargeContainer, workers: int, forked: bool) -> bool:
     container = source.container
     if type(container) not in PACKABLE or walk.instance_dict(container) or source.entangled:
         return False
     if (forked and not walk.replaceable(source.node)) or plain.obstacle(source.sample):
         return False
     try:
-        sample_bytes = len(codec.encode(source.sample, codec.dumps_plain).data)
+        sample_bytes = len(chunks.encode(source.sample, chunks.dumps_plain).data)
     except Exception:  # Such as a dataclass that was defined inside a function.
         return False
     packed = sample_bytes * len(container) / len(source.sample)

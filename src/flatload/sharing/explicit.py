@@ -14,14 +14,15 @@ import torch
 from torch.utils.data import Dataset
 
 from flatload._errors import BadTypeError
+from flatload._stable import public
 from flatload.containers.base import SharedContainer
 from flatload.containers.object_array import SharedObjectArray
 from flatload.memory import heap
 from flatload.objects import walk
-from flatload.objects.walk import Node
-from flatload.sharing.backings import container_over
-from flatload.sharing.pack import Packer
-from flatload.sharing.survey import PACKABLE, Source, Survey, survey
+from flatload.objects.walk import ObjectNode
+from flatload.packing.backings import container_over
+from flatload.packing.discovery import PACKABLE, FoundContainers, LargeContainer, find_containers
+from flatload.packing.pack import Packer
 
 T = TypeVar("T")
 log = logging.getLogger("flatload")
@@ -32,6 +33,7 @@ _LARGE_ITEM_BYTES = 1024 * 1024
 _FIXED = "something that can't be changed refers to it, such as a bound method or a partial"
 
 
+@public
 def share(dataset: T) -> T:
     """Move the large containers that a dataset holds into shared memory, in place, and return the dataset.
 
@@ -56,7 +58,7 @@ def convert_in_place(root: Any, name: str) -> None:
 
 
 def _convert(root: Any, name: str) -> bool:
-    found = survey({name: root}, _LEAST_ITEMS, _holds_machinery)
+    found = find_containers({name: root}, _LEAST_ITEMS, _holds_machinery)
     sources = []
     for source in found.sources:
         if reason := _obstacle(source):
@@ -65,7 +67,7 @@ def _convert(root: Any, name: str) -> bool:
             sources.append(source)
     pack = Packer(sources, (), (), cautious=False).pack(isolated=heap.is_shared(64 << 20))
 
-    changes: list[tuple[Node, Any]] = []
+    changes: list[tuple[ObjectNode, Any]] = []
     for source in sources:
         original = source.container
         if packed := pack.containers.get(id(original)):
@@ -84,7 +86,7 @@ def _convert(root: Any, name: str) -> bool:
     return True
 
 
-def _apply(changes: list[tuple[Node, Any]]) -> None:
+def _apply(changes: list[tuple[ObjectNode, Any]]) -> None:
     originals = [(node, node.value) for node, _ in changes]
     try:
         for node, value in changes:
@@ -95,7 +97,7 @@ def _apply(changes: list[tuple[Node, Any]]) -> None:
         raise
 
 
-def _convert_arrays(found: Survey) -> Iterator[tuple[Node, Any]]:
+def _convert_arrays(found: FoundContainers) -> Iterator[tuple[ObjectNode, Any]]:
     """Object arrays, DataFrames and Series."""
     pandas = sys.modules.get("pandas")  # If it isn't imported, no DataFrame exists.
     for node in found.nodes.values():
@@ -118,7 +120,7 @@ def _convert_arrays(found: Survey) -> Iterator[tuple[Node, Any]]:
                 _left_alone(node, str(error))
 
 
-def _holds_machinery(source: Source) -> bool:
+def _holds_machinery(source: LargeContainer) -> bool:
     """Datasets, transforms and generators have state of their own, which a fresh copy for each read would lose."""
     stateful = (Dataset, SharedContainer, np.random.Generator, np.random.RandomState, torch.Generator)
     if any(callable(item) or isinstance(item, stateful) for item in source.sample):
@@ -133,7 +135,7 @@ def _is_table(item: Any) -> bool:
     return type(item).__module__.startswith("pandas") and hasattr(item, "iloc")
 
 
-def _obstacle(source: Source) -> str | None:
+def _obstacle(source: LargeContainer) -> str | None:
     container = source.container
     if type(container) not in PACKABLE or walk.instance_dict(container):
         return f"a {type(container).__name__} may behave differently from the builtin container"
@@ -146,11 +148,11 @@ def _obstacle(source: Source) -> str | None:
     return None
 
 
-def _left_alone(node: Node, reason: str) -> None:
+def _left_alone(node: ObjectNode, reason: str) -> None:
     log.info("Left %s alone: %s.", node.path, reason.rstrip("."))
 
 
-def _renew_survivors(found: Survey) -> None:
+def _renew_survivors(found: FoundContainers) -> None:
     """Give the small containers fresh copies of their numbers and strings.
 
     Python returns memory in 1 MiB arenas, and one live object keeps an arena. An index of a few thousand ids, taken

@@ -1,4 +1,4 @@
-"""DataFrames whose object columns live in shared memory. Saved frames refer to these classes by name."""
+"""DataFrames whose object columns live in shared memory."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -11,6 +11,7 @@ from pandas.api.indexers import check_array_indexer
 from pandas.api.types import infer_dtype, is_list_like
 
 from flatload._errors import BadTypeError
+from flatload._stable import stable
 from flatload.containers.base import refuse
 from flatload.containers.object_array import objects_at
 from flatload.containers.shared_list import SharedList
@@ -18,6 +19,7 @@ from flatload.containers.shared_list import SharedList
 Rows = npt.NDArray[np.intp]
 
 
+@stable
 class SharedDtype(ExtensionDtype):  # type: ignore[misc]
     name = "shared[object]"
     type = object
@@ -32,6 +34,7 @@ class SharedDtype(ExtensionDtype):  # type: ignore[misc]
         return np.dtype(object)
 
 
+@stable
 class SharedColumn(ExtensionArray):  # type: ignore[misc]
     """Rows of a SharedList. Selecting from it stores only row numbers, of which -1 means a missing value."""
 
@@ -134,6 +137,7 @@ for _name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__add
     setattr(SharedColumn, _name, _operator(_name))
 
 
+@stable
 class SharedTextDtype(SharedDtype):
     """pandas offers `.str` only on a dtype whose values are strings."""
 
@@ -145,6 +149,7 @@ class SharedTextDtype(SharedDtype):
         return SharedTextColumn
 
 
+@stable
 class SharedTextColumn(SharedColumn):
     dtype = SharedTextDtype()
 

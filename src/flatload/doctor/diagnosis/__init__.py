@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from flatload.doctor.diagnosis import copies, loaders, remarks, training, workers
 from flatload.doctor.diagnosis.timeline import timeline
 from flatload.doctor.diagnosis.trend import slope, smoothed, trend
-from flatload.doctor.diagnosis.view import View
-from flatload.doctor.record import Record
+from flatload.doctor.diagnosis.view import RecordView
+from flatload.doctor.record import RunRecord
 from flatload.doctor.report import Finding, Report, Verdict
 from flatload.memory.sizes import format_size
 
@@ -15,8 +15,8 @@ _LEAST_SECONDS = 2.0
 _LEAST_BATCHES = 5
 
 
-def diagnose(record: Record) -> Report:
-    view = View(record)
+def diagnose(record: RunRecord) -> Report:
+    view = RecordView(record)
     findings = _ranked(view) if view.trainers else ()
     verdict, summary = _judge(view, findings)
     rate = _rate(view, verdict)
@@ -39,7 +39,7 @@ def diagnose(record: Record) -> Report:
     )
 
 
-def _ranked(view: View) -> tuple[Finding, ...]:
+def _ranked(view: RecordView) -> tuple[Finding, ...]:
     # Epoch after epoch, a loader's workers repeat a finding. Training processes, being side by side, add to it.
     in_turn = [*workers.findings(view), *copies.findings(view), *loaders.findings(view)]
     merged = _merge(in_turn, add=False) + _merge(training.findings(view), add=True)
@@ -56,11 +56,11 @@ def _merge(findings: Iterable[Finding], *, add: bool) -> list[Finding]:
     return list(merged.values())
 
 
-def _footprints(view: View) -> list[tuple[float, int]]:
+def _footprints(view: RecordView) -> list[tuple[float, int]]:
     return [(sample.time, sample.footprint) for sample in view.samples]
 
 
-def _rate(view: View, verdict: Verdict) -> float | None:
+def _rate(view: RecordView, verdict: Verdict) -> float | None:
     points = _footprints(view)
     if len(points) < 2 or not view.trainers:
         return None
@@ -69,7 +69,7 @@ def _rate(view: View, verdict: Verdict) -> float | None:
     return max(recent, slope(points)) if verdict == "growing" else recent
 
 
-def _judge(view: View, findings: tuple[Finding, ...]) -> tuple[Verdict, str]:
+def _judge(view: RecordView, findings: tuple[Finding, ...]) -> tuple[Verdict, str]:
     record = view.record
     if findings:
         top = findings[0]

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from flatload.doctor.diagnosis import fixes
 from flatload.doctor.diagnosis.holders import largest
 from flatload.doctor.diagnosis.trend import trend
-from flatload.doctor.diagnosis.view import MIB, View
-from flatload.doctor.record import Holding, Pool, Process
+from flatload.doctor.diagnosis.view import MIB, RecordView
+from flatload.doctor.record import IteratorRecord, MemoryHolder, ProcessRecord
 from flatload.doctor.report import Finding
 from flatload.memory.sizes import format_size
 
@@ -15,27 +15,27 @@ from flatload.memory.sizes import format_size
 _USUAL_COPYING = 64 * MIB
 
 
-def findings(view: View) -> Iterator[Finding]:
-    for pool, workers in view.crews:
-        if pool and pool.start_method != "fork":
-            yield from _pickled(view, pool, workers)
-        elif finding := (pool and _named_copying(view, pool, workers)) or _unnamed_copying(view, workers):
+def findings(view: RecordView) -> Iterator[Finding]:
+    for iterator, workers in view.worker_groups:
+        if iterator and iterator.start_method != "fork":
+            yield from _pickled(view, iterator, workers)
+        elif finding := (iterator and _named_copying(view, iterator, workers)) or _unnamed_copying(view, workers):
             yield finding
     yield from _ranks(view)
 
 
-def _named_copying(view: View, pool: Pool, workers: dict[int, Process]) -> Finding | None:
+def _named_copying(view: RecordView, iterator: IteratorRecord, workers: dict[int, ProcessRecord]) -> Finding | None:
     copied: Counter[int] = Counter()
     for worker in workers.values():
         copied.update(worker.copied)
-    if not pool.holdings or not (size := copied.total()):
+    if not iterator.holdings or not (size := copied.total()):
         return None
-    shares = [(pool.holdings[position], amount) for position, amount in copied.items() if amount]
+    shares = [(iterator.holdings[position], amount) for position, amount in copied.items() if amount]
     exposed = sum(holding.size for holding, amount in shares if amount >= max(copied.values()) / 20)
     lead = max(workers.values(), key=lambda worker: sum(worker.copied.values()))
     growing = not trend([(lead.born, 0), *lead.copying]).levelled
     # It ends when every worker has copied everything, so a small dataset is harmless.
-    if not view.matters(size, growing=growing and not view.is_renewed(pool)) or not view.matters(
+    if not view.matters(size, growing=growing and not view.is_renewed(iterator)) or not view.matters(
         exposed * len(workers), growing=False
     ):
         return None
@@ -52,7 +52,7 @@ def _named_copying(view: View, pool: Pool, workers: dict[int, Process]) -> Findi
     return Finding("copy-on-write", culprit, size, fixes.copy_on_write(first), evidence, growing)
 
 
-def _copying(view: View, key: int, worker: Process) -> list[tuple[float, int]]:
+def _copying(view: RecordView, key: int, worker: ProcessRecord) -> list[tuple[float, int]]:
     """The part of its private memory that it didn't allocate."""
     samples = [sample for sample in view.samples if key in sample.usage]
     if not samples or not worker.forked:
@@ -62,7 +62,7 @@ def _copying(view: View, key: int, worker: Process) -> list[tuple[float, int]]:
     return [(s.time, s.usage[key].private - max(s.usage[key].anonymous - base, 0)) for s in samples]
 
 
-def _unnamed_copying(view: View, workers: dict[int, Process]) -> Finding | None:
+def _unnamed_copying(view: RecordView, workers: dict[int, ProcessRecord]) -> Finding | None:
     curves = [curve for key, worker in workers.items() if (curve := _copying(view, key, worker))]
     # A lone worker also becomes the only holder of each page that its parent writes to.
     if not view.record.sharing_visible or len(curves) < (2 if view.record.probed else 1):
@@ -83,34 +83,34 @@ def _unnamed_copying(view: View, workers: dict[int, Process]) -> Finding | None:
     return Finding("copy-on-write", "objects that the workers inherit", size, fix, evidence, growing, True)
 
 
-def _private(holding: Holding) -> int:
+def _private(holding: MemoryHolder) -> int:
     return holding.size - holding.shared
 
 
-def _pickled(view: View, pool: Pool, workers: dict[int, Process]) -> Iterator[Finding]:
-    firsts = [worker.censuses[0] for worker in workers.values() if worker.censuses]
-    shares = [(holding, _private(holding)) for census in firsts for holding in census.holdings]
-    size = min(sum(amount for _, amount in shares), sum(census.anonymous for census in firsts))
+def _pickled(view: RecordView, iterator: IteratorRecord, workers: dict[int, ProcessRecord]) -> Iterator[Finding]:
+    firsts = [worker.snapshots[0] for worker in workers.values() if worker.snapshots]
+    shares = [(holding, _private(holding)) for snapshot in firsts for holding in snapshot.holdings]
+    size = min(sum(amount for _, amount in shares), sum(snapshot.anonymous for snapshot in firsts))
     if view.matters(size, growing=False) or (size >= 160 * MIB and size >= view.peak / 25):
         culprit, first = largest(shares)
         evidence = (
-            f"Under {pool.start_method}, each of {len(firsts)} workers started with its own copy, of about "
+            f"Under {iterator.start_method}, each of {len(firsts)} workers started with its own copy, of about "
             f"{format_size(size / len(firsts))}."
         )
         yield Finding("pickled-dataset", culprit, size, fixes.pickled_dataset(first), evidence)
 
 
-def _ranks(view: View) -> Iterator[Finding]:
+def _ranks(view: RecordView) -> Iterator[Finding]:
     moment = max(
         (sample.usage.keys() for sample in view.samples), key=lambda keys: len(view.trainers.keys() & keys), default=()
     )
-    copies: dict[tuple[str, str, int | None, int], dict[int, Holding]] = defaultdict(dict)
-    for pool in view.record.pools.values():
-        for holding in (pool.holdings or ()) if pool.trainer in moment else ():
+    copies: dict[tuple[str, str, int | None, int], dict[int, MemoryHolder]] = defaultdict(dict)
+    for iterator in view.record.iterators.values():
+        for holding in (iterator.holdings or ()) if iterator.trainer in moment else ():
             # A forked rank may still share it with its parent. And equal sizes may be different shards.
-            if (holding.fingerprint or pool.partial) and MIB <= _private(holding) <= pool.private * 1.25:
-                content = 0 if pool.partial and not holding.scope else holding.fingerprint
-                copies[holding.scope, holding.path, holding.length, content][pool.trainer] = holding
+            if (holding.fingerprint or iterator.partial) and MIB <= _private(holding) <= iterator.private * 1.25:
+                content = 0 if iterator.partial and not holding.scope else holding.fingerprint
+                copies[holding.scope, holding.path, holding.length, content][iterator.trainer] = holding
     repeated = [list(ranks.values()) for ranks in copies.values() if len(ranks) > 1]
     shares = [(holding, _private(holding)) for holdings in repeated for holding in holdings[1:]]
     size = sum(amount for _, amount in shares)

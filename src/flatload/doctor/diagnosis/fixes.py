@@ -3,7 +3,7 @@
 import math
 
 from flatload.doctor.diagnosis.holders import attribute
-from flatload.doctor.record import Holding, Pool
+from flatload.doctor.record import IteratorRecord, MemoryHolder
 
 _SHARED_KINDS = {"list": "SharedList", "tuple": "SharedList", "dict": "SharedDict", "set": "SharedSet"}
 _RECORDS = ("list", "tuple", "dict")
@@ -15,7 +15,7 @@ def _budget(size: float) -> str:
     return f'memory_budget="{math.ceil(size / 2**26) * 64}MiB"'
 
 
-def written_buffer(holding: Holding) -> str:
+def written_buffer(holding: MemoryHolder) -> str:
     method = "clone" if holding.kind == "torch.Tensor" else "copy"
     return (
         "Reading an array copies nothing, so the workers write to this one, as `x -= mean` does. Work on a copy:\n"
@@ -23,7 +23,7 @@ def written_buffer(holding: Holding) -> str:
     )
 
 
-def copy_on_write(holding: Holding | None) -> str:
+def copy_on_write(holding: MemoryHolder | None) -> str:
     if holding and holding.scope:
         root = holding.path.replace("[", ".").partition(".")[0]
         if holding.parent is not None:
@@ -36,7 +36,7 @@ def copy_on_write(holding: Holding | None) -> str:
     return "Move the dataset's objects into shared memory before you make the loader:\n    flatload.share(dataset)"
 
 
-def worker_growth(holding: Holding, first: Holding | None) -> str:
+def worker_growth(holding: MemoryHolder, first: MemoryHolder | None) -> str:
     if holding.kind == "cached function":
         return (
             f"Give all the workers one cache with one limit. Replace the decorator of {holding.path} with:\n"
@@ -62,15 +62,15 @@ def uncollected_cycles() -> str:
     )
 
 
-def prefetch(pool: Pool) -> str:
-    budget = _budget(pool.batch_bytes * 3 + pool.workers * 2**25)
+def prefetch(iterator: IteratorRecord) -> str:
+    budget = _budget(iterator.batch_bytes * 3 + iterator.workers * 2**25)
     return (
         "Bound the queue in bytes, or lower prefetch_factor and num_workers:\n"
         f"    loader = flatload.DataLoader(dataset, ..., {budget})"
     )
 
 
-def kept_batches(holding: Holding) -> str:
+def kept_batches(holding: MemoryHolder) -> str:
     if holding.kind == "itertools.cycle":
         return (
             "itertools.cycle saves all that it yields. Start the loader again instead, which also reshuffles:\n"
@@ -82,7 +82,7 @@ def kept_batches(holding: Holding) -> str:
     )
 
 
-def _bound(holding: Holding) -> str:
+def _bound(holding: MemoryHolder) -> str:
     if holding.kind in ("list", "collections.deque"):
         return f"Or keep only the latest:\n    {attribute(holding)} = collections.deque(maxlen=8)"
     if holding.kind == "cached function":
@@ -92,11 +92,11 @@ def _bound(holding: Holding) -> str:
     return f"Or start {attribute(holding)} afresh every so many steps."
 
 
-def main_growth(holding: Holding) -> str:
+def main_growth(holding: MemoryHolder) -> str:
     return f"Keep a running total in place of every value, or write the values to disk. {_bound(holding)}"
 
 
-def autograd_graph(holding: Holding) -> str:
+def autograd_graph(holding: MemoryHolder) -> str:
     if holding.kind == "torch.Tensor":
         return (
             "Add loss.item() or loss.detach() to a sum, not the loss itself, and evaluate under torch.no_grad(). Or "
@@ -113,7 +113,7 @@ def sampler() -> str:
     )
 
 
-def pickled_dataset(holding: Holding) -> str:
+def pickled_dataset(holding: MemoryHolder) -> str:
     if holding.scope:
         return (
             "Each worker imports the module again, and so builds this again. Build it in the dataset's __init__ "

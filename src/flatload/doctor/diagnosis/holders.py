@@ -1,4 +1,4 @@
-"""Following holdings from census to census, and naming them."""
+"""Following holdings from snapshot to snapshot, and naming them."""
 
 import re
 from collections import Counter, defaultdict
@@ -6,34 +6,38 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from flatload.doctor.diagnosis.trend import Trend, trend
-from flatload.doctor.record import Census, Holding
+from flatload.doctor.record import HeapSnapshot, MemoryHolder
 
 _MOST_NAMED = 3
 _POSITION = re.compile(r"\[\d+\]")
 
 
 @dataclass(frozen=True)
-class Grower:
-    first: Holding | None
-    """As it was in the first census, if it was notable then."""
-    last: Holding
+class GrowingHolder:
+    first: MemoryHolder | None
+    """As it was in the first snapshot, if it was notable then."""
+    last: MemoryHolder
     trend: Trend
 
 
 def growers(
-    censuses: Sequence[Census], measure: Callable[[Holding], int], accept: Callable[[Trend], bool]
-) -> list[Grower]:
+    snapshots: Sequence[HeapSnapshot], measure: Callable[[MemoryHolder], int], accept: Callable[[Trend], bool]
+) -> list[GrowingHolder]:
     """The innermost holdings that account for each accepted rise in a measure."""
-    if len(censuses) < 2:
+    if len(snapshots) < 2:
         return []
-    by_name = [{(holding.scope, holding.path): holding for holding in census.holdings} for census in censuses]
-    by_identity = [{(holding.identity, holding.kind): holding for holding in census.holdings} for census in censuses]
-    fullest = max(reversed(censuses), key=lambda census: sum(measure(h) for h in census.holdings if h.parent is None))
+    by_name = [{(holding.scope, holding.path): holding for holding in snapshot.holdings} for snapshot in snapshots]
+    by_identity = [
+        {(holding.identity, holding.kind): holding for holding in snapshot.holdings} for snapshot in snapshots
+    ]
+    fullest = max(
+        reversed(snapshots), key=lambda snapshot: sum(measure(h) for h in snapshot.holdings if h.parent is None)
+    )
     children: dict[int | None, list[int]] = defaultdict(list)
     for position, holding in enumerate(fullest.holdings):
         children[holding.parent].append(position)
 
-    def within(position: int) -> list[Grower]:
+    def within(position: int) -> list[GrowingHolder]:
         holding = fullest.holdings[position]
         inner = [grower for child in children[position] for grower in within(child)]
         # The shortest way to an object changes as functions come and go.
@@ -41,8 +45,8 @@ def growers(
             names.get((holding.scope, holding.path)) or identities.get((holding.identity, holding.kind))
             for names, identities in zip(by_name, by_identity, strict=True)
         ]
-        points = [(census.time, measure(h) if h else 0) for census, h in zip(censuses, history, strict=True)]
-        # A container that keeps gaining items rose in more steps than a few censuses can show.
+        points = [(snapshot.time, measure(h) if h else 0) for snapshot, h in zip(snapshots, history, strict=True)]
+        # A container that keeps gaining items rose in more steps than a few snapshots can show.
         lengths = [h.length for h in history if h and h.length is not None]
         gaining = len(lengths) > 1 and lengths == sorted(lengths) and lengths[-1] >= lengths[0] + 2
         own = trend(points, least_rises=2 if gaining else 3)
@@ -50,12 +54,12 @@ def growers(
         if explained or not accept(own):
             return inner
         latest = max(filter(None, reversed(history)), key=measure)
-        return [Grower(history[0], latest, own)]
+        return [GrowingHolder(history[0], latest, own)]
 
     return [grower for root in children[None] for grower in within(root)]
 
 
-def name(holding: Holding) -> str:
+def name(holding: MemoryHolder) -> str:
     """Such as `trainer.outputs (list, in main() in train.py)`."""
     details = [holding.kind]
     if holding.alias and holding.alias != holding.path:
@@ -68,10 +72,10 @@ def name(holding: Holding) -> str:
     return f"{holding.path} ({', '.join(details)})"
 
 
-def largest(shares: Iterable[tuple[Holding, float]]) -> tuple[str, Holding]:
+def largest(shares: Iterable[tuple[MemoryHolder, float]]) -> tuple[str, MemoryHolder]:
     """A name for the few holdings that have most of a total, and the first of them."""
     sizes: Counter[tuple[str, str]] = Counter()
-    examples: dict[tuple[str, str], Holding] = {}
+    examples: dict[tuple[str, str], MemoryHolder] = {}
     for holding, size in sorted(shares, key=lambda share: -share[1]):
         # The same attribute of each dataset in a list is one culprit.
         key = holding.scope, _POSITION.sub("[]", holding.path)
@@ -82,7 +86,7 @@ def largest(shares: Iterable[tuple[Holding, float]]) -> tuple[str, Holding]:
     return ", ".join(map(name, chosen)), chosen[0]
 
 
-def attribute(holding: Holding) -> str:
+def attribute(holding: MemoryHolder) -> str:
     """How the code that owns it would write it."""
     local = holding.path.rpartition(".<")[2].removesuffix(">")  # A closure's variable is written `function.<name>`.
     return f"self.{holding.path.rpartition('.')[2]}" if holding.owner and not holding.path.endswith(">") else local

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from flatload.doctor.diagnosis import fixes
 from flatload.doctor.diagnosis.holders import growers, name
 from flatload.doctor.diagnosis.trend import trend
-from flatload.doctor.diagnosis.view import View
+from flatload.doctor.diagnosis.view import RecordView
 from flatload.doctor.diagnosis.workers import growth
-from flatload.doctor.record import Pool, Process, Usage
+from flatload.doctor.record import IteratorRecord, ProcessRecord, ProcessUsage
 from flatload.doctor.report import Finding
 from flatload.memory.sizes import format_size
 
@@ -17,70 +17,74 @@ _LEAST_PILE = 4
 _NEEDED_BATCHES = 2
 
 
-def findings(view: View) -> Iterator[Finding]:
-    for pool in view.record.pools.values():
-        if view.matters(pool.index_bytes, growing=False):
-            culprit = f"{pool.sampler}, with {pool.indices:,} indices"
-            evidence = f"The loader made at {pool.site} keeps them as a list of Python ints through each epoch."
-            yield Finding("sampler", culprit, pool.index_bytes, fixes.sampler(), evidence)
-    for known, workers in view.crews:
+def findings(view: RecordView) -> Iterator[Finding]:
+    for iterator in view.record.iterators.values():
+        if view.matters(iterator.index_bytes, growing=False):
+            culprit = f"{iterator.sampler}, with {iterator.indices:,} indices"
+            evidence = f"The loader made at {iterator.site} keeps them as a list of Python ints through each epoch."
+            yield Finding("sampler", culprit, iterator.index_bytes, fixes.sampler(), evidence)
+    for known, workers in view.worker_groups:
         if known:
             yield from _prefetch(view, known, workers)
     yield from _pileups(view)
 
 
-def _prefetch(view: View, pool: Pool, workers: dict[int, Process]) -> Iterator[Finding]:
+def _prefetch(view: RecordView, iterator: IteratorRecord, workers: dict[int, ProcessRecord]) -> Iterator[Finding]:
     """The settings say how much could wait, but only a consumer slower than the workers lets it."""
-    during = [sample for sample in view.samples if sample.usage.keys() & workers and pool.trainer in sample.usage]
+    during = [sample for sample in view.samples if sample.usage.keys() & workers and iterator.trainer in sample.usage]
     if not during:
         return
-    most = pool.workers * pool.depth * pool.batch_bytes
-    if pool.engine == "torch":
+    most = iterator.workers * iterator.depth * iterator.batch_bytes
+    if iterator.engine == "torch":
         # The training process maps a batch only as it takes it from the queue.
         shared = [max(sample.shared - _mapped_by_trainers(view, sample.usage), 0) for sample in during]
     else:
-        shared = [max(sample.shared - sum(h.total for h in pool.holdings or ()), 0) for sample in during]
+        shared = [max(sample.shared - sum(h.total for h in iterator.holdings or ()), 0) for sample in during]
     seen = sorted(shared)[len(shared) * 3 // 4]
-    if pool.pinned:
-        waiting = view.trainers.get(pool.trainer)
+    if iterator.pinned:
+        waiting = view.trainers.get(iterator.trainer)
         seen = max(seen, most if waiting and waiting.waited < waiting.looped / 20 else 0)
-    elif seen < pool.batch_bytes and not any(view.trend(worker).growing for worker in workers.values()):
+    elif seen < iterator.batch_bytes and not any(view.trend(worker).growing for worker in workers.values()):
         # Batches that aren't tensors wait inside the workers.
-        seen = sum(max(growth(view, worker) - _held(worker) - 2 * pool.batch_bytes, 0) for worker in workers.values())
+        seen = sum(
+            max(growth(view, worker) - _held(worker) - 2 * iterator.batch_bytes, 0) for worker in workers.values()
+        )
     size = min(most, seen)
     # Each worker needs a batch to work on, so only the rest is avoidable.
     if view.matters(
-        size - max(_NEEDED_BATCHES, size / most * pool.workers if most else 0) * pool.batch_bytes, growing=False
+        size - max(_NEEDED_BATCHES, size / most * iterator.workers if most else 0) * iterator.batch_bytes, growing=False
     ):
-        culprit = f"{pool.workers} workers x {pool.depth} batches x {format_size(pool.batch_bytes)}"
-        evidence = f"About {size / pool.batch_bytes:.0f} batches were waiting in the loader made at {pool.site}."
-        yield Finding("prefetch", culprit, size, fixes.prefetch(pool), evidence)
+        culprit = f"{iterator.workers} workers x {iterator.depth} batches x {format_size(iterator.batch_bytes)}"
+        evidence = (
+            f"About {size / iterator.batch_bytes:.0f} batches were waiting in the loader made at {iterator.site}."
+        )
+        yield Finding("prefetch", culprit, size, fixes.prefetch(iterator), evidence)
 
 
-def _held(worker: Process) -> int:
-    kept = sum(h.total for census in worker.censuses[-1:] for h in census.holdings if h.parent is None)
+def _held(worker: ProcessRecord) -> int:
+    kept = sum(h.total for snapshot in worker.snapshots[-1:] for h in snapshot.holdings if h.parent is None)
     return kept + (worker.garbage.size if worker.garbage else 0)
 
 
-def _mapped_by_trainers(view: View, usage: dict[int, Usage]) -> int:
+def _mapped_by_trainers(view: RecordView, usage: dict[int, ProcessUsage]) -> int:
     return sum(usage[key].mapped for key in view.trainers if key in usage)
 
 
-def _pileups(view: View) -> Iterator[Finding]:
-    groups: dict[tuple[int | None, str], dict[int, Process]] = defaultdict(dict)
+def _pileups(view: RecordView) -> Iterator[Finding]:
+    groups: dict[tuple[int | None, str], dict[int, ProcessRecord]] = defaultdict(dict)
     for key, process in view.record.processes.items():
-        if (pool := view.record.pool_of(process)) is not None:
-            groups[pool.trainer, pool.site][key] = process
+        if (iterator := view.record.iterator_of(process)) is not None:
+            groups[iterator.trainer, iterator.site][key] = process
         elif process.role == "worker":
             groups[process.parent, ""][key] = process
     for (trainer, site), workers in groups.items():
-        # Workers that are known by their pool count as one. Others count as one if they started together.
+        # Workers that are known by their iterator count as one. Others count as one if they started together.
         lives: dict[float, tuple[float, float]] = {}
         for worker in workers.values():
-            crew = worker.born if worker.pool is None else worker.pool
-            lives[crew] = (
-                min(lives.get(crew, (worker.born,))[0], worker.born),
-                max(lives.get(crew, (0, 0))[1], worker.seen),
+            group = worker.born if worker.iterator is None else worker.iterator
+            lives[group] = (
+                min(lives.get(group, (worker.born,))[0], worker.born),
+                max(lives.get(group, (0, 0))[1], worker.seen),
             )
         moments = sorted(born for born, _ in lives.values())
         counts = [(moment, sum(born <= moment < seen for born, seen in lives.values())) for moment in moments]
@@ -97,7 +101,7 @@ def _pileups(view: View) -> Iterator[Finding]:
             )
 
 
-def _pileup(view: View, trainer: int | None, site: str, size: int, amount: str, growing: bool) -> Finding:
+def _pileup(view: RecordView, trainer: int | None, site: str, size: int, amount: str, growing: bool) -> Finding:
     evidence = f"{amount} were alive at once, and their number rose as the run went on."
     process = view.trainers.get(-1 if trainer is None else trainer)
     if not site or process is None:
@@ -105,6 +109,6 @@ def _pileup(view: View, trainer: int | None, site: str, size: int, amount: str, 
         culprit = f"the workers of process {process.pid}" if process else "workers"
         return Finding("worker-pileup", culprit, size, fix, evidence, growing)
     culprit = f"the loaders made at {site}"
-    if keepers := growers(process.censuses, lambda holding: holding.loaders, lambda trend: trend.rise >= 3):
+    if keepers := growers(process.snapshots, lambda holding: holding.loaders, lambda trend: trend.rise >= 3):
         culprit += f", kept by {name(max(keepers, key=lambda keeper: keeper.trend.rise).last)}"
     return Finding("worker-pileup", culprit, size, fixes.worker_pileup(), evidence, growing)

@@ -1,11 +1,11 @@
-"""Growth that no census accounts for, and the likeliest reason."""
+"""Growth that no snapshot accounts for, and the likeliest reason."""
 
 from collections.abc import Iterable, Iterator
 
 from flatload.doctor.diagnosis import fixes
 from flatload.doctor.diagnosis.trend import trend
-from flatload.doctor.diagnosis.view import MIB, View
-from flatload.doctor.record import Process
+from flatload.doctor.diagnosis.view import MIB, RecordView
+from flatload.doctor.record import ProcessRecord
 from flatload.doctor.report import Cause, Finding
 from flatload.memory.sizes import format_size
 
@@ -34,12 +34,14 @@ def _library(libraries: Iterable[str]) -> str:
     return known[0] if known else " or ".join(others[:3]) or "torch or a C extension"
 
 
-def idle_gain(process: Process) -> float:
+def idle_gain(process: ProcessRecord) -> float:
     """How much more of what has been freed the C allocator holds on to than it did."""
-    return trend([(census.time, census.idle_heap) for census in process.censuses]).rise
+    return trend([(snapshot.time, snapshot.idle_heap) for snapshot in process.snapshots]).rise
 
 
-def unexplained(view: View, key: int, process: Process, size: float, *, workers: int = 0) -> Iterator[Finding]:
+def unexplained(
+    view: RecordView, key: int, process: ProcessRecord, size: float, *, workers: int = 0
+) -> Iterator[Finding]:
     """`size` is the growth of one process, or of this many workers together."""
     each = size / max(workers, 1)
     who = f"{workers} workers, such as process" if workers > 1 else "process"
@@ -54,7 +56,7 @@ def unexplained(view: View, key: int, process: Process, size: float, *, workers:
         yield Finding("native-growth", culprit, int(size), fixes.kernel_cache(), evidence, True, True)
         return
 
-    blocks = trend([(census.time, census.blocks) for census in process.censuses]).rise
+    blocks = trend([(snapshot.time, snapshot.blocks) for snapshot in process.snapshots]).rise
     if not view.record.probed or process.role == "other" or blocks * _BYTES_PER_BLOCK >= each / 2:
         if blocks:
             evidence = f"{rose}, with {blocks:,.0f} more Python objects, which no variable in reach leads to."

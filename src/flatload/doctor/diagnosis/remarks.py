@@ -9,8 +9,8 @@ from flatload.doctor.diagnosis.holders import growers, name
 from flatload.doctor.diagnosis.native import idle_gain
 from flatload.doctor.diagnosis.training import is_filling
 from flatload.doctor.diagnosis.trend import Trend, slope, smoothed, trend
-from flatload.doctor.diagnosis.view import View
-from flatload.doctor.record import Gauge, Process, Record
+from flatload.doctor.diagnosis.view import RecordView
+from flatload.doctor.record import ProcessRecord, ResourceGauge, RunRecord
 from flatload.memory.sizes import format_size
 
 _NEARLY_FULL = 0.8
@@ -21,7 +21,7 @@ def duration(seconds: float) -> str:
     return str(humanfriendly.format_timespan(max(round(seconds), 1), max_units=2 if seconds >= 3600 else 1))
 
 
-def _outlook(view: View, gauge: Gauge) -> str | None:
+def _outlook(view: RecordView, gauge: ResourceGauge) -> str | None:
     if not gauge.limit:
         return None
     if gauge.peak >= gauge.limit * _NEARLY_FULL:
@@ -33,7 +33,7 @@ def _outlook(view: View, gauge: Gauge) -> str | None:
     return None
 
 
-def warnings(view: View) -> Iterator[str]:
+def warnings(view: RecordView) -> Iterator[str]:
     record = view.record
     if (outlook := _outlook(view, record.shm)) is not None:
         yield (
@@ -55,7 +55,7 @@ def warnings(view: View) -> Iterator[str]:
         yield f"A look inside the program failed, so a culprit may be missing: {fault}"
 
 
-def ending(record: Record) -> str | None:
+def ending(record: RunRecord) -> str | None:
     if record.ending == "out-of-memory":
         return f"It ended after {duration(record.seconds)}, as the kernel killed a process for running out of memory."
     if record.ending == "stopped":
@@ -71,29 +71,29 @@ def ending(record: Record) -> str | None:
     return f"The script failed, with exit status {record.status}." if record.status else None
 
 
-def filling(view: View) -> Iterator[tuple[str, float]]:
+def filling(view: RecordView) -> Iterator[tuple[str, float]]:
     for process in view.trainers.values():
-        for holder in growers(process.censuses, lambda h: h.total, lambda t: t.rise >= view.least_growth):
+        for holder in growers(process.snapshots, lambda h: h.total, lambda t: t.rise >= view.least_growth):
             if is_filling(holder):
                 yield name(holder.last), holder.trend.rise
 
 
-def freed(view: View) -> float:
-    """How much more the C allocator holds on to than it did, in the training processes and the largest crew."""
+def freed(view: RecordView) -> float:
+    """How much more the C allocator holds on to than it did, in the training processes and the largest group."""
 
-    def gain(processes: Iterable[Process]) -> float:
+    def gain(processes: Iterable[ProcessRecord]) -> float:
         return sum(map(idle_gain, processes))
 
-    return gain(view.trainers.values()) + max((gain(workers.values()) for _, workers in view.crews), default=0)
+    return gain(view.trainers.values()) + max((gain(workers.values()) for _, workers in view.worker_groups), default=0)
 
 
-def afterwards(view: View) -> Trend:
+def afterwards(view: RecordView) -> Trend:
     """The footprint from the last batch on."""
     later = [sample for sample in view.record.samples if sample.time > view.end]
     return trend([(sample.time, sample.footprint) for sample in [*view.samples[-1:], *later]])
 
 
-def look_alikes(view: View) -> Iterator[str]:
+def look_alikes(view: RecordView) -> Iterator[str]:
     if not view.samples:
         return
     fullest = max(view.samples, key=lambda sample: sample.summed_rss)

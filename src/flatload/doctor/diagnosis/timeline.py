@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 
-from flatload.doctor.record import Record
+from flatload.doctor.record import RunRecord
 from flatload.doctor.report import Timeline
 
 _MOST_TRAINERS = 8
 
 
-def timeline(record: Record) -> Timeline:
+def timeline(record: RunRecord) -> Timeline:
     parts: dict[str, list[int]] = defaultdict(lambda: [0] * len(record.samples))
     apart = 1 < len(record.with_role("trainer")) <= _MOST_TRAINERS
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from flatload.doctor.diagnosis import fixes, native
-from flatload.doctor.diagnosis.holders import Grower, growers, name
+from flatload.doctor.diagnosis.holders import GrowingHolder, growers, name
 from flatload.doctor.diagnosis.trend import smoothed, trend, value_at
-from flatload.doctor.diagnosis.view import View
-from flatload.doctor.record import Process
+from flatload.doctor.diagnosis.view import RecordView
+from flatload.doctor.record import ProcessRecord
 from flatload.doctor.report import Finding
 from flatload.memory.sizes import format_size
 
@@ -15,7 +15,7 @@ _LEAST_GRAPH_NODES = 50
 _MOST_EXTENDED = 3
 
 
-def findings(view: View) -> Iterator[Finding]:
+def findings(view: RecordView) -> Iterator[Finding]:
     for key, process in view.record.processes.items():
         if key in view.trainers:
             yield from _trainer(view, key, process)
@@ -26,12 +26,12 @@ def findings(view: View) -> Iterator[Finding]:
                 yield from native.unexplained(view, key, process, helper.rise)
 
 
-def _trainer(view: View, key: int, process: Process) -> Iterator[Finding]:
+def _trainer(view: RecordView, key: int, process: ProcessRecord) -> Iterator[Finding]:
     anonymous = view.trend(process)
     mapped = trend(view.series(key, lambda usage: usage.mapped))
     # An estimate counts only as far as the kernel saw the process grow.
     real = trend(view.curve(process)).rise + mapped.rise
-    holders = growers(process.censuses, lambda h: h.total, lambda t: t.steady and t.rise >= view.least_growth / 8)
+    holders = growers(process.snapshots, lambda h: h.total, lambda t: t.steady and t.rise >= view.least_growth / 8)
     holders = _to_the_end(view, key, process, holders)
     held = sum(holder.trend.rise for holder in holders)
     left = max(anonymous.rise - max(held - mapped.rise, 0), 0)
@@ -43,10 +43,10 @@ def _trainer(view: View, key: int, process: Process) -> Iterator[Finding]:
         if view.matters(litter, growing=anonymous.growing):
             yield cycles(process, litter, "the training process", growing=anonymous.growing)
 
-    graphs = growers(process.censuses, lambda h: h.graph_nodes, lambda t: t.rise >= _LEAST_GRAPH_NODES)
+    graphs = growers(process.snapshots, lambda h: h.graph_nodes, lambda t: t.rise >= _LEAST_GRAPH_NODES)
     graphs = [graph for graph in graphs if _keeps_old_steps(graph)]
     nodes, outside = sum(graph.trend.rise for graph in graphs), left
-    # The tensors that a graph saves are out of a census's sight, and so are its nodes. Some may be shared batches.
+    # The tensors that a graph saves are out of a snapshot's sight, and so are its nodes. Some may be shared batches.
     unseen = max(real - held - litter, 0)
     for graph in graphs:
         size = unseen * graph.trend.rise / nodes
@@ -65,7 +65,7 @@ def _trainer(view: View, key: int, process: Process) -> Iterator[Finding]:
     if any(named):  # What is kept pins the freed memory around it, so that is no cause of its own.
         left -= native.idle_gain(process)
 
-    kept = trend([(census.time, census.kept) for census in process.censuses]) if view.record.probed else mapped
+    kept = trend([(snapshot.time, snapshot.kept) for snapshot in process.snapshots]) if view.record.probed else mapped
     size = min(kept.rise, real)
     if kept.steady and not graphs and held + litter < size / 3 and view.matters(size, growing=not settled):
         left -= max(size - mapped.rise, 0)
@@ -74,25 +74,27 @@ def _trainer(view: View, key: int, process: Process) -> Iterator[Finding]:
         yield from native.unexplained(view, key, process, left)
 
 
-def _to_the_end(view: View, key: int, process: Process, holders: list[Grower]) -> list[Grower]:
-    """The last census may be well before the end. What was growing then keeps its share of what came after."""
+def _to_the_end(
+    view: RecordView, key: int, process: ProcessRecord, holders: list[GrowingHolder]
+) -> list[GrowingHolder]:
+    """The last snapshot may be well before the end. What was growing then keeps its share of what came after."""
     if not holders:
         return []
     curves = smoothed(view.curve(process)), view.series(key, lambda usage: usage.mapped)
     first, last, end = (
         sum(value_at(curve, time) for curve in curves)
-        for time in (process.censuses[0].time, process.censuses[-1].time, view.end)
+        for time in (process.snapshots[0].time, process.snapshots[-1].time, view.end)
     )
     factor = min(max((end - first) / (last - first), 1), _MOST_EXTENDED) if last > first else 1
     return [replace(h, trend=replace(h.trend, rise=h.trend.rise * factor)) if h.trend.growing else h for h in holders]
 
 
-def _keeps_old_steps(graph: Grower) -> bool:
+def _keeps_old_steps(graph: GrowingHolder) -> bool:
     """Counting stops at a limit, so a fast-growing graph may show as one jump from a small start."""
     return graph.trend.steady or graph.last.graph_nodes > (20 * graph.first.graph_nodes if graph.first else 10_000)
 
 
-def _graph(graph: Grower, size: float, *, growing: bool) -> Finding:
+def _graph(graph: GrowingHolder, size: float, *, growing: bool) -> Finding:
     evidence = (
         f"Its autograd graph grew by at least {graph.trend.rise:,.0f} nodes, and the process by {format_size(size)} "
         "that nothing else accounts for."
@@ -100,12 +102,12 @@ def _graph(graph: Grower, size: float, *, growing: bool) -> Finding:
     return Finding("autograd-graph", name(graph.last), int(size), fixes.autograd_graph(graph.last), evidence, growing)
 
 
-def is_filling(holder: Grower) -> bool:
+def is_filling(holder: GrowingHolder) -> bool:
     """Whether it was allocated whole at the start, and only becomes resident as it is written to."""
     return holder.first is not None and holder.first.reserved - holder.last.reserved >= holder.trend.rise / 2
 
 
-def _holder(view: View, holder: Grower, size: float, *, settled: bool) -> Finding | None:
+def _holder(view: RecordView, holder: GrowingHolder, size: float, *, settled: bool) -> Finding | None:
     last, growing = holder.last, holder.trend.growing and not settled
     if is_filling(holder) or not view.matters(size, growing=growing):
         return None
@@ -118,7 +120,7 @@ def _holder(view: View, holder: Grower, size: float, *, settled: bool) -> Findin
     return None
 
 
-def _unnamed_batches(view: View, process: Process, size: float, *, growing: bool) -> Finding:
+def _unnamed_batches(view: RecordView, process: ProcessRecord, size: float, *, growing: bool) -> Finding:
     fix = "Look for list(loader), a list of batches or of slices of them, or an itertools.cycle over the loader."
     if view.record.probed:
         evidence = f"{format_size(size)} of delivered batches are still alive, though no variable leads to them."
@@ -130,7 +132,7 @@ def _unnamed_batches(view: View, process: Process, size: float, *, growing: bool
     )
 
 
-def cycles(process: Process, size: float, where: str, *, growing: bool) -> Finding:
+def cycles(process: ProcessRecord, size: float, where: str, *, growing: bool) -> Finding:
     assert process.garbage is not None
     evidence = (
         f"Unreachable objects that refer to each other held {format_size(size)} in {where}. The collector runs by "

@@ -3,47 +3,47 @@
 from collections.abc import Iterator
 
 from flatload.doctor.diagnosis import fixes, native
-from flatload.doctor.diagnosis.holders import Grower, growers, name
+from flatload.doctor.diagnosis.holders import GrowingHolder, growers, name
 from flatload.doctor.diagnosis.training import cycles
-from flatload.doctor.diagnosis.view import MIB, View
-from flatload.doctor.record import Census, Pool, Process
+from flatload.doctor.diagnosis.view import MIB, RecordView
+from flatload.doctor.record import HeapSnapshot, IteratorRecord, ProcessRecord
 from flatload.doctor.report import Finding
 from flatload.memory.sizes import format_size
 
 
-def findings(view: View) -> Iterator[Finding]:
-    for pool, workers in view.crews:
-        yield from _crew(view, pool, workers)
+def findings(view: RecordView) -> Iterator[Finding]:
+    for iterator, workers in view.worker_groups:
+        yield from _group(view, iterator, workers)
 
 
-def growth(view: View, worker: Process) -> int:
-    sizes = [size for _, size in view.curve(worker)] + [census.anonymous for census in worker.censuses]
+def growth(view: RecordView, worker: ProcessRecord) -> int:
+    sizes = [size for _, size in view.curve(worker)] + [snapshot.anonymous for snapshot in worker.snapshots]
     return max(max(sizes) - (sizes[0] if worker.base is None else worker.base), 0) if sizes else 0
 
 
-def _shares(pool: Pool | None, worker: Process) -> list[tuple[Grower, float]]:
+def _shares(iterator: IteratorRecord | None, worker: ProcessRecord) -> list[tuple[GrowingHolder, float]]:
     """Each holding that grew, and its share of what the worker had gained by then."""
-    censuses = worker.censuses
-    if not censuses or worker.base is None:
+    snapshots = worker.snapshots
+    if not snapshots or worker.base is None:
         return []
-    if pool and pool.start_method == "fork" and pool.holdings is not None:
-        censuses = [Census(pool.time, worker.base, pool.holdings), *censuses]
-    gained = max(max(census.anonymous for census in censuses) - worker.base, 1)
-    found = growers(censuses, lambda holding: holding.total, lambda trend: trend.rise >= max(gained / 10, 4 * MIB))
+    if iterator and iterator.start_method == "fork" and iterator.holdings is not None:
+        snapshots = [HeapSnapshot(iterator.time, worker.base, iterator.holdings), *snapshots]
+    gained = max(max(snapshot.anonymous for snapshot in snapshots) - worker.base, 1)
+    found = growers(snapshots, lambda holding: holding.total, lambda trend: trend.rise >= max(gained / 10, 4 * MIB))
     claimed = max(sum(grower.trend.rise for grower in found), gained)
     return [(grower, grower.trend.rise / claimed) for grower in found]
 
 
-def _crew(view: View, pool: Pool | None, workers: dict[int, Process]) -> Iterator[Finding]:
+def _group(view: RecordView, iterator: IteratorRecord | None, workers: dict[int, ProcessRecord]) -> Iterator[Finding]:
     total = sum(growth(view, worker) for worker in workers.values())
-    if not view.matters(total, growing=not view.is_renewed(pool)):
+    if not view.matters(total, growing=not view.is_renewed(iterator)):
         return
     key, lead = max(workers.items(), key=lambda item: growth(view, item[1]))
     growing, count = view.trend(lead).growing, len(workers)
     where = f"{count} workers" if count > 1 else "the worker"
     explained = 0.0
 
-    for grower, share in _shares(pool, lead):
+    for grower, share in _shares(iterator, lead):
         explained += share
         size = share * total
         # A cache that has filled is doing its job, unless its copies are a large part of the footprint.
@@ -62,10 +62,10 @@ def _crew(view: View, pool: Pool | None, workers: dict[int, Process]) -> Iterato
             yield cycles(worker, share * total, where, growing=growing)
 
     # Batches that aren't tensors wait inside the worker that made them.
-    queued = pool.depth * pool.batch_bytes if pool else 0
+    queued = iterator.depth * iterator.batch_bytes if iterator else 0
     left = sum(max(view.trend(worker).rise - queued, 0) for worker in workers.values()) * (1 - explained)
     if explained >= 0.15:  # What is kept pins the freed memory around it, so that is no cause of its own.
         left -= sum(map(native.idle_gain, workers.values()))
-    large = view.matters(left, growing=not view.is_renewed(pool)) and left >= count * 8 * MIB
+    large = view.matters(left, growing=not view.is_renewed(iterator)) and left >= count * 8 * MIB
     if growing and large and explained < 0.4:
         yield from native.unexplained(view, key, lead, left, workers=count)

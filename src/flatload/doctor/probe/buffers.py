@@ -20,7 +20,7 @@ def spread(length: int, count: int, offset: float = 0.0) -> list[int]:
     return [int((i + (offset + i * _GOLDEN) % 1) * length / count) for i in range(count)]
 
 
-class Buffer(NamedTuple):
+class ArrayBuffer(NamedTuple):
     address: int
     size: int
     shared: bool = False
@@ -45,18 +45,18 @@ def storage_of(tensor: torch.Tensor) -> Any:
         return None
 
 
-def buffer_of(value: Any) -> Buffer | None:
+def buffer_of(value: Any) -> ArrayBuffer | None:
     """The memory that this object owns, outside what the interpreter accounts for."""
     kind = type(value)
     try:
         if issubclass(kind, np.ndarray):
-            return Buffer(value.__array_interface__["data"][0], value.nbytes) if value.base is None else None
+            return ArrayBuffer(value.__array_interface__["data"][0], value.nbytes) if value.base is None else None
         if issubclass(kind, torch.UntypedStorage):
-            return Buffer(value.data_ptr(), value.nbytes(), value.is_shared())
+            return ArrayBuffer(value.data_ptr(), value.nbytes(), value.is_shared())
     except RuntimeError:  # A traced tensor's storage has no address.
         return None
     if kind.__name__ == "ImagingCore":  # Pillow's pixels, padded to four bytes if there are several bands.
-        return Buffer(0, value.size[0] * value.size[1] * (1 if value.mode in ("1", "L", "P") else 4))
+        return ArrayBuffer(0, value.size[0] * value.size[1] * (1 if value.mode in ("1", "L", "P") else 4))
     return None
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from flatload import _torch
 from flatload.doctor.probe.buffers import spread
-from flatload.doctor.probe.census import kind_name
-from flatload.doctor.probe.line import Line
-from flatload.doctor.probe.weigh import Scale
+from flatload.doctor.probe.client import RecorderClient
+from flatload.doctor.probe.heap_snapshot import kind_name
+from flatload.doctor.probe.sizes import SizeEstimator
 from flatload.memory import heap
 
 _MOST_OBJECTS = 20_000
@@ -24,13 +24,13 @@ _BYTES_PER_BLOCK = 64
 _PLUMBING = frozenset({"dict", "list", "tuple", "cell", "set"})
 
 
-class GarbageWatch:
-    def __init__(self, line: Line) -> None:
-        self._line = line
+class GarbageFinder:
+    def __init__(self, client: RecorderClient) -> None:
+        self._client = client
         self._deep_at = _WORTH_A_DEEP_LOOK
 
     def explain(self, growth: int, *, thorough: bool) -> None:
-        """Look for garbage that accounts for growth which no census does."""
+        """Look for garbage that accounts for growth which no snapshot does."""
         if growth < _WORTH_A_LOOK:
             return
         size, types = find_garbage(old=False)
@@ -40,7 +40,7 @@ class GarbageWatch:
             if not heap.is_shared(_WORTH_A_LOOK) or sys.getallocatedblocks() * _BYTES_PER_BLOCK < growth:
                 size, types = find_garbage(old=True)
         if size:
-            self._line.send("garbage", size=size, types=types, share=min(size / growth, 1))
+            self._client.send("garbage", size=size, types=types, share=min(size / growth, 1))
 
 
 def _counts(objects: list[Any]) -> list[int]:
@@ -73,9 +73,9 @@ def find_garbage(*, old: bool) -> tuple[int, list[str]]:
     if not garbage:
         return 0, []
     chosen = [garbage[position] for position in spread(len(garbage), _MOST_WEIGHED)]
-    scale = Scale(outside, samples=16)
+    estimator = SizeEstimator(outside, samples=16)
     with _torch.plain_tensors():
-        sizes = [scale.weigh(value, alone=True).size for value in chosen]
+        sizes = [estimator.estimate(value, alone=True).size for value in chosen]
     names = Counter(_name(value) for value in _near(chosen, sizes, edges, {id(value): value for value in garbage}))
     types = [name for name, _ in names.most_common() if name not in _PLUMBING] or list(names)
     return int(sum(sizes) * len(garbage) / len(chosen)), types[:4]

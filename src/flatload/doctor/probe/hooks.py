@@ -1,4 +1,4 @@
-"""Wrapping the few methods that every loader passes through, once the program has imported them.
+"""Following every loader in a process: flatload's through its events, and torch's by wrapping a few methods.
 
 This is imported at the start of every Python process in the job, so it imports next to nothing itself.
 """
@@ -13,37 +13,39 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from flatload._startup import when_imported
-from flatload.doctor.probe.line import Line
+from flatload.doctor.probe.client import RecorderClient
+from flatload.loader import events
 
 if TYPE_CHECKING:
-    from flatload.doctor.probe.trainer import Trainer
-    from flatload.doctor.probe.worker import Worker
+    from flatload.doctor.probe.trainer import TrainerProbe
+    from flatload.doctor.probe.worker import WorkerProbe
 
-ENTRY = f"{__name__}:Hooks"
+ENTRY = f"{__name__}:ProbeHooks"
 """What `_startup.environment` is to call, with the recorder's address."""
 
 Method = Callable[..., Any]
 
 
-class Hooks:
+class ProbeHooks:
+    """A `LoaderListener` that passes events on to the trainer's probe or the worker's, whichever this process is."""
+
     def __init__(self, address: str) -> None:
-        self.line = Line(address)
-        self._trainer: Trainer | None = None
-        self._worker: Worker | None = None
+        self.client = RecorderClient(address)
+        self._trainer: TrainerProbe | None = None
+        self._worker: WorkerProbe | None = None
         self._inherited = 0
         self._undo: list[Callable[[], object]] = [lambda: atexit.unregister(self._finish)]
         atexit.register(self._finish)
+        events.listeners.append(self)
+        self._undo.append(lambda: events.listeners.remove(self))
         os.register_at_fork(after_in_child=self._forked)
         # Importing `_torch` may be what imports torch, and then it is ready only later.
         self._await("flatload._torch", self._wrap_torch)
         self._await("torch", lambda _: importlib.import_module("flatload._torch"))
-        self._await("flatload.loader.engine", lambda module: self._wrap(module.Engine, "iterate", self._starting))
-        self._await("flatload.loader.iterator", lambda m: self._wrap(m.BatchIterator, "__next__", self._delivering))
-        self._await("flatload.loader.fetcher", lambda module: self._wrap(module.Fetcher, "fetch", self._fetching))
 
     def remove(self) -> None:
         self._finish()
-        self.line.close()
+        self.client.close()
         while self._undo:
             self._undo.pop()()
         self._trainer = self._worker = None
@@ -57,7 +59,7 @@ class Hooks:
         setattr(kind, name, wrapped)
 
         def undo() -> None:
-            # Under someone else's wrapper ours has to stay. With the line closed it only passes calls on.
+            # Under someone else's wrapper ours has to stay. With the client closed it only passes calls on.
             if vars(kind).get(name) is wrapped:
                 setattr(kind, name, original)
 
@@ -69,70 +71,76 @@ class Hooks:
         for kind in names.ITERATORS:
             self._wrap(kind, "__init__", self._starting)
         for kind in names.FETCHERS:
-            self._wrap(kind, "fetch", self._fetching)
+            self._wrap(kind, "fetch", functools.partial(self._fetching, names.fetcher_parts))
 
     def _forked(self) -> None:
         self._trainer = self._worker = None
-        self.line.restart()
+        self.client.restart()
 
     def _finish(self) -> None:
         if self._trainer:
             self._trainer.report_progress(patience=0.5)
         error = getattr(sys, "last_type", None)
-        self.line.send("finished", error=error.__name__ if error else "")
+        self.client.send("finished", error=error.__name__ if error else "")
 
-    def trainer(self) -> "Trainer":
+    def trainer(self) -> "TrainerProbe":
         if self._trainer is None:
-            from flatload.doctor.probe.trainer import Trainer
+            from flatload.doctor.probe.trainer import TrainerProbe
 
-            self._trainer = Trainer(self.line)
+            self._trainer = TrainerProbe(self.client)
         return self._trainer
+
+    def iterator_starting(self, loader: Any) -> Callable[[Any], None]:
+        if not self.client.open or self._worker:
+            return lambda iterator: None
+        trainer = self.trainer()
+        start = trainer.starting(loader)
+        self._inherited = start.anonymous
+        return lambda iterator: trainer.started(iterator, start)
+
+    def fetch_starting(self, collate_fn: Any, stream: Any) -> None:
+        if self.client.open and (self._worker or not (self._trainer and self._trainer.loading)):
+            if self._worker is None:
+                from flatload.doctor.probe.worker import WorkerProbe
+
+                self._worker = WorkerProbe(self.client, self._inherited)
+            self._worker.fetching(collate_fn, stream)
+
+    def batch_delivered(self, iterator: Any, batch: Any, asked_at: float) -> None:
+        if self.client.open and not self._worker:
+            self.trainer().delivered(iterator, batch, asked_at)
 
     def _creating(self, original: Method) -> Method:
         def create(loader: Any, *args: Any, **kwargs: Any) -> None:
             original(loader, *args, **kwargs)
-            if self.line.open:
+            if self.client.open:
                 self.trainer().created(loader)
 
         return create
 
     def _starting(self, original: Method) -> Method:
-        """For an iterator's constructor, or a method that returns an iterator. Either takes the loader."""
-
-        def start(first: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self.line.open or self._worker:
-                return original(first, loader, *args, **kwargs)
-            trainer = self.trainer()
-            launch = trainer.starting(loader)
-            self._inherited = launch.anonymous
-            iterator = original(first, loader, *args, **kwargs)
-            trainer.started(first if iterator is None else iterator, launch)
-            return iterator
+        def start(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+            started = self.iterator_starting(loader)
+            original(iterator, loader, *args, **kwargs)
+            started(iterator)
 
         return start
 
     def _delivering(self, original: Method) -> Method:
         def deliver(iterator: Any) -> Any:
             try:
-                if not self.line.open or self._worker:
-                    return original(iterator)
-                asked = monotonic()
+                asked_at = monotonic()
                 batch = original(iterator)
-                (self._trainer or self.trainer()).delivered(iterator, batch, asked)
+                self.batch_delivered(iterator, batch, asked_at)
                 return batch
             finally:
                 del iterator  # A traceback keeps this frame, and must not keep the workers alive through it.
 
         return deliver
 
-    def _fetching(self, original: Method) -> Method:
+    def _fetching(self, parts_of: Callable[[Any], tuple[Any, Any]], original: Method) -> Method:
         def fetch(fetcher: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.line.open and (self._worker or not (self._trainer and self._trainer.loading)):
-                if self._worker is None:
-                    from flatload.doctor.probe.worker import Worker
-
-                    self._worker = Worker(self.line, self._inherited)
-                self._worker.fetching(fetcher)
+            self.fetch_starting(*parts_of(fetcher))
             return original(fetcher, *args, **kwargs)
 
         return fetch

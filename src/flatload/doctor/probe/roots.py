@@ -1,4 +1,4 @@
-"""Where a census starts: the loader's arguments, the program's globals and the variables of running functions."""
+"""Where a heap snapshot starts: the loader's arguments, the program's globals and running functions' variables."""
 
 import functools
 import os
@@ -84,7 +84,7 @@ def _locals(frame: types.FrameType) -> dict[str, Any]:
     return copy
 
 
-class Modules:
+class ModuleGlobals:
     """The globals that are worth a look. A worker inherits the list, so that it needn't touch every module."""
 
     def __init__(self) -> None:
@@ -176,4 +176,4 @@ def class_attributes(kinds: Iterable[type]) -> Roots:
     return roots
 
 
-MODULES = Modules()
+MODULES = ModuleGlobals()

@@ -1,4 +1,4 @@
-"""What the whole process uses, to set against what a census found."""
+"""What the whole process uses, to set against what a heap snapshot found."""
 
 import ctypes
 import os

@@ -12,11 +12,11 @@ from typing import Any
 from torch.utils.data import BatchSampler
 
 from flatload import _torch
-from flatload.doctor.probe import census, roots, totals
-from flatload.doctor.probe.garbage import GarbageWatch
+from flatload.doctor.probe import heap_snapshot, roots, totals
+from flatload.doctor.probe.batch_tracker import BatchTracker
+from flatload.doctor.probe.client import RecorderClient
+from flatload.doctor.probe.garbage import GarbageFinder
 from flatload.doctor.probe.indices import index_lists
-from flatload.doctor.probe.line import Line
-from flatload.doctor.probe.marks import Marks
 from flatload.doctor.probe.worker import loader_roots
 from flatload.memory.usage import anonymous_bytes, kernel_fields
 from flatload.objects.walk import instance_dict
@@ -25,14 +25,14 @@ _SECONDS_BETWEEN_REPORTS = 0.25
 # Marking a batch takes some 15 µs, so a loop faster than this has only some of its batches marked.
 _SECONDS_BETWEEN_MARKS = 0.002
 _MOST_DATASETS = 8
-_LEAST_CENSUSES = 4
+_LEAST_SNAPSHOTS = 4
 _SPARE_SECONDS = 0.2
 _LEAST_CHANGE = 3 << 20
 _MOST_BORROWED_SECONDS = 0.5
 
 
 @dataclass
-class Launch:
+class IteratorStart:
     number: int
     loader: "weakref.ref[Any] | None" = None
     fields: dict[str, Any] | None = None
@@ -63,41 +63,46 @@ def _reads_a_part(loader: Any) -> bool:
     return isinstance(replicas, int) and replicas > 1
 
 
-class Trainer:
-    def __init__(self, line: Line) -> None:
-        self._line = line
+class TrainerProbe:
+    def __init__(self, client: RecorderClient) -> None:
+        self._client = client
         self.loading = False
         self._sites: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self._launches: weakref.WeakKeyDictionary[Any, Launch] = weakref.WeakKeyDictionary()
-        self._surveys: dict[int, list[dict[str, Any]]] = {}
+        self._starts: weakref.WeakKeyDictionary[Any, IteratorStart] = weakref.WeakKeyDictionary()
+        self._dataset_holdings: dict[int, list[dict[str, Any]]] = {}
         self._numbers = itertools.count()
-        self._marks = Marks()
-        self._garbage = GarbageWatch(line)
+        self._tracker = BatchTracker()
+        self._garbage = GarbageFinder(client)
         self._private: int | None = None
         self._baseline: int | None = None
-        self._mark_due = self._report_due = self._census_due = 0.0
-        self._sizes, self._census_age, self._taken = (0, 0), 0.0, 0
+        self._mark_due = self._report_due = self._snapshot_due = 0.0
+        self._sizes, self._snapshot_age, self._taken = (0, 0), 0.0, 0
         self._first = self._latest = self._waited = 0.0
 
     def created(self, loader: Any) -> None:
-        with self._line.inspecting():
+        with self._client.inspecting():
             self._sites[loader] = roots.call_site()
 
-    def starting(self, loader: Any) -> Launch:
+    def starting(self, loader: Any) -> IteratorStart:
         """Before the workers exist, so that looking at the dataset copies nothing."""
         self.loading = True
         now = monotonic()
-        launch = Launch(next(self._numbers), time=now, ready=now)
+        start = IteratorStart(next(self._numbers), time=now, ready=now)
         # A loop that calls iter() for every batch can't afford more, and without workers there is little to miss.
-        if not loader.num_workers and self._first and self._line.credit() < 0 and id(loader.dataset) in self._surveys:
-            return launch
-        with self._line.inspecting():
-            launch.loader = weakref.ref(loader)
-            launch.children = frozenset(child.pid for child in multiprocessing.active_children())
+        if (
+            not loader.num_workers
+            and self._first
+            and self._client.credit() < 0
+            and id(loader.dataset) in self._dataset_holdings
+        ):
+            return start
+        with self._client.inspecting():
+            start.loader = weakref.ref(loader)
+            start.children = frozenset(child.pid for child in multiprocessing.active_children())
             if self._private is None:
                 self._private = kernel_fields(os.getpid(), "smaps_rollup").get("Private_Dirty", 0)
             roots.MODULES.refresh()
-            launch.fields = {
+            start.fields = {
                 "site": self._sites.get(loader) or roots.call_site(),
                 "workers": int(loader.num_workers),
                 "depth": loader.prefetch_factor or 0,
@@ -105,52 +110,52 @@ class Trainer:
                 "pinned": bool(loader.pin_memory),
                 "partial": _reads_a_part(loader),
                 "private": self._private,
-                "holdings": self._survey(loader),
+                "holdings": self._holdings_of(loader),
             }
-            launch.anonymous = anonymous_bytes(os.getpid())
-        launch.ready = monotonic()
-        return launch
+            start.anonymous = anonymous_bytes(os.getpid())
+        start.ready = monotonic()
+        return start
 
-    def _survey(self, loader: Any) -> list[dict[str, Any]] | None:
+    def _holdings_of(self, loader: Any) -> list[dict[str, Any]] | None:
         key = id(loader.dataset)
-        # Many short epochs make do with an earlier survey. A dataset that is new deserves one, even on credit.
-        if self._line.credit() > (_SPARE_SECONDS if key in self._surveys else -1):
-            survey = census.Survey()
-            survey.add(loader_roots(loader.dataset, loader.collate_fn))
-            survey.add_globals()
-            holdings = survey.holdings()
-            survey.add_addresses(holdings)
-            if len(self._surveys) >= _MOST_DATASETS:
-                del self._surveys[next(iter(self._surveys))]
-            if key not in self._surveys:
+        # Many short epochs make do with an earlier snapshot. A dataset that is new deserves one, even on credit.
+        if self._client.credit() > (_SPARE_SECONDS if key in self._dataset_holdings else -1):
+            builder = heap_snapshot.HeapSnapshotBuilder()
+            builder.add(loader_roots(loader.dataset, loader.collate_fn))
+            builder.add_globals()
+            holdings = builder.holdings()
+            builder.add_addresses(holdings)
+            if len(self._dataset_holdings) >= _MOST_DATASETS:
+                del self._dataset_holdings[next(iter(self._dataset_holdings))]
+            if key not in self._dataset_holdings:
                 with contextlib.suppress(TypeError):  # A plain list can't be watched for its end.
-                    weakref.finalize(loader.dataset, self._surveys.pop, key, None)
-            self._surveys[key] = holdings
-        return self._surveys.get(key)
+                    weakref.finalize(loader.dataset, self._dataset_holdings.pop, key, None)
+            self._dataset_holdings[key] = holdings
+        return self._dataset_holdings.get(key)
 
-    def started(self, iterator: Any, launch: Launch) -> None:
+    def started(self, iterator: Any, start: IteratorStart) -> None:
         if self._first:
-            self._waited += monotonic() - launch.ready
-        if launch.fields is None:
+            self._waited += monotonic() - start.ready
+        if start.fields is None:
             return
-        with self._line.inspecting():
-            if iterator in self._launches:  # Persistent workers, in another epoch.
+        with self._client.inspecting():
+            if iterator in self._starts:  # Persistent workers, in another epoch.
                 return
-            self._launches[iterator] = launch
-            children = [child for child in multiprocessing.active_children() if child.pid not in launch.children]
-            self._line.send(
-                "pool",
-                number=launch.number,
-                time=launch.time,
+            self._starts[iterator] = start
+            children = [child for child in multiprocessing.active_children() if child.pid not in start.children]
+            self._client.send(
+                "iterator",
+                number=start.number,
+                time=start.time,
                 pids=[child.pid for child in children],
                 engine="torch" if isinstance(iterator, _torch.BaseIterator) else "flatload",
-                **launch.fields,
+                **start.fields,
             )
-            launch.fields = None
+            start.fields = None
 
     def delivered(self, iterator: Any, batch: Any, asked: float) -> None:
         self._latest = now = monotonic()
-        self._marks.delivered += 1
+        self._tracker.delivered += 1
         if self._first:
             self._waited += now - asked
         else:
@@ -161,67 +166,67 @@ class Trainer:
 
     def _look(self, iterator: Any, batch: Any, now: float) -> None:
         try:
-            size = self._marks.mark(batch)
-            launch = self._launches.get(iterator)
+            size = self._tracker.mark(batch)
+            start = self._starts.get(iterator)
         except Exception:  # The batch and the iterator may be of any type.
-            size, launch = 0, None
-        if launch and size > launch.batch_bytes * 1.1:
-            with self._line.inspecting():
-                self._describe(iterator, launch, size)
+            size, start = 0, None
+        if start and size > start.batch_bytes * 1.1:
+            with self._client.inspecting():
+                self._describe(iterator, start, size)
         if now >= self._report_due:
             self._report_due = now + _SECONDS_BETWEEN_REPORTS
             self.report_progress()
             # By the third batch a training step has been through once, and has made its gradients and optimizer state.
-            if self._marks.delivered < 3:
+            if self._tracker.delivered < 3:
                 self._report_due = now
-            elif now >= self._census_due:
-                self._census_due = now + min((now - self._first) / 4, 2.0)
-                self._consider_census(now - self._first)
+            elif now >= self._snapshot_due:
+                self._snapshot_due = now + min((now - self._first) / 4, 2.0)
+                self._consider_snapshot(now - self._first)
 
-    def _consider_census(self, age: float) -> None:
+    def _consider_snapshot(self, age: float) -> None:
         status = kernel_fields(os.getpid(), "status")
         # A batch that is kept but never read shows only in the address space.
         sizes = status.get("RssAnon", status.get("VmRSS", 0)), status.get("VmSize", 0)
         change = max(abs(now - then) for now, then in zip(sizes, self._sizes, strict=True))
         if change < _LEAST_CHANGE:
-            self._line.send("unchanged", patience=0)
+            self._client.send("unchanged", patience=0)
             return
-        # A short run that is growing needs several censuses, well apart, sooner than it could save up for them.
-        on_credit = change >= 4 * _LEAST_CHANGE and age >= self._census_age * 1.7 + 0.5
-        allowed = self._line.credit() > (-_MOST_BORROWED_SECONDS if on_credit else 0)
-        if allowed or self._taken < (_LEAST_CENSUSES if on_credit else 1):
-            self._sizes, self._census_age, self._taken = sizes, age, self._taken + 1
-            self.take_census()
+        # A short run that is growing needs several snapshots, well apart, sooner than it could save up for them.
+        on_credit = change >= 4 * _LEAST_CHANGE and age >= self._snapshot_age * 1.7 + 0.5
+        allowed = self._client.credit() > (-_MOST_BORROWED_SECONDS if on_credit else 0)
+        if allowed or self._taken < (_LEAST_SNAPSHOTS if on_credit else 1):
+            self._sizes, self._snapshot_age, self._taken = sizes, age, self._taken + 1
+            self.take_snapshot()
 
-    def _describe(self, iterator: Any, launch: Launch, size: int) -> None:
+    def _describe(self, iterator: Any, start: IteratorStart, size: int) -> None:
         fields: dict[str, Any] = {"batch_bytes": size}
-        if launch.batch_bytes < 0 and launch.loader and (loader := launch.loader()) is not None:
+        if start.batch_bytes < 0 and start.loader and (loader := start.loader()) is not None:
             count, index_bytes = index_lists(_torch.index_source(iterator), loader.dataset)
             fields |= {"sampler": type(_sampler(loader)).__name__, "indices": count, "index_bytes": index_bytes}
-        launch.batch_bytes = size
-        self._line.send("batches", number=launch.number, **fields)
+        start.batch_bytes = size
+        self._client.send("batches", number=start.number, **fields)
 
     def report_progress(self, patience: float = 0) -> None:
         if self._first:
             looped = self._latest - self._first
-            self._line.send(
-                "progress", patience=patience, batches=self._marks.delivered, waited=self._waited, looped=looped
+            self._client.send(
+                "progress", patience=patience, batches=self._tracker.delivered, waited=self._waited, looped=looped
             )
 
-    def take_census(self) -> None:
-        with self._line.inspecting():
-            unexplained = self._send_census()
+    def take_snapshot(self) -> None:
+        with self._client.inspecting():
+            unexplained = self._send_snapshot()
             if self._baseline is None:
                 self._baseline = unexplained
             self._garbage.explain(unexplained - self._baseline, thorough=True)
 
-    def _send_census(self) -> int:
+    def _send_snapshot(self) -> int:
         roots.MODULES.refresh()
         own, others = roots.variables()
-        survey = census.Survey()
-        survey.add(roots.MODULES.own_globals() | own)
-        survey.add(others)
-        survey.add_globals()
-        holdings, figures = survey.holdings(self._marks), totals.process_figures()
-        self._line.send("census", holdings=holdings, kept=self._marks.kept(), **figures)
+        builder = heap_snapshot.HeapSnapshotBuilder()
+        builder.add(roots.MODULES.own_globals() | own)
+        builder.add(others)
+        builder.add_globals()
+        holdings, figures = builder.holdings(self._tracker), totals.process_figures()
+        self._client.send("snapshot", holdings=holdings, kept=self._tracker.kept(), **figures)
         return totals.unexplained(holdings, figures)

@@ -1,4 +1,4 @@
-"""The probe in a worker. It takes a census only after the worker has grown, so a healthy one is left untouched."""
+"""The probe in a worker. It takes a heap snapshot only once the worker has grown, so it leaves a healthy one alone."""
 
 import os
 from time import monotonic
@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from flatload.doctor.probe import census, totals
-from flatload.doctor.probe.garbage import GarbageWatch
-from flatload.doctor.probe.line import Line
+from flatload.doctor.probe import heap_snapshot, totals
+from flatload.doctor.probe.client import RecorderClient
+from flatload.doctor.probe.garbage import GarbageFinder
 from flatload.doctor.probe.roots import MODULES, Roots
 from flatload.memory.usage import anonymous_bytes
 
@@ -20,17 +20,17 @@ def loader_roots(dataset: Any, collate_fn: Any) -> Roots:
     return {("", "dataset"): dataset, ("", "collate_fn"): collate_fn}
 
 
-class Worker:
-    def __init__(self, line: Line, inherited: int) -> None:
+class WorkerProbe:
+    def __init__(self, client: RecorderClient, inherited: int) -> None:
         """`inherited` is the anonymous memory of the process that it was forked from, or 0 if it was spawned."""
         self._inherited = inherited
-        self._line = line
-        self._garbage = GarbageWatch(line)
+        self._client = client
+        self._garbage = GarbageFinder(client)
         self._due = 0.0
         self._first = self._next = 0
         self._baseline: int | None = None
 
-    def fetching(self, fetcher: Any) -> None:
+    def fetching(self, collate_fn: Any, stream: Any) -> None:
         if (now := monotonic()) < self._due:
             return
         self._due = now + _SECONDS_BETWEEN_LOOKS
@@ -40,27 +40,26 @@ class Worker:
         anonymous = anonymous_bytes(os.getpid())
         if not self._first:
             self._first = self._inherited or anonymous
-            self._line.send("fetching", anonymous=self._first)
-            # A forked worker starts from its parent's census, and a spawned one needs its own.
+            self._client.send("fetching", anonymous=self._first)
+            # A forked worker starts from its parent's snapshot, and a spawned one needs its own.
             self._next = self._inherited and self._inherited + _LEAST_STEP
-        if anonymous < self._next or self._line.credit() < -0.05:
+        if anonymous < self._next or self._client.credit() < -0.05:
             return
         self._next = anonymous + max(_LEAST_STEP, (anonymous - self._first) // 5)
-        with self._line.inspecting():
-            unexplained = self._take_census(info.dataset, fetcher)
+        with self._client.inspecting():
+            unexplained = self._take_snapshot(info.dataset, collate_fn, stream)
             if self._baseline is None:
-                # What it gained before this first census may be garbage too.
+                # What it gained before this first snapshot may be garbage too.
                 self._baseline = unexplained - (anonymous - self._first)
             self._garbage.explain(unexplained - self._baseline, thorough=info.id == 0)
 
-    def _take_census(self, dataset: Any, fetcher: Any) -> int:
+    def _take_snapshot(self, dataset: Any, collate_fn: Any, stream: Any) -> int:
         if not MODULES.listed:
             MODULES.refresh()
-        state = vars(fetcher)
-        survey = census.Survey()
-        survey.add(loader_roots(dataset, vars(state.get("_work", fetcher)).get("collate_fn")))
-        survey.add_globals()
-        survey.add({("", "iter(dataset)"): state.get("dataset_iter", state.get("iterator"))})
-        holdings, figures = survey.holdings(), totals.process_figures()
-        self._line.send("census", holdings=holdings, **figures)
+        builder = heap_snapshot.HeapSnapshotBuilder()
+        builder.add(loader_roots(dataset, collate_fn))
+        builder.add_globals()
+        builder.add({("", "iter(dataset)"): stream})
+        holdings, figures = builder.holdings(), totals.process_figures()
+        self._client.send("snapshot", holdings=holdings, **figures)
         return totals.unexplained(holdings, figures)

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Container
 from typing import TypeVar
 
-from flatload.doctor.record import Record
+from flatload.doctor.record import RunRecord
 
 T = TypeVar("T")
 
 MOST_SAMPLES = 240
 MOST_POINTS = 96
-MOST_CENSUSES = 24
+MOST_SNAPSHOTS = 24
 _ENDED_IN_DETAIL = 64
-_POOLS_IN_DETAIL = 16
+_ITERATORS_IN_DETAIL = 16
 
 
 def append(series: list[T], item: T, most: int, time: Callable[[T], float]) -> None:
@@ -26,7 +26,7 @@ def add_point(curve: list[tuple[float, int]], time: float, value: int) -> None:
     append(curve, (time, value), MOST_POINTS, lambda point: point[0])
 
 
-def prune(record: Record, alive: Container[int]) -> None:
+def prune(record: RunRecord, alive: Container[int]) -> None:
     """Of the processes that have ended, keep details for the latest and the longest-lived, which show the most."""
     processes = record.processes
     ended = [key for key in processes if key not in alive]
@@ -38,12 +38,12 @@ def prune(record: Record, alive: Container[int]) -> None:
             del processes[key]
         elif key not in detailed:
             process = processes[key]
-            process.curve, process.censuses, process.copying, process.copied, process.libraries = [], [], [], {}, ()
-    latest = set(list(record.pools)[-_POOLS_IN_DETAIL:])
-    named = {process.pool for process in processes.values()}
-    needed = {process.pool for process in processes.values() if process.curve}
-    for key in set(record.pools) - latest - needed:
+            process.curve, process.snapshots, process.copying, process.copied, process.libraries = [], [], [], {}, ()
+    latest = set(list(record.iterators)[-_ITERATORS_IN_DETAIL:])
+    named = {process.iterator for process in processes.values()}
+    needed = {process.iterator for process in processes.values() if process.curve}
+    for key in set(record.iterators) - latest - needed:
         if key in named:
-            record.pools[key].holdings = None
+            record.iterators[key].holdings = None
         else:
-            del record.pools[key]
+            del record.iterators[key]

@@ -1,6 +1,6 @@
 """The recorder for `watch()`, as a program: it watches its parent, until told to stop on its standard input.
 
-It writes its mailbox's address on a line, and then the pickled record. If the parent dies first, it prints the report.
+It writes its socket's address on a line, and then the pickled record. If the parent dies first, it prints the report.
 """
 
 import contextlib
@@ -9,16 +9,16 @@ import pickle
 import select
 import sys
 
-from flatload.doctor.record import Record
-from flatload.doctor.recording.mailbox import Mailbox
+from flatload.doctor.record import RunRecord
+from flatload.doctor.recording.note_socket import NoteSocket
 from flatload.doctor.recording.recorder import Recorder
 
 
 def main(parent: int) -> None:
-    record = Record("the watched block")
-    with contextlib.closing(Mailbox()) as mailbox:
-        recorder = Recorder(record, mailbox)
-        print(mailbox.address, flush=True)
+    record = RunRecord("the watched block")
+    with contextlib.closing(NoteSocket()) as note_socket:
+        recorder = Recorder(record, note_socket)
+        print(note_socket.address, flush=True)
         # Forked workers inherit the pipe, so its closing is no sign of anything.
         recorder.follow(parent, lambda: os.getppid() != parent or bool(select.select([0], [], [], 0)[0]))
         if os.getppid() == parent and os.read(0, 1):

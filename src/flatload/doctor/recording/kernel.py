@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from flatload.doctor.record import Usage
+from flatload.doctor.record import ProcessUsage
 from flatload.memory.usage import anonymous_bytes, kernel_fields, kernel_text, private_bytes, stat_fields
 
 _FORKED_WITHOUT_EXEC = 0x40
@@ -19,22 +19,22 @@ _EXTENSION = re.compile(r"-packages/([^/.\n]+)[^\n]*\.so|/(libhdf5|libnetcdf|lib
 
 
 @dataclass(frozen=True)
-class Identity:
+class ProcessIdentity:
     parent: int
     started: int
     """In clock ticks. With the pid, it tells a process from any other."""
     forked: bool
 
 
-def identify(pid: int) -> Identity | None:
+def identify(pid: int) -> ProcessIdentity | None:
     """None if it has ended, even if nobody has waited for it yet."""
     fields = stat_fields(pid)
     if not fields or fields[0] in "ZX":
         return None
-    return Identity(int(fields[1]), int(fields[19]), bool(int(fields[6]) & _FORKED_WITHOUT_EXEC))
+    return ProcessIdentity(int(fields[1]), int(fields[19]), bool(int(fields[6]) & _FORKED_WITHOUT_EXEC))
 
 
-def is_running(pid: int, known: Identity) -> bool:
+def is_running(pid: int, known: ProcessIdentity) -> bool:
     current = identify(pid)
     return current is not None and current.started == known.started
 
@@ -48,14 +48,14 @@ def shows_sharing(pid: int) -> bool:
     return "Pss_Anon" in kernel_fields(pid, "smaps_rollup")
 
 
-def read_usage(pid: int, *, forked: bool) -> tuple[Usage, dict[str, int], str]:
+def read_usage(pid: int, *, forked: bool) -> tuple[ProcessUsage, dict[str, int], str]:
     """Also gives the kernel's own figures, and its list of mappings."""
     fields, maps = kernel_fields(pid, "smaps_rollup") or kernel_fields(pid, "status"), kernel_text(pid, "maps")
     anonymous = fields["Anonymous"] if "Anonymous" in fields else anonymous_bytes(pid)
     dirty, mapped = fields.get("Private_Dirty", 0), fields.get("Pss_Shmem", 0)
     # Pages of shared memory, and freshly written files, count as private and dirty until a second process maps them.
     doubtful = forked and min(dirty * 2, mapped + fields.get("Pss_File", 0)) > _LARGE
-    usage = Usage(
+    usage = ProcessUsage(
         anonymous=anonymous,
         proportional=fields.get("Pss_Anon", anonymous),
         private=private_bytes(pid) if doubtful else max(dirty - mapped, 0),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from flatload.doctor.record import Census, Garbage, Holding, Pool, Record
+from flatload.doctor.record import HeapSnapshot, IteratorRecord, MemoryHolder, RunRecord, UncollectedGarbage
 from flatload.doctor.recording import bounds
 
 _MOST_FAULTS = 5
@@ -15,12 +15,12 @@ Spots = dict[int, tuple[int, list[int]]]
 """For some holdings, by position: how many bytes reading could copy, and addresses among them."""
 
 
-class Clerk:
-    def __init__(self, record: Record, origin: float, find: Callable[[int], int | None]) -> None:
+class NoteReader:
+    def __init__(self, record: RunRecord, origin: float, find: Callable[[int], int | None]) -> None:
         """`find` gives the key of the process that has a pid, and `origin` is the monotonic time of the start."""
         self._record, self._origin, self._find = record, origin, find
         self._keys = itertools.count()
-        self._pools: dict[tuple[int, int], int] = {}
+        self._iterators: dict[tuple[int, int], int] = {}
         self.spots: dict[int, Spots] = {}
 
     def receive(self, pid: int, note: bytes) -> None:
@@ -38,38 +38,42 @@ class Clerk:
         if key is None:
             return
         process, subject, time = record.processes[key], note.pop("subject"), note.pop("time") - self._origin
-        if subject == "pool":
+        if subject == "iterator":
             process.role = "trainer"
-            self._add_pool(key, time, note)
+            self._add_iterator(key, time, note)
         elif subject == "batches":
-            if (pool := record.pools.get(self._pools.get((key, note.pop("number")), -1))) is not None:
-                vars(pool).update(note)
+            if (iterator := record.iterators.get(self._iterators.get((key, note.pop("number")), -1))) is not None:
+                vars(iterator).update(note)
         elif subject == "progress":
             process.role = "trainer"
             process.began = time - note["looped"] if process.began is None else process.began
             vars(process).update(note)
         elif subject == "fetching":
             process.role, process.began, process.base = "worker", time, note["anonymous"]
-        elif subject == "census":
-            census = Census(time, holdings=tuple(Holding(**fields) for fields in note.pop("holdings")), **note)
-            bounds.append(process.censuses, census, bounds.MOST_CENSUSES, lambda census: census.time)
-        elif subject == "unchanged" and process.censuses:
-            last = process.censuses[-1]
+        elif subject == "snapshot":
+            snapshot = HeapSnapshot(
+                time, holdings=tuple(MemoryHolder(**fields) for fields in note.pop("holdings")), **note
+            )
+            bounds.append(process.snapshots, snapshot, bounds.MOST_SNAPSHOTS, lambda snapshot: snapshot.time)
+        elif subject == "unchanged" and process.snapshots:
+            last = process.snapshots[-1]
             # Two entries are enough to say that a stretch was level.
-            if len(process.censuses) > 1 and process.censuses[-2].holdings is last.holdings:
-                process.censuses.pop()
-            bounds.append(process.censuses, replace(last, time=time), bounds.MOST_CENSUSES, lambda census: census.time)
+            if len(process.snapshots) > 1 and process.snapshots[-2].holdings is last.holdings:
+                process.snapshots.pop()
+            bounds.append(
+                process.snapshots, replace(last, time=time), bounds.MOST_SNAPSHOTS, lambda snapshot: snapshot.time
+            )
         elif subject == "garbage":
             if process.garbage is None or note["size"] > process.garbage.size:
-                process.garbage = Garbage(note["size"], tuple(note["types"]), note["share"])
+                process.garbage = UncollectedGarbage(note["size"], tuple(note["types"]), note["share"])
         elif subject == "finished":
             process.finished = time
             record.error = record.error or note["error"]
         elif subject == "fault":
             self._add_fault(note["text"])
 
-    def _add_pool(self, trainer: int, time: float, note: dict[str, Any]) -> None:
-        key = self._pools[trainer, note.pop("number")] = next(self._keys)
+    def _add_iterator(self, trainer: int, time: float, note: dict[str, Any]) -> None:
+        key = self._iterators[trainer, note.pop("number")] = next(self._keys)
         holdings = note.pop("holdings")
         self.spots[key] = {
             position: (fields.pop("exposed"), fields.pop("addresses"))
@@ -78,11 +82,11 @@ class Clerk:
         }
         for pid in note.pop("pids"):
             if (child := self._find(pid)) is not None:
-                self._record.processes[child].pool = key
-        known = None if holdings is None else tuple(Holding(**fields) for fields in holdings)
-        self._record.pools[key] = Pool(time, trainer, holdings=known, **note)
+                self._record.processes[child].iterator = key
+        known = None if holdings is None else tuple(MemoryHolder(**fields) for fields in holdings)
+        self._record.iterators[key] = IteratorRecord(time, trainer, holdings=known, **note)
 
     def prune(self) -> None:
-        pools = self._record.pools
-        self._pools = {name: key for name, key in self._pools.items() if key in pools}
-        self.spots = {key: spots for key, spots in self.spots.items() if key in pools and pools[key].holdings}
+        iterators = self._record.iterators
+        self._iterators = {name: key for name, key in self._iterators.items() if key in iterators}
+        self.spots = {key: spots for key, spots in self.spots.items() if key in iterators and iterators[key].holdings}

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 
 from flatload.doctor import pages
-from flatload.doctor.record import Gauge, Process, Record, Sample, Usage
+from flatload.doctor.record import MemorySample, ProcessRecord, ProcessUsage, ResourceGauge, RunRecord
 from flatload.doctor.recording import bounds, kernel
-from flatload.doctor.recording.mailbox import Mailbox
-from flatload.doctor.recording.notes import Clerk
+from flatload.doctor.recording.note_socket import NoteSocket
+from flatload.doctor.recording.notes import NoteReader
 from flatload.memory.limits import headroom
 from flatload.memory.usage import anonymous_bytes, process_tree, shared_segments
 
@@ -26,13 +26,13 @@ _SECONDS_TO_DIE = 20
 
 
 class Recorder:
-    def __init__(self, record: Record, mailbox: Mailbox | None) -> None:
+    def __init__(self, record: RunRecord, note_socket: NoteSocket | None) -> None:
         self.record = record
-        self._mailbox = mailbox
+        self._note_socket = note_socket
         self._origin = time.monotonic()
-        self._clerk = Clerk(record, self._origin, self._find)
+        self._notes = NoteReader(record, self._origin, self._find)
         self._keys = itertools.count()
-        self._alive: dict[int, tuple[int, kernel.Identity]] = {}
+        self._alive: dict[int, tuple[int, kernel.ProcessIdentity]] = {}
         self._just_ended: dict[int, int] = {}
         self._root = 0
         self._torn = False
@@ -65,7 +65,7 @@ class Recorder:
                 self._consider_reading()
                 if not next(looks) % _LOOKS_PER_PRUNING:
                     bounds.prune(self.record, {key for key, _ in self._alive.values()})
-                    self._clerk.prune()
+                    self._notes.prune()
             self._receive(min(look_due - self.now(), 0.05))
         self._receive(0)
         self.record.seconds = self.now()
@@ -98,11 +98,11 @@ class Recorder:
         return self.now() + max(least, (time.thread_time() - started) / share)
 
     def _receive(self, seconds: float) -> None:
-        if self._mailbox is None:
+        if self._note_socket is None:
             time.sleep(max(seconds, 0))
             return
-        for pid, note in self._mailbox.notes(seconds):
-            self._clerk.receive(pid, note)
+        for pid, note in self._note_socket.notes(seconds):
+            self._notes.receive(pid, note)
 
     def _find(self, pid: int) -> int | None:
         if pid in self._alive:
@@ -112,7 +112,7 @@ class Recorder:
         parent = self._alive[identity.parent][0] if identity.parent in self._alive else None
         key, now = next(self._keys), self.now()
         self._alive[pid] = key, identity
-        self.record.processes[key] = process = Process(pid, parent, now, now, forked=identity.forked)
+        self.record.processes[key] = process = ProcessRecord(pid, parent, now, now, forked=identity.forked)
         if not self.record.probed:
             # Without notes, a worker is what multiprocessing starts, and a trainer what it starts them from.
             process.began = now
@@ -140,8 +140,10 @@ class Recorder:
             if size := anonymous_bytes(pid):
                 process.seen = now
                 bounds.add_point(process.curve, now, size)
-            if process.pool is None and process.role == "worker" and process.parent in record.processes:
-                process.pool = record.processes[process.parent].pool  # A replacement, forked from a template.
+            if process.iterator is None and process.role == "worker" and process.parent in record.processes:
+                process.iterator = record.processes[
+                    process.parent
+                ].iterator  # A replacement, forked from the fork server.
             files.append(kernel.open_files(pid))
         _note(record.files, now, *max(files, key=lambda use: use[0] / max(use[1], 1), default=(0, 0)))
         _note(record.shm, now, *kernel.shm_space(self._root))
@@ -149,10 +151,10 @@ class Recorder:
     def _read(self) -> None:
         record, now = self.record, self.now()
         pids = list(self._alive)
-        usages: dict[int, Usage] = {}
+        usages: dict[int, ProcessUsage] = {}
         file_cache = summed_rss = 0
         for pid in pids:
-            self._receive(0)  # The mailbox may hold only ten notes, and a reading can take seconds.
+            self._receive(0)  # The socket may hold only ten notes, and a reading can take seconds.
             key = self._alive[pid][0]
             usage, fields, maps = kernel.read_usage(pid, forked=record.processes[key].forked)
             if fields and maps:
@@ -161,7 +163,7 @@ class Recorder:
                 summed_rss += fields.get("Rss", fields.get("VmRSS", 0))
                 if process.role != "other" and (not process.libraries or len(record.samples) % 8 == 0):
                     process.libraries = kernel.libraries(maps)
-        sample = Sample(now, usages, sum(shared_segments(pids).values()), file_cache, summed_rss)
+        sample = MemorySample(now, usages, sum(shared_segments(pids).values()), file_cache, summed_rss)
         # The shares don't add up if a process ended meanwhile. But where that never stops, they must do.
         self._torn = not self._torn and len(usages) < len(pids)
         if usages and not self._torn:
@@ -174,15 +176,15 @@ class Recorder:
         for key, _ in self._alive.values():
             self._read_copies_of(self.record.processes[key], self.now())
 
-    def _read_copies_of(self, process: Process, now: float) -> None:
-        pool = self.record.pool_of(process)
-        if process.pool is None or pool is None or pool.start_method != "fork" or process.role != "worker":
+    def _read_copies_of(self, process: ProcessRecord, now: float) -> None:
+        iterator = self.record.iterator_of(process)
+        if process.iterator is None or iterator is None or iterator.start_method != "fork" or process.role != "worker":
             return
         # A worker whose parent has died is the last holder of everything that it inherited.
-        if all(key != pool.trainer for key, _ in self._alive.values()):
+        if all(key != iterator.trainer for key, _ in self._alive.values()):
             return
         copied = 0.0
-        for position, (exposed, addresses) in self._clerk.spots.get(process.pool, {}).items():
+        for position, (exposed, addresses) in self._notes.spots.get(process.iterator, {}).items():
             if not (flags := pages.page_flags(process.pid, addresses)):
                 return
             size = sum(bool(flag & pages.EXCLUSIVE) for flag in flags) / len(flags) * exposed
@@ -192,7 +194,7 @@ class Recorder:
             bounds.add_point(process.copying, now, int(copied))
 
 
-def _note(gauge: Gauge, now: float, used: int, limit: int) -> None:
+def _note(gauge: ResourceGauge, now: float, used: int, limit: int) -> None:
     if limit > 0:
         if used * max(gauge.limit, 1) >= gauge.peak * limit:
             gauge.limit, gauge.peak = limit, used

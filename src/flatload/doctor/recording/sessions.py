@@ -13,9 +13,9 @@ import psutil
 from flatload import _startup
 from flatload._errors import FlatloadError
 from flatload.doctor.probe.hooks import ENTRY
-from flatload.doctor.record import Record
+from flatload.doctor.record import RunRecord
 from flatload.doctor.recording import kernel
-from flatload.doctor.recording.mailbox import Mailbox
+from flatload.doctor.recording.note_socket import NoteSocket
 from flatload.doctor.recording.recorder import Recorder
 
 _GRACE_SECONDS = 5.0
@@ -42,12 +42,12 @@ def _in_foreground() -> bool:
     return False
 
 
-def record_command(command: Sequence[str], seconds: float | None) -> Record:
+def record_command(command: Sequence[str], seconds: float | None) -> RunRecord:
     """Run a Python command to its end, or for so many seconds."""
-    record = Record(shlex.join(command[1:]))
-    with contextlib.closing(Mailbox()) as mailbox, _caught_signals() as caught:
-        recorder = Recorder(record, mailbox)
-        script = subprocess.Popen(command, env=_startup.environment(ENTRY, mailbox.address), close_fds=False)
+    record = RunRecord(shlex.join(command[1:]))
+    with contextlib.closing(NoteSocket()) as note_socket, _caught_signals() as caught:
+        recorder = Recorder(record, note_socket)
+        script = subprocess.Popen(command, env=_startup.environment(ENTRY, note_socket.address), close_fds=False)
 
         def done() -> bool:
             if caught:
@@ -63,7 +63,7 @@ def record_command(command: Sequence[str], seconds: float | None) -> Record:
         recorder.follow(script.pid, done)
         if script.poll() is None:
             recorder.take_last_reading()
-            mailbox.close()
+            note_socket.close()
             record.ending = "stopped"
             _stop(script, recorder)
         elif script.returncode and record.ending == "running" and recorder.ran_out():
@@ -91,7 +91,7 @@ def _stop(script: "subprocess.Popen[bytes]", recorder: Recorder) -> None:
             time.sleep(0.02)
 
 
-def check_pid(pid: int) -> kernel.Identity:
+def check_pid(pid: int) -> kernel.ProcessIdentity:
     if pid <= 0 or (identity := kernel.identify(pid)) is None:
         raise FlatloadError(f"There is no process {pid}: it may have ended. Find the job's pid with `ps` or `pgrep`.")
     try:
@@ -101,10 +101,10 @@ def check_pid(pid: int) -> kernel.Identity:
     return identity
 
 
-def record_process(pid: int, seconds: float | None) -> Record:
+def record_process(pid: int, seconds: float | None) -> RunRecord:
     """Watch a running job until it ends, the time is up or Ctrl-C is pressed. The job isn't touched."""
     identity = check_pid(pid)
-    record = Record(f"process {pid}", probed=False)
+    record = RunRecord(f"process {pid}", probed=False)
     recorder = Recorder(record, None)
 
     def gone() -> bool:

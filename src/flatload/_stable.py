@@ -1,0 +1,102 @@
+"""The names that pickles refer to, which stay the same wherever the code moves.
+
+A pickle names a class or function by its `__module__`. So one that can end up in a user's file is marked `@public`,
+and saved as `flatload.NAME`, or `@stable`, and saved as a name in this module. No such name may ever be removed.
+"""
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# Where each `@stable` name is defined. It is imported only when a pickle asks for it.
+_DEFINED_IN = {
+    "AutoWorkerCount": "loader.budget.worker_count",
+    "BadTypeError": "_errors",
+    "BadValueError": "_errors",
+    "Cache": "cache.handle",
+    "CachedFunction": "cache.decorator",
+    "CacheInfo": "cache.pool",
+    "DictItemsView": "containers.shared_dict",
+    "DictKeysView": "containers.shared_dict",
+    "DictValuesView": "containers.shared_dict",
+    "Engine": "loader.engine",
+    "Finding": "doctor.report",
+    "Hdf5Source": "cache.sources",
+    "LoaderStats": "loader.stats",
+    "Report": "doctor.report",
+    "SharedColumn": "sharing.frames",
+    "SharedDtype": "sharing.frames",
+    "SharedObjectArray": "containers.object_array",
+    "SharedPart": "sharing.automatic",
+    "SharedTextColumn": "sharing.frames",
+    "SharedTextDtype": "sharing.frames",
+    "SharedTuple": "containers.shared_list",
+    "Timeline": "doctor.report",
+    "WatchReport": "doctor.watch",
+    "ZarrSource": "cache.sources",
+    "rebuild_tensor": "ipc.pickler",
+    "restore": "containers.base",
+}
+
+# Pickles of format 1 may name the module that defined each thing in the first release. These are the modules that
+# have gone since, with what each name in them is called now.
+_REMOVED_MODULES = {
+    "flatload.containers.codec": {"rebuild_tensor": "rebuild_tensor"},
+    "flatload.loader.array_dataset": {"ArrayDataset": "ArrayDataset"},
+    "flatload.loader.ranks": {"ChosenCount": "AutoWorkerCount"},
+    "flatload.loader.shuffle_sampler": {"ShuffleSampler": "ShuffleSampler"},
+    "flatload.sharing.once": {"once_per_node": "once_per_node"},
+}
+
+_real_modules: dict[Any, str] = {}
+
+
+def public(definition: T) -> T:
+    """Mark a name of `flatload.__all__`."""
+    return _saved_under("flatload", definition)
+
+
+def stable(definition: T) -> T:
+    """Mark a private class or function that users' pickles may refer to. It needs a row in `_DEFINED_IN`."""
+    return _saved_under(__name__, definition)
+
+
+def _saved_under(module: str, definition: T) -> T:
+    _real_modules[definition], definition.__module__ = definition.__module__, module
+    return definition
+
+
+def defining_module(kind: type) -> str:
+    """The module that has a class's code, even if the class is saved under another."""
+    return _real_modules.get(kind) or str(kind.__module__)
+
+
+def allow_first_path(kind: type, module: str) -> None:
+    """Let `torch.load(weights_only=True)` open a class of plain data that was saved as a member of `module`.
+
+    A program that allows the class itself allows only its present path, and would be refused its older checkpoints.
+    """
+    sys.modules["torch"].serialization.add_safe_globals([(kind, f"{module}.{kind.__name__}")])
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _DEFINED_IN:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"flatload.{_DEFINED_IN[name]}"), name)
+
+
+def _moved(module: str, old_name: str) -> Any:
+    name = _REMOVED_MODULES[module].get(old_name)
+    if name is None:
+        raise AttributeError(f"module {module!r} has no attribute {old_name!r}")
+    return getattr(sys.modules[__name__ if name in _DEFINED_IN else "flatload"], name)
+
+
+# Importing any of our modules first imports the package, and so runs this before pickle looks for a removed one.
+for _module in _REMOVED_MODULES:
+    sys.modules[_module] = ModuleType(_module)
+    vars(sys.modules[_module])["__getattr__"] = functools.partial(_moved, _module)

@@ -1,0 +1,1 @@
+"""Recognising the ranks of a job, their rendezvous, and `once_per_node`."""

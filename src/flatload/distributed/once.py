@@ -1,0 +1,105 @@
+"""`once_per_node()`: one rank on each machine builds, and all of them read the result from shared memory."""
+
+import enum
+import gc
+import os
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from flatload._errors import BadTypeError, FlatloadError
+from flatload._stable import public
+from flatload.distributed import job
+from flatload.distributed.rendezvous import BuildOutcome, Rendezvous
+from flatload.ipc.shared_pickle import SharedPickle
+from flatload.memory import heap, segment
+from flatload.objects import walk
+from flatload.packing.registry import ProxyRegistry
+from flatload.sharing import transfer
+from flatload.sharing.explicit import convert_in_place
+
+T = TypeVar("T")
+_MOST_ENTERED = 4096
+_calls: Counter[str] = Counter()
+
+
+@public
+def once_per_node(build: Callable[[], T], *, name: str | None = None) -> T:
+    """Call `build()` in one rank on each machine, and give every rank there the result, in shared memory.
+
+    The result is converted as by `share()`, and must be picklable. Its arrays and tensors are shared too, and a rank
+    that writes to one changes only its own. The first rank to call builds, and the others wait for as long as that
+    takes, or attach later. Calls pair by `name`, which by default is the calling line, and by their count.
+    """
+    if not callable(build):
+        raise BadTypeError(
+            f"once_per_node takes a function that builds the data, and got a {type(build).__name__}. "
+            f"Write once_per_node(lambda: MyDataset(...))."
+        )
+    if name is None:
+        caller = sys._getframe(1)
+        name = f"{os.path.realpath(caller.f_code.co_filename)}:{caller.f_lineno}"
+    _calls[name] += 1
+    ranks = job.current() if segment.SUPPORTED else None
+    result: T
+    if ranks is None:
+        result = _shared(build)
+        return result
+
+    rendezvous = Rendezvous(ranks, f"{name} {_calls[name]}")
+    outcome = rendezvous.join()
+    if outcome is not None and outcome.failure is not None:
+        raise FlatloadError(f"once_per_node has no result for {name}: the rank that was chosen {outcome.failure}")
+    result = _build_for_all(build, rendezvous, certain=ranks.certain) if outcome is None else _open(outcome.pickles)
+    return result
+
+
+def _shared(build: Callable[[], Any]) -> Any:
+    holder = SimpleNamespace(result=build())  # The result may itself be a container.
+    convert_in_place(holder, "once_per_node")
+    return holder.result
+
+
+def _build_for_all(build: Callable[[], Any], rendezvous: Rendezvous, *, certain: bool) -> Any:
+    built = []
+    try:
+        built.append(_shared(build))
+        pickles = _wrap(built[0])
+    except BaseException as error:
+        rendezvous.publish(BuildOutcome(failure=f"(pid {os.getpid()}) failed:\n\n{traceback.format_exc()}"))
+        if built and not certain and isinstance(error, BadTypeError):
+            return built[0]  # A process that stays alone needs no pickle.
+        raise
+    rendezvous.publish(BuildOutcome(pickles))
+    # This rank reads the shared copy too, and frees its own arrays.
+    built.clear()
+    gc.collect()
+    heap.trim()
+    result = _open(pickles)
+    held = (node.value for node in walk.walk({"result": result}, lambda node: len(node.value) < _MOST_ENTERED).values())
+    rendezvous.serve_while_alive([part for part in held if type(part).__weakrefoffset__ and _has_rows(part)])
+    return result
+
+
+def _has_rows(value: Any) -> bool:
+    """A dataset, container, array or table, and not a function or class that it refers to."""
+    return hasattr(type(value), "__getitem__") and not isinstance(value, type | enum.Enum)
+
+
+def _wrap(result: Any) -> list[SharedPickle]:
+    try:
+        return transfer.wrap(result, None, {}, transfer.SharedBuffers.BUFFERS)
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:  # Pickling runs the user's code, which may raise anything.
+        raise BadTypeError(
+            f"What build() returned can't be sent to other ranks, because it can't be pickled: {error}. "
+            f"Attach lambdas, open files and the like after once_per_node returns."
+        ) from error
+
+
+def _open(pickles: Any) -> Any:
+    return transfer.unwrap(pickles, ProxyRegistry())

@@ -1,0 +1,65 @@
+"""Telling which buffers a loader delivered, without keeping any."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from flatload.doctor.probe.buffers import spread, storage_of
+from flatload.objects.walk import ATOMS, instance_dict
+
+_MOST_PARTS = 64
+_MOST_MARKS = 20_000
+
+
+def _arrays(batch: Any, weight: float = 1.0, depth: int = 0) -> Iterator[tuple[Any, float]]:
+    kind = type(batch)
+    if issubclass(kind, torch.Tensor):
+        if (storage := storage_of(batch)) is not None:
+            yield storage, weight
+    elif issubclass(kind, np.ndarray):
+        yield batch.base if type(batch.base) is np.ndarray else batch, weight
+    elif kind not in ATOMS and depth < 4:
+        if issubclass(kind, list | tuple):
+            parts = batch
+        else:
+            parts = list(dict.values(batch if issubclass(kind, dict) else instance_dict(batch)))
+        for part in parts[:_MOST_PARTS]:
+            yield from _arrays(part, weight * max(len(parts) / _MOST_PARTS, 1), depth + 1)
+
+
+def _bytes(array: Any) -> int:
+    return int(array.nbytes if isinstance(array, np.ndarray) else array.nbytes())
+
+
+class BatchTracker:
+    """Remembers, without keeping them, the buffers of some of the batches that were delivered."""
+
+    def __init__(self) -> None:
+        self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.delivered = 0
+        self._marked = 0
+
+    def mark(self, batch: Any) -> int:
+        """Returns the batch's size."""
+        arrays = {id(array): (array, weight) for array, weight in _arrays(batch)}
+        if len(self._alive) < _MOST_MARKS:
+            self._marked += 1
+            self._alive.update({key: array for key, (array, _) in arrays.items()})
+        return int(sum(_bytes(array) * weight for array, weight in arrays.values()))
+
+    def kept(self) -> int:
+        """About how much of what was delivered is still alive, whatever holds it."""
+        alive = self._alive.valuerefs()
+        sizes = [_bytes(array) for i in spread(len(alive), 256) if (array := alive[i]()) is not None]
+        # A few that are alive are the current batch, and stand for no others.
+        return int(sum(sizes) * max(len(alive) / 256, 1) * (self._factor() if len(alive) > _MOST_PARTS else 1))
+
+    def _factor(self) -> float:
+        return max(self.delivered / self._marked, 1)
+
+    def weight(self, value: Any) -> float:
+        """How many delivered buffers this one stands for: 0 if it isn't marked."""
+        return self._factor() if id(value) in self._alive else 0.0

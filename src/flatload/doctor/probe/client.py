@@ -1,0 +1,62 @@
+"""The line to the recorder, and the terms on which the probe may work."""
+
+import contextlib
+import gc
+import json
+import socket
+import time
+from collections.abc import Iterator
+from typing import Any
+
+# Of the process's age. With the recorder's own share, this keeps the doctor well under a tenth of the run.
+_TIME_SHARE = 0.02
+_MOST_SAVED_SECONDS = 1.0
+
+
+class RecorderClient:
+    def __init__(self, address: str) -> None:
+        self._address = "\0" + address
+        self.open = True
+        self.restart()
+
+    def restart(self) -> None:
+        self._credit, self._counted = 0.0, time.monotonic()
+
+    def close(self) -> None:
+        self.open = False
+
+    def send(self, subject: str, *, patience: float = 0.5, **fields: Any) -> None:
+        """A note that can't be sent within `patience` seconds is dropped: the program matters more."""
+        if not self.open:
+            return
+        note = json.dumps({"subject": subject, "time": time.monotonic(), **fields}, ensure_ascii=False)
+        try:
+            # A socket for each note, since the program may close descriptors that it doesn't know, or count them.
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                sender.settimeout(patience)
+                sender.sendto(note.encode(errors="replace"), self._address)
+        except ConnectionRefusedError:
+            self.close()
+        except OSError:
+            pass
+
+    def credit(self) -> float:
+        """The seconds that inspections may still take. It is negative after a long one."""
+        now = time.monotonic()
+        self._credit = min(self._credit + (now - self._counted) * _TIME_SHARE, _MOST_SAVED_SECONDS)
+        self._counted = now
+        return self._credit
+
+    @contextlib.contextmanager
+    def inspecting(self) -> Iterator[None]:
+        """Charges the time taken, holds off the collector, and keeps a failure from reaching the program."""
+        collecting, started = gc.isenabled(), time.thread_time()
+        gc.disable()
+        try:
+            yield
+        except Exception as error:
+            self.send("fault", text=f"{type(error).__name__}: {error}"[:200])
+        finally:
+            self._credit = self.credit() - (time.thread_time() - started)
+            if collecting:
+                gc.enable()

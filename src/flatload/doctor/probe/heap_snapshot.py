@@ -1,0 +1,163 @@
+"""A heap snapshot: the variables and attributes that hold a notable amount, each with its estimated size."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from flatload import _torch
+from flatload.doctor.probe.batch_tracker import BatchTracker
+from flatload.doctor.probe.buffers import spread
+from flatload.doctor.probe.roots import CACHED_FUNCTION, MODULES, Roots, class_attributes, length
+from flatload.doctor.probe.sizes import SizeEstimate, SizeEstimator
+from flatload.objects import walk
+from flatload.packing.proxies import ContainerProxy
+
+_SMALL = 32
+"""A container up to this long is a set of named places. A longer one is data."""
+_MOST_ENTERED = 5000
+_NOTABLE = 128 << 10
+_MOST_HOLDINGS = 120
+_MOST_GRAPH_NODES = 20_000
+_ADDRESSES = 96
+_MOST_ADDRESSED = 32
+_WORTH_ADDRESSES = 1 << 20
+_TOTALS = ("total", "reserved", "batches", "graph_nodes", "loaders")
+
+
+@dataclass(eq=False)
+class _HolderNode:
+    node: walk.ObjectNode
+    parent: "_HolderNode | None"
+    alias: str = ""
+    weight: SizeEstimate = field(default_factory=SizeEstimate)
+    totals: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_TOTALS, 0.0))
+
+    def importance(self) -> float:
+        return self.totals["total"] + self.totals["graph_nodes"] * (_NOTABLE / 16) + self.totals["loaders"] * _NOTABLE
+
+
+class HeapSnapshotBuilder:
+    """The objects reached from some roots. Where two stages reach the same one, the earlier names it."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, _HolderNode] = {}
+        self._entered = 0
+
+    def add(self, roots: Roots) -> None:
+        nodes = walk.walk({f"{scope}\0{name}": value for (scope, name), value in roots.items()}, self._enter)
+        named = {id(value) for value in roots.values()}
+        for key, node in nodes.items():
+            if known := self._places.get(key):
+                if key in named and node.path.startswith("module "):
+                    known.alias = known.alias or node.path.partition("\0")[2]
+            else:
+                parent = None if key in named else self._places[id(node.references[0].holder.value)]
+                self._places[key] = _HolderNode(node, parent)
+        for node in nodes.values():
+            node.references.clear()  # They form cycles, which would keep the program's objects after we are done.
+
+    def add_globals(self) -> None:
+        kinds = dict.fromkeys(type(place.node.value) for place in self._places.values())
+        self.add(MODULES.own_globals() | class_attributes(kinds))
+        self.add(MODULES.library_stores())
+
+    def _enter(self, node: walk.ObjectNode) -> bool:
+        if id(node.value) in self._places or not 0 < (length(node.value) or 0) <= _SMALL:
+            return False
+        self._entered += 1
+        return self._entered <= _MOST_ENTERED
+
+    def _estimator(self, **settings: Any) -> SizeEstimator:
+        large = sum((length(place.node.value) or 0) > _SMALL for place in self._places.values())
+        # A traceback or a generator may lead to a module's globals, and from there to everything.
+        return SizeEstimator(
+            self._places, min(max(2048 // (large or 1), 8), 128), counted=MODULES.namespace_ids(), **settings
+        )
+
+    def holdings(self, tracker: BatchTracker | None = None) -> list[dict[str, Any]]:
+        """The fields of each `Holding`, holders first."""
+        estimator, places = self._estimator(tracker=tracker), list(self._places.values())
+        with _torch.plain_tensors():
+            for place in places:
+                if length(place.node.value) != 0:
+                    place.weight = weight = estimator.estimate(place.node.value)
+                    place.totals.update(
+                        total=weight.size, reserved=weight.reserved, batches=weight.batches, loaders=weight.loaders
+                    )
+        _count_graphs(places)
+        for place in reversed(places):
+            if place.parent and place.importance():
+                for name, amount in place.totals.items():
+                    place.parent.totals[name] += amount
+        # The sort is stable and a holder is at least as important as what it holds, so it stays ahead.
+        notable = sorted((p for p in places if p.importance() >= _NOTABLE), key=_HolderNode.importance, reverse=True)
+        positions: dict[_HolderNode | None, int | None] = {None: None}
+        holdings: list[dict[str, Any]] = []
+        for place in notable[:_MOST_HOLDINGS]:
+            if place.parent in positions:
+                positions[place] = len(holdings)
+                holdings.append(_describe(place, positions[place.parent]))
+        return holdings
+
+    def add_addresses(self, holdings: Sequence[dict[str, Any]]) -> None:
+        """Give the largest holdings a fingerprint, and addresses that stand for equal parts of `exposed` bytes.
+
+        These are of other items than a heap snapshot touches, or its own reading would pass for the workers' copying.
+        """
+        estimator = self._estimator(offset=0.5, detailed=True)
+        for holding in sorted(holdings, key=lambda holding: -holding["size"])[:_MOST_ADDRESSED]:
+            if holding["size"] >= _WORTH_ADDRESSES:
+                with _torch.plain_tensors():
+                    weight = estimator.estimate(self._places[holding["identity"]].node.value)
+                ends = list(itertools.accumulate(size for _, size in weight.addresses))
+                exposed = int(ends[-1]) if ends else 0
+                chosen = [weight.addresses[bisect.bisect(ends, point)][0] for point in spread(exposed, _ADDRESSES)]
+                holding.update(fingerprint=weight.fingerprint, addresses=chosen, exposed=exposed)
+
+
+def _describe(place: _HolderNode, parent: int | None) -> dict[str, Any]:
+    value, weight = place.node.value, place.weight
+    scope, _, path = place.node.path.partition("\0")
+    stands_in = issubclass(type(value), ContainerProxy)
+    holder = place.parent.node.value if place.parent else None
+    return {
+        "path": path[:200],
+        "scope": scope[:200],
+        "parent": parent,
+        "identity": id(value),
+        "kind": kind_name(value.__class__ if stands_in else type(value)),
+        "owner": "" if holder is None or type(holder) in walk.CONTAINERS else type(holder).__name__,
+        "alias": place.alias,
+        "length": len(value) if stands_in else length(value),
+        "size": int(weight.size),
+        "shared": int(weight.shared),
+        "buffers": int(weight.buffers),
+        **{name: round(amount) for name, amount in place.totals.items()},
+    }
+
+
+def kind_name(kind: type) -> str:
+    if kind is CACHED_FUNCTION:
+        return "cached function"
+    module = str(kind.__module__).partition(".")[0]
+    return kind.__name__ if module in ("builtins", "__main__", "__mp_main__") else f"{module}.{kind.__name__}"
+
+
+def _count_graphs(places: Sequence[_HolderNode]) -> None:
+    """Give each autograd node to the earliest tensor that leads to it: a running sum, not the mean made from it."""
+    tensors = [(node, count, place) for place in places for node, count in place.weight.graphs]
+    seen: set[Any] = set()
+    for first, count, place in sorted(tensors, key=lambda tensor: _torch.graph_order(tensor[0])):
+        place.totals["graph_nodes"] += count * sum(_new_nodes(first, seen))
+        place.weight.graphs.clear()
+
+
+def _new_nodes(first: Any, seen: set[Any]) -> Iterator[int]:
+    stack = [first]
+    while stack and len(seen) < _MOST_GRAPH_NODES:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [earlier for earlier, _ in node.next_functions]
+            yield 1

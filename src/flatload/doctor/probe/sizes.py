@@ -1,0 +1,201 @@
+"""Estimating what one object holds, from a sample of it.
+
+Below a sampled container, an object counts in proportion to the references that lead to it from there. So a record
+that three indexes share adds a third to each, and a string that every record shares adds nothing.
+"""
+
+import gc
+import itertools
+import sys
+import types
+from collections import deque
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from flatload import _torch
+from flatload.doctor.pages import PAGE
+from flatload.doctor.probe.batch_tracker import BatchTracker
+from flatload.doctor.probe.buffers import buffer_of, fingerprint, spread, storage_of
+from flatload.objects.walk import ATOMS
+
+_BARRIERS = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.CodeType)
+_NESTED_SAMPLES = 16
+_DEEPEST = 12
+# Stepping through a dict or set touches every item, so a longer one is judged by its ends.
+_STEPPABLE = 2048
+_BULK = 2048
+_HEADER = 160
+# A buffer with a few holders is likely shared within one cycle, and one with many is the program's live data.
+_LEAST_SHARE = 0.25
+
+
+@dataclass
+class SizeEstimate:
+    size: float = 0.0
+    shared: float = 0.0
+    buffers: float = 0.0
+    reserved: float = 0.0
+    batches: float = 0.0
+    loaders: float = 0.0
+    fingerprint: int = 0
+    graphs: list[tuple[Any, float]] = field(default_factory=list)
+    """Autograd nodes, each with the number of tensors that it stands for."""
+    addresses: list[tuple[int, float]] = field(default_factory=list)
+    """Places in memory, each with the bytes that it stands for."""
+
+
+@dataclass
+class SizeEstimator:
+    stops: Container[int]
+    """The ids of objects that are counted elsewhere."""
+    samples: int = 128
+    offset: float = 0.0
+    """Scales with different offsets touch different items."""
+    tracker: BatchTracker | None = None
+    detailed: bool = False
+    """Whether to take addresses and a fingerprint."""
+    counted: set[int] = field(default_factory=set)
+    _viewed: set[int] = field(default_factory=set)
+    """Storages reached through a view, whose hidden base tensor is one more user of each."""
+
+    def estimate(self, root: Any, *, alone: bool = False) -> SizeEstimate:
+        """With `alone`, leave out what many others refer to, and which freeing the object wouldn't free."""
+        weight = SizeEstimate()
+        seen = {id(root)}
+        # Each entry is an object, how many it stands for, and whether a sample led to it.
+        level: list[list[Any]] = [[root, 1.0, alone]]
+        for depth in range(_DEEPEST):
+            below: dict[int, list[Any]] = {}
+            for entry in level:
+                self._visit(entry, self.samples if depth < 3 and len(level) < 16 else _NESTED_SAMPLES, weight, below)
+            level = [entry for key, entry in below.items() if key not in seen]
+            if not level:
+                break
+            seen.update(below)
+            for entry in level:
+                if entry[2]:
+                    entry[1] /= max(_holders(entry) - (id(entry[0]) in self._viewed), 1)
+            if alone:
+                level = [entry for entry in level if entry[1] >= _LEAST_SHARE]
+            if len(level) > (most := self.samples * 4):
+                factor = len(level) / most
+                level = [[level[i][0], level[i][1] * factor, True] for i in spread(len(level), most, self.offset)]
+        return weight
+
+    def _visit(self, entry: list[Any], samples: int, weight: SizeEstimate, below: dict[int, list[Any]]) -> None:
+        value, count, sampled = entry
+        if type(value) in ATOMS and not self.detailed:
+            weight.size += _shallow_size(value) * count
+            return
+        self._add(value, count, weight)
+        parts, factor = _parts(value, samples, self.offset)
+        if parts and issubclass(type(value), torch.Tensor) and _torch.is_view(value):
+            self._viewed.add(id(parts[0]))
+        for part in parts:
+            key = id(part)
+            if key in self.stops or key in self.counted or issubclass(type(part), _BARRIERS):
+                continue
+            if sampled or factor > 1:
+                below.setdefault(key, [part, 0.0, True])[1] += count * factor
+            else:
+                self.counted.add(key)
+                below[key] = [part, 1.0, False]
+
+    def _add(self, value: Any, count: float, weight: SizeEstimate) -> None:
+        kind = type(value)
+        buffer = buffer_of(value)
+        size = _shallow_size(value)
+        marked = self.tracker.weight(value) if self.tracker and (buffer or kind is np.ndarray) else 0.0
+        if buffer:
+            # A batch in a shared block takes memory whether or not this process has touched it.
+            size, addresses = (buffer.size, []) if marked else buffer.resident()
+            weight.reserved += (buffer.size - size) * count
+            weight.shared += size * count * buffer.shared
+        else:
+            addresses = []
+        weight.size += (size + _HEADER * bool(buffer)) * count
+        if buffer and size > _BULK:
+            weight.buffers += size * count
+        if marked:
+            if not buffer:  # An array over a shared block, which has no other owner to count it.
+                size = value.nbytes
+                weight.size += size * count
+            weight.batches += size * count * marked
+        if issubclass(kind, torch.Tensor):
+            if (node := value.grad_fn) is not None:
+                weight.graphs.append((node, count))
+        elif issubclass(kind, (torch.utils.data.DataLoader, _torch.BaseIterator)) or kind.__name__ == "BatchIterator":
+            weight.loaders += count
+        if self.detailed:
+            weight.fingerprint = (weight.fingerprint + fingerprint(value)) % 2**32
+            # Reading a long string or an array writes only to the page that its header is in.
+            weight.addresses.append((id(value), (_HEADER if buffer else min(size, PAGE)) * count))
+            if buffer and buffer.address and not buffer.shared:
+                weight.addresses += [(address, size * count / len(addresses)) for address in addresses]
+
+
+def _references(entry: list[Any]) -> int:
+    return sys.getrefcount(entry[0])
+
+
+_OURS = _references([object()])
+
+
+def _holders(entry: list[Any]) -> int:
+    if type(entry[0]) is torch.UntypedStorage:
+        return max(_torch.storage_users(entry[0]) - 1, 1)  # One of them is its Python object.
+    return max(_references(entry) - _OURS, 1)
+
+
+def _shallow_size(value: Any) -> int:
+    kind = type(value)
+    if kind in ATOMS:
+        return (sys.getsizeof(value) + 15) & -16  # As the allocator rounds it.
+    if issubclass(kind, torch.Tensor):
+        return 400  # With its C++ half.
+    # One written in Python is the program's code, and may visit every item, as a DataFrame's does.
+    if isinstance(kind.__sizeof__, types.FunctionType):
+        return kind.__basicsize__
+    try:
+        return sys.getsizeof(value)
+    except (TypeError, ValueError, RuntimeError):
+        return kind.__basicsize__
+
+
+def _parts(value: Any, samples: int, offset: float) -> tuple[Sequence[Any], float]:
+    """Some of what an object refers to, and how many each stands for."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        return ([] if (storage := storage_of(value)) is None else [storage]), 1.0
+    if issubclass(kind, np.ndarray):
+        if value.base is not None:
+            return [value.base], 1.0
+        if value.dtype != object or not value.size:
+            return [], 1.0
+        items = np.asarray(value).flat[spread(value.size, samples, offset)].tolist()
+        return items, value.size / len(items)
+    for base in (list, tuple):
+        if issubclass(kind, base) and (length := base.__len__(value)) > samples:
+            return [base.__getitem__(value, i) for i in spread(length, samples, offset)], length / samples
+    if issubclass(kind, dict) and (length := dict.__len__(value)) > samples:
+        pairs = _some(dict.items(value), length, samples, offset)
+        return [part for pair in pairs for part in pair], length / len(pairs)
+    for other in (set, frozenset, deque):
+        if issubclass(kind, other) and (length := other.__len__(value)) > samples:
+            return list(itertools.islice(other.__iter__(value), samples)), length / samples
+    parts = gc.get_referents(value)
+    if len(parts) > 2 * samples:
+        return [parts[i] for i in spread(len(parts), 2 * samples, offset)], len(parts) / (2 * samples)
+    return parts, 1.0
+
+
+def _some(items: Any, length: int, samples: int, offset: float) -> list[Any]:
+    if length <= _STEPPABLE:
+        every = list(items)
+        return [every[i] for i in spread(length, samples, offset)]
+    skipped = int(offset * _STEPPABLE / 2)
+    return [item for end in (items, reversed(items)) for item in itertools.islice(end, skipped, skipped + samples // 2)]

@@ -1,0 +1,37 @@
+"""Where the probes' notes arrive. The socket is abstract, so nothing is left behind when the doctor is killed."""
+
+import os
+import secrets
+import select
+import socket
+import struct
+from collections.abc import Iterator
+
+_CREDENTIALS = struct.Struct("3i")
+_LARGEST_NOTE = 1 << 18
+_MOST_AT_ONCE = 1000
+
+
+class NoteSocket:
+    def __init__(self) -> None:
+        self.address = f"flatload-doctor-{secrets.token_hex(12)}"
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        self._socket.bind("\0" + self.address)
+        self._socket.setblocking(False)
+
+    def notes(self, seconds: float) -> Iterator[tuple[int, bytes]]:
+        """Each waiting note, with its sender's pid. If there is none, this waits so long for one."""
+        select.select([self._socket], [], [], max(seconds, 0))
+        for _ in range(_MOST_AT_ONCE):
+            try:
+                data, extras, _, _ = self._socket.recvmsg(_LARGEST_NOTE, socket.CMSG_SPACE(_CREDENTIALS.size))
+            except BlockingIOError:
+                return
+            pid, user, _ = _CREDENTIALS.unpack(extras[0][2])
+            # Anyone on the machine can write to an abstract socket.
+            if user == os.getuid():
+                yield pid, data
+
+    def close(self) -> None:
+        self._socket.close()

@@ -1,0 +1,1 @@
+"""Messages and file descriptors between processes. Nothing here imports torch."""

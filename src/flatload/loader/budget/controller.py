@@ -1,0 +1,138 @@
+"""Applying the budget: gathers what workers and the machine report, and keeps the current limits."""
+
+import math
+import os
+import time
+
+from flatload._errors import MemoryBudgetError, warn
+from flatload.distributed import ranks
+from flatload.loader.budget import policy
+from flatload.loader.budget.policy import MemoryLimits, WorkerMemory
+from flatload.loader.fetch import batches
+from flatload.loader.history import LoaderHistory, MemoryReading
+from flatload.loader.settings import AUTO, LoaderSettings
+from flatload.loader.tasks import BatchTask
+from flatload.memory.limits import Headroom, headroom
+from flatload.memory.sizes import format_size
+from flatload.memory.usage import anonymous_bytes
+
+_TORCH_PREFETCH = 2
+_MOST_READINGS = 256
+
+
+class MemoryController:
+    def __init__(self, settings: LoaderSettings, history: LoaderHistory, *, workers: int) -> None:
+        """`workers` is how many will really run."""
+        self.batch = 0
+        """The size to expect of a batch: the largest of late."""
+        self._depth = max(settings.depth, 1)
+        self._history = history
+        self._explicit = settings.options.budget_bytes() if workers else None
+        self._automatic = settings.options.memory_budget == AUTO
+        self._cast = bool(settings.spec.cast)
+        self._uses: list[WorkerMemory | None] = [None] * workers
+        self._short = False
+        self._next_look = 0.0
+        self._next_update = 0.0
+        # Until a batch has been seen, nothing is known of their size.
+        window = self._depth
+        if self._explicit:
+            window = 1
+        elif self._automatic and workers:
+            window = min(window, _TORCH_PREFETCH * workers)
+        self.limits = MemoryLimits(window, (math.inf,) * workers, math.inf)
+
+    def limit(self, slot: int) -> float | None:
+        """What to tell a worker. None spares it the measuring."""
+        return self.limits.per_worker[slot] if self._explicit or self._short else None
+
+    def memory(self, slot: int) -> int | None:
+        use = self._uses[slot]
+        return use.current if use else None
+
+    def note(self, task: BatchTask, memory: int | None, *, first: bool) -> None:
+        """A task is done. `first` says that its worker is new, and so `memory` is what any worker needs."""
+        larger = task.size > self.batch * 1.05
+        self.batch = max(task.size, self.batch - self.batch // 64)
+        use = self._uses[task.slot]
+        if memory is not None:
+            self._uses[task.slot] = WorkerMemory(memory if first or use is None else use.baseline, memory)
+        if self._explicit:
+            if larger or first:
+                self._check(task)
+            # Small batches come too fast to reconsider after each.
+            if larger or first or time.monotonic() >= self._next_update:
+                self._update_limits(self._explicit)
+        elif larger or use is None:
+            self._next_look = 0.0
+
+    def replaced(self, slot: int) -> None:
+        if use := self._uses[slot]:
+            self._uses[slot] = WorkerMemory(use.baseline, use.baseline)
+
+    def _workers(self) -> list[WorkerMemory]:
+        """Those that haven't reported are taken to be like the largest that has."""
+        baseline = max((use.baseline for use in self._uses if use), default=0)
+        return [use or WorkerMemory(baseline, baseline) for use in self._uses]
+
+    def _update_limits(self, total: int) -> None:
+        self.limits = policy.divide_budget(total, self.batch, self._workers(), self._depth)
+        self._next_update = time.monotonic() + 0.005
+
+    def _check(self, task: BatchTask) -> None:
+        assert self._explicit is not None
+        workers = self._workers()
+        needed = policy.least_budget(self.batch, workers)
+        if needed <= self._explicit:
+            return
+        shape = batches.describe(task.batch)
+        remedies = f"lower batch_size{' or num_workers' if len(workers) > 1 else ''}"
+        if shape.endswith(("float32", "float64")) and not self._cast:
+            remedies += ", or pass cast= to send that field as torch.float16"
+        raise MemoryBudgetError(
+            f"memory_budget is {format_size(self._explicit)}, but one batch takes {format_size(self.batch)}"
+            f"{f' ({shape})' if shape else ''} and the {len(workers)} worker(s) need "
+            f"{format_size(needed - self.batch)} to make it. "
+            f"Raise memory_budget to at least {policy.suggest(needed) // policy.MIB} MiB, {remedies}."
+        )
+
+    def watch(self, now: float, under_way: int) -> None:
+        """For "auto": follow the free memory. `under_way` counts the batches that are dispatched but not delivered."""
+        if now < self._next_look or not self._automatic:
+            return
+        memory = headroom()
+        self._next_look = now + policy.seconds_until_next_look(memory)
+        self._short = policy.is_short(memory)
+        workers = self._workers()
+        in_workers = sum(worker.current for worker in workers)
+        if any(self._uses) or self.batch:
+            in_use = in_workers + under_way * self.batch
+            self._update_limits(policy.automatic_budget(memory, in_use, workers, ranks.local_ranks()))
+        if "growth" not in self._history.warned:
+            self._take_reading(now, in_workers)
+            if self._short:
+                self._look_for_growth(memory)
+
+    def _take_reading(self, now: float, in_workers: int) -> None:
+        readings = self._history.readings
+        readings.append(MemoryReading(now, anonymous_bytes(os.getpid()), in_workers))
+        # The older ones thin out, so that a slow leak shows as well as a fast one.
+        if len(readings) > _MOST_READINGS:
+            del readings[1 : _MOST_READINGS // 2 : 2]
+
+    def _look_for_growth(self, memory: Headroom) -> None:
+        found = policy.recent_growth(self._history.readings, memory.limit)
+        if found is None:
+            return
+        part, rate = found
+        self._history.warned.add("growth")
+        who = "the loader's workers are" if part == "workers" else "the training process is"
+        remedy = (
+            "flatload replaces workers as memory runs short; look for a cache or a leak in the dataset"
+            if part == "workers"
+            else "No loader can stop that: look for batches, losses or outputs that the training loop keeps"
+        )
+        warn(
+            f"Only {format_size(memory.available)} of {format_size(memory.limit)} of memory is free, and {who} "
+            f"growing by {format_size(rate * 60)} a minute. {remedy}."
+        )

@@ -1,0 +1,99 @@
+"""The budget's policy, as plain functions on plain data. Sizes are in bytes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flatload.loader.history import MemoryReading
+from flatload.memory.limits import Headroom
+
+MIB = 1024 * 1024
+# A worker needs some room to grow, or it would be replaced after every batch.
+_LEAST_SLACK = 4 * MIB
+# The consumer's current batch and the one before. They don't count, but room is left for them where there is any.
+_HELD_BATCHES = 2
+_SHORT = 0.3
+_RESERVE = 0.1
+_FASTEST_GROWTH = 8192 * MIB  # A second.
+
+
+@dataclass(frozen=True)
+class WorkerMemory:
+    baseline: int
+    """Private memory at its first batch: what a replacement would need too."""
+    current: int
+
+
+@dataclass(frozen=True)
+class MemoryLimits:
+    window: int
+    """How many batches may be under way or waiting."""
+    per_worker: tuple[float, ...]
+    """The private memory at which each worker is replaced."""
+    spare: float
+    """What blocks that wait to be reused may take."""
+
+
+def least_budget(batch: int, workers: Sequence[WorkerMemory]) -> int:
+    return batch + sum(worker.baseline + _LEAST_SLACK for worker in workers)
+
+
+def divide_budget(budget: int, batch: int, workers: Sequence[WorkerMemory], depth: int) -> MemoryLimits:
+    """Prefetch gives way first, down to one batch for each worker. What is left then is the workers' to grow into."""
+    batch = max(batch, 1)
+
+    def window_within(room: int, most: int) -> int:
+        return max(1, min(room // batch - _HELD_BATCHES, most))
+
+    room_at_first = budget - sum(worker.baseline + _LEAST_SLACK for worker in workers)
+    floor = window_within(room_at_first, min(len(workers), depth))
+    # A healthy worker's heap settles a little above its first batch's, and that comes before room for held batches.
+    settling = min(room_at_first - floor * batch, sum(worker.baseline for worker in workers) // 2)
+    slack = _LEAST_SLACK + max(room_at_first - (floor + _HELD_BATCHES) * batch, settling, 0) // len(workers)
+    room = budget - sum(max(worker.current, worker.baseline) + _LEAST_SLACK for worker in workers)
+    window = max(window_within(room, depth), floor)
+    limits = tuple(float(worker.baseline + slack) for worker in workers)
+    return MemoryLimits(window, limits, max(room - (window + _HELD_BATCHES) * batch, 0))
+
+
+def is_short(memory: Headroom) -> bool:
+    return memory.available < _SHORT * memory.limit
+
+
+def seconds_until_next_look(memory: Headroom) -> float:
+    """A look takes a millisecond of the training loop's time, so look no sooner than memory could have run short."""
+    return min(max((memory.available - _SHORT * memory.limit) / _FASTEST_GROWTH, 0.1), 1.0)
+
+
+def automatic_budget(memory: Headroom, in_use: int, workers: Sequence[WorkerMemory], ranks: int) -> int:
+    """What the loader has, plus its part of what is free beyond a reserve, which may be less than nothing.
+
+    There is a floor: on a machine that others have filled, starving the loader would cost much and save little.
+    """
+    share = (memory.available - _RESERVE * memory.limit) / ranks
+    floor = sum(worker.baseline for worker in workers) + max(0.02 * memory.limit / ranks, 32 * MIB * len(workers))
+    return int(max(in_use + share, floor))
+
+
+def growth(history: Sequence[MemoryReading], limit: int) -> tuple[str, float] | None:
+    """The part that has been growing steadily, "main" or "workers", and its bytes per second."""
+    if len(history) < 5:
+        return None
+    first, middle, last = history[0], history[len(history) // 2], history[-1]
+    part = max(("main", "workers"), key=lambda name: int(getattr(last, name) - getattr(first, name)))
+    early, late = getattr(middle, part) - getattr(first, part), getattr(last, part) - getattr(middle, part)
+    # One step up, or a warm-up that has levelled off, is not growth.
+    if early + late < max(0.01 * limit, 32 * MIB) or min(early, late) < (early + late) / 5:
+        return None
+    return part, (early + late) / (last.time - first.time)
+
+
+def recent_growth(history: Sequence[MemoryReading], limit: int) -> tuple[str, float] | None:
+    """The same, over the shortest stretch up to now that shows any."""
+    stretches = (history[-(5 << power) :] for power in range(len(history).bit_length()))
+    return next(filter(None, (growth(stretch, limit) for stretch in stretches)), None)
+
+
+def suggest(needed: int) -> int:
+    """A round figure with a margin, since workers never need quite the same twice."""
+    return math.ceil(needed * 1.3 / (16 * MIB)) * 16 * MIB

@@ -1,0 +1,1 @@
+"""Snapshots of workers, and the format of a loader's saved state."""

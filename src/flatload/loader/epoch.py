@@ -1,0 +1,106 @@
+"""The bookkeeping of one epoch: what is drawn, pending and delivered. It touches no worker."""
+
+from collections import deque
+from typing import Any
+
+from flatload.loader.sampling.schedule import EXHAUSTED, IndexSchedule
+from flatload.loader.settings import LoaderSettings
+from flatload.loader.tasks import BatchTask
+from flatload.objects.state import from_portable, to_portable
+
+
+class Epoch:
+    """Draws tasks from the sampler, and assigns and orders them as torch's loader would.
+
+    A task is *pending* from its drawing to its delivery. At first it is *held back*, and once it has been dispatched to
+    a worker it is *in flight*. Drawing follows the requested workers and prefetch whatever the budget, since a sampler
+    may share the global RNGs with the model. Only dispatch is ever delayed.
+    """
+
+    def __init__(self, settings: LoaderSettings, schedule: IndexSchedule) -> None:
+        self.pending: deque[BatchTask] = deque()
+        self.held_back: deque[BatchTask] = deque()
+        self.delivered = 0
+        self.samples = 0
+        """Those in the batches that this process has delivered."""
+        self.finished = False
+        self._schedule = schedule
+        self._depth, self._in_order = settings.depth, settings.in_order
+        self._slots = max(settings.num_workers, 1)
+        self._next_slot = 0
+        self._ended: set[int] = set()
+        """The slots whose copies of an iterable dataset have run out."""
+        self._load = [0] * self._slots
+
+    @property
+    def in_flight(self) -> int:
+        return len(self.pending) - len(self.held_back)
+
+    def draw(self) -> None:
+        """Add the next task, if there is one."""
+        if len(self._ended) == self._slots or (index := self._schedule.draw()) is EXHAUSTED:
+            return
+        # A sampler may go on to change the list that it gave us.
+        self._add(BatchTask(self._choose_slot(), index.copy() if self._depth and type(index) is list else index))
+
+    def _choose_slot(self) -> int:
+        fair_load = self._depth // (self._slots - len(self._ended))
+        fallback = None
+        for _ in range(self._slots):
+            slot, self._next_slot = self._next_slot, (self._next_slot + 1) % self._slots
+            if slot not in self._ended:
+                if self._in_order or self._load[slot] < fair_load:
+                    return slot
+                fallback = slot
+        assert fallback is not None
+        return fallback
+
+    def _add(self, task: BatchTask) -> None:
+        self.pending.append(task)
+        self.held_back.append(task)
+        self._load[task.slot] += 1
+
+    def ready(self) -> BatchTask | None:
+        """The task to deliver next, if it is done."""
+        if self._in_order:
+            return self.pending[0] if self.pending[0].done else None
+        return next((task for task in self.pending if task.done), None)
+
+    def remove(self, task: BatchTask) -> None:
+        self.pending.remove(task)
+        self._load[task.slot] -= 1
+
+    def end_slot(self, slot: int) -> bool:
+        """Give a slot no more tasks. Returns False if it had ended already."""
+        known = slot in self._ended
+        self._ended.add(slot)
+        return not known
+
+    def drop_batches(self) -> None:
+        """Free the batches that were never delivered, and keep what `save` needs."""
+        self.pending = deque(BatchTask(task.slot, task.index) for task in self.pending)
+        self.held_back.clear()
+
+    def save(self) -> dict[str, Any]:
+        """The epoch's part of a saved state, as of the last delivered batch."""
+        # A framework that knows the length never asks for the end, so having delivered everything counts as that.
+        over = not self.pending and (self._schedule.exhausted or self._schedule.has_drawn_all())
+        return {
+            "finished": self.finished or over,
+            "delivered": self.delivered,
+            "schedule": self._schedule.save(),
+            "pending": [(task.slot, to_portable(task.index)) for task in self.pending],
+            "next_lane": self._next_slot,
+            "ended": sorted(self._ended),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Take up a saved state's tasks. The schedule is restored apart, before the workers start."""
+        self.delivered, self._next_slot, self._ended = state["delivered"], state["next_lane"], set(state["ended"])
+        for slot, index in state["pending"]:
+            self._add(BatchTask(slot, from_portable(index)))
+
+    def skip(self, batches: int) -> None:
+        """Begin as if this many batches had been delivered."""
+        self._schedule.begin_at(batches)
+        self.delivered, self._next_slot = batches, batches % self._slots

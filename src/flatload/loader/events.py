@@ -1,0 +1,21 @@
+"""What the loader announces, for tools such as the doctor. This module must not import torch."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+
+class LoaderListener(Protocol):
+    """Each method is called in the process and thread where the event happens, and must not raise."""
+
+    def iterator_starting(self, loader: Any) -> Callable[[Any], None]:
+        """`iter(loader)` has been called, and has started no worker yet. The result is called with the iterator."""
+
+    def fetch_starting(self, collate_fn: Any, stream: Any) -> None:
+        """A batch is about to be made. `stream` is an iterable dataset's iterator, and otherwise None."""
+
+    def batch_delivered(self, iterator: Any, batch: Any, asked_at: float) -> None:
+        """`next(iterator)`, which was called at this monotonic time, is about to return a batch."""
+
+
+listeners: list[LoaderListener] = []
+"""Forked workers inherit these. A spawned one has those that it adds itself."""

@@ -1,0 +1,1 @@
+"""Reading samples from a dataset and collating them into a batch."""

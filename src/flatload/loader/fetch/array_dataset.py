@@ -1,0 +1,111 @@
+"""A dataset over arrays that are already in memory."""
+
+import mmap
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, SupportsIndex
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch.utils.data import Dataset
+
+from flatload._errors import BadTypeError, BadValueError
+from flatload._stable import allow_first_path, public
+from flatload.loader.fetch import batches
+
+Array = npt.NDArray[Any] | torch.Tensor
+Rows = npt.NDArray[np.int64]
+
+
+@public
+class ArrayDataset(Dataset[Any]):
+    """Rows of numpy arrays or tensors, which it doesn't copy. flatload's loader gathers a batch at a time from it.
+
+    Arrays given by position make tuples, like TensorDataset's, and arrays given by name make dicts. The values are
+    tensors. `batch_transform` gets a whole batch, a list or dict of tensors, and must treat its rows independently:
+    `dataset[i]` is a transformed batch of one, unwrapped.
+    """
+
+    def __init__(self, *arrays: Array, batch_transform: Callable[[Any], Any] | None = None, **named_arrays: Array):
+        if bool(arrays) == bool(named_arrays):
+            raise BadValueError("ArrayDataset takes one or more arrays, either all by position or all by name.")
+        if batch_transform is not None and not callable(batch_transform):
+            raise BadTypeError(f"batch_transform must be callable, not {type(batch_transform).__name__}.")
+        labelled = named_arrays or {f"array {position}": array for position, array in enumerate(arrays)}
+        for label, array in labelled.items():
+            if obstacle := why_not_indexable(array):
+                raise BadTypeError(f"ArrayDataset can't take {label}: {obstacle}.")
+        if len({len(array) for array in labelled.values()}) > 1:
+            lengths = ", ".join(f"{label} has {len(array):,}" for label, array in labelled.items())
+            raise BadValueError(f"ArrayDataset needs the same number of rows in every array, but {lengths}.")
+        self.arrays = tuple(labelled.values())
+        self.names = tuple(named_arrays)
+        self.batch_transform = batch_transform
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        sample = _first_row(self._gather(np.array([operator.index(index)])))
+        return tuple(sample) if type(sample) is list else sample
+
+    def _gather(self, rows: Rows) -> Any:
+        columns = take_rows(self.arrays, rows)
+        batch = dict(zip(self.names, columns, strict=True)) if self.names else columns
+        return batch if self.batch_transform is None else self.batch_transform(batch)
+
+
+def _first_row(batch: Any) -> Any:
+    if isinstance(batch, torch.Tensor | np.ndarray):
+        if batch.shape[:1] != (1,):
+            raise BadValueError(
+                f"batch_transform turned a batch of one row into shape {tuple(batch.shape)}. "
+                f"Every array that it returns must keep the rows as its first dimension."
+            )
+        return batch[0]
+    if isinstance(batch, list | tuple) and len(batch) == 1 and isinstance(batch[0], str | bytes):
+        return batch[0]
+    return batches.map_children(batch, _first_row)
+
+
+def why_not_indexable(array: Any) -> str | None:
+    if not isinstance(array, np.ndarray | torch.Tensor):
+        return f"it is a {type(array).__name__}. Convert it with numpy.asarray, or hold it in a SharedList"
+    if array.ndim == 0:
+        return "it has no rows. Give it a first dimension"
+    if isinstance(array, np.ndarray):
+        if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
+            return f"a tensor can't hold its dtype, {array.dtype}. Pass numbers, one array for each field"
+    elif array.layout != torch.strided or array.is_nested:
+        return "it is not a dense tensor. Convert it with to_dense()"
+    return None
+
+
+def is_mapped(array: Any) -> bool:
+    """Whether reading it may wait for a disk."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
+
+
+def take_rows(arrays: Iterable[Array], rows: Rows) -> list[torch.Tensor]:
+    """One vectorised call for each array. Plain `array[rows]` is under half as fast."""
+    index = torch.from_numpy(rows)
+    taken = []
+    for array in arrays:
+        if isinstance(array, np.ndarray):
+            # take() would first copy the whole of a strided array.
+            part = np.asarray(array.take(rows, 0) if array.flags.c_contiguous and array.flags.aligned else array[rows])
+            taken.append(torch.from_numpy(np.ascontiguousarray(part, part.dtype.newbyteorder("="))))
+        elif not array.is_cpu:
+            taken.append(array[index].contiguous())
+        else:
+            try:
+                taken.append(array.index_select(0, index).contiguous())
+            except (IndexError, RuntimeError):  # Plain indexing takes negative rows, and names one that is too large.
+                taken.append(array[index].contiguous())
+    return taken
+
+
+allow_first_path(ArrayDataset, "flatload.loader.array_dataset")

@@ -1,0 +1,90 @@
+"""Looking into a batch: its size, and casting its fields."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from flatload._errors import BadValueError
+from flatload.ipc.pickler import is_dense
+from flatload.objects.walk import instance_dict
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
+
+
+def map_children(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """The same kind of mapping or sequence, with converted items. Anything else comes back as it is."""
+    if isinstance(value, Mapping):
+        return _with_items(value, {key: convert(item) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        return _with_items(value, dict(enumerate(map(convert, value))))
+    return value
+
+
+def _with_items(container: Any, changes: Mapping[Any, Any]) -> Any:
+    if isinstance(container, MutableMapping | list):
+        changed = copy.copy(container)
+        for key, item in changes.items():
+            changed[key] = item
+        return changed
+    if isinstance(container, Mapping):
+        return type(container)({**container, **changes})  # type: ignore[call-arg]
+    items = [changes.get(position, item) for position, item in enumerate(container)]
+    return container._make(items) if hasattr(container, "_make") else type(container)(items)
+
+
+def arrays_in(value: Any, depth: int = 8) -> Iterator[Any]:
+    if isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and value.layout == torch.strided):
+        yield value
+    elif depth and not isinstance(value, str | bytes | int | float):
+        held = value if isinstance(value, list | tuple | Mapping) else instance_dict(value)
+        for item in held.values() if isinstance(held, Mapping) else held:
+            yield from arrays_in(item, depth - 1)
+
+
+def describe(batch: Any) -> str:
+    """Its largest array, as in "64 x 3x896x896 float32"."""
+    largest = max(arrays_in(batch), key=lambda array: array.nbytes, default=None)
+    if largest is None or not largest.ndim:
+        return ""
+    rows, *rest = map(str, largest.shape)
+    return f"{' x '.join(filter(None, [rows, 'x'.join(rest)]))} {str(largest.dtype).removeprefix('torch.')}"
+
+
+def cast_fields(batch: Any, cast: Mapping[Any, torch.dtype], allocate: Allocate | None) -> Any:
+    if isinstance(batch, torch.Tensor) and list(cast) == [0]:  # A sample that is one tensor has one field.
+        return _cast(batch, cast[0], allocate)
+    if isinstance(batch, Mapping):
+        keys = {key: key for key in batch}
+    else:
+        positions = range(len(batch) if isinstance(batch, list | tuple) else 0)
+        keys = {i: i for i in positions} | {name: i for i, name in enumerate(getattr(batch, "_fields", ()))}
+    changes = {}
+    for field, dtype in cast.items():
+        if field not in keys:
+            raise BadValueError(
+                f"cast names the field {field!r}, but the batch is a {type(batch).__name__} with the fields "
+                f"{list(keys)}. Name one of those, or cast in collate_fn."
+            )
+        value = batch[keys[field]]
+        if next(arrays_in(value), None) is None and not (isinstance(value, list | tuple) and not value):
+            raise BadValueError(f"cast names the field {field!r}, which holds no tensor. Take it out of cast.")
+        changes[keys[field]] = _cast(value, dtype, allocate)
+    return _with_items(batch, changes)
+
+
+def _cast(value: Any, dtype: torch.dtype, allocate: Allocate | None) -> Any:
+    if isinstance(value, np.ndarray):
+        value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+    if not isinstance(value, torch.Tensor):
+        return map_children(value, lambda item: _cast(item, dtype, allocate))
+    if allocate and type(value) is torch.Tensor and value.dtype != dtype and is_plain(value) and value.is_contiguous():
+        return allocate(tuple(value.shape), dtype).copy_(value)
+    return value.to(dtype)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its dtype, shape, strides and bytes say all that there is to say."""
+    return is_dense(tensor) and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())

@@ -1,0 +1,98 @@
+"""Recognising datasets whose batches can be gathered straight from their arrays."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from flatload import _torch
+from flatload.loader.fetch import batches
+from flatload.loader.fetch.array_dataset import ArrayDataset, Rows, is_mapped, take_rows, why_not_indexable
+from flatload.loader.settings import FetchSpec
+
+
+@dataclass(frozen=True)
+class DirectIndexer:
+    base: Any
+    subsets: tuple[Subset[Any], ...]
+    """Outermost first."""
+
+    @classmethod
+    def of(cls, spec: FetchSpec) -> Self | None:
+        if spec.iterable or not spec.batched or spec.collate_fn is not default_collate:
+            return None
+        if inspect.unwrap(_torch.collate_functions[torch.Tensor]) is not _torch.stack_tensors:
+            return None  # The user has registered another way to collate tensors.
+        dataset, subsets = spec.dataset, []
+        while _reads_as(dataset, Subset):
+            subsets.append(dataset)
+            dataset = dataset.dataset
+        if _reads_as(dataset, TensorDataset):
+            plain = all(type(t) is torch.Tensor and not t.requires_grad for t in dataset.tensors)
+            if not plain or any(map(why_not_indexable, dataset.tensors)) or not dataset.tensors:
+                return None
+        elif not _reads_as(dataset, ArrayDataset):
+            return None
+        return cls(dataset, tuple(subsets))
+
+    def needs_workers(self, spec: FetchSpec) -> bool:
+        if spec.worker_init_fn is not None:
+            return True
+        return isinstance(self.base, ArrayDataset) and (
+            self.base.batch_transform is not None or any(map(is_mapped, self.base.arrays))
+        )
+
+    def rows(self, index: Any) -> Rows | None:
+        """The rows of the arrays, or None if the keys aren't all integers."""
+        rows = _as_rows(index)
+        for subset in self.subsets:
+            if rows is None:
+                break
+            chosen = subset.indices
+            if isinstance(chosen, np.ndarray | torch.Tensor):
+                rows = _as_rows(chosen[rows])
+            elif isinstance(chosen, range) and rows.min() >= 0 and rows.max() < len(chosen):
+                rows = chosen.start + rows * chosen.step
+            else:
+                rows = _as_rows(list(map(chosen.__getitem__, rows.tolist())))
+        return rows
+
+    def gather(self, rows: Rows) -> Any:
+        if isinstance(self.base, TensorDataset):
+            return take_rows(self.base.tensors, rows)
+        batch = self.base._gather(rows)
+        return batch if self.base.batch_transform is None else _as_collated(batch)
+
+
+def _reads_as(dataset: Any, kind: type[Any]) -> bool:
+    """A subclass that reads samples in its own way takes the ordinary path."""
+    methods = ("__getitem__", "__getitems__")
+    same = (getattr(type(dataset), name, None) is getattr(kind, name, None) for name in methods)
+    return isinstance(dataset, kind) and all(same) and "__getitems__" not in vars(dataset)
+
+
+def _as_rows(index: Any) -> Rows | None:
+    if isinstance(index, torch.Tensor):
+        index = index.numpy(force=True)
+    elif not isinstance(index, np.ndarray):
+        if not isinstance(index, list | tuple | range):
+            return None
+        if not all(kind is int or issubclass(kind, np.integer) for kind in set(map(type, index))):
+            return None
+        index = np.array(index)
+    if index.ndim != 1 or index.dtype.kind not in "iu" or not len(index):
+        return None
+    return np.require(index, np.int64, ["C", "W"])
+
+
+def _as_collated(batch: Any) -> Any:
+    """What collating the rows of a transformed batch would give: tensors for arrays, and lists for tuples."""
+    if isinstance(batch, np.ndarray):
+        return torch.from_numpy(np.require(batch, requirements=["C", "W"]))
+    if isinstance(batch, torch.Tensor):
+        return batch.contiguous()
+    converted = batches.map_children(batch, _as_collated)
+    return list(converted) if type(converted) is tuple else converted

@@ -1,0 +1,205 @@
+"""Moving tasks from an epoch to a group of workers and back, as far ahead as the budget allows."""
+
+import time
+from typing import Any
+
+from flatload.distributed import ranks
+from flatload.loader.budget.controller import MemoryController
+from flatload.loader.checkpoint.saved_state import POSITION
+from flatload.loader.epoch import Epoch
+from flatload.loader.fetch.direct import DirectIndexer
+from flatload.loader.history import LoaderHistory
+from flatload.loader.sampling.schedule import IndexSchedule
+from flatload.loader.settings import LoaderSettings
+from flatload.loader.tasks import BatchTask, samples_in
+from flatload.loader.transport.pinning import BatchPinner
+from flatload.loader.workers.group import WorkerGroup, timed_out
+from flatload.loader.workers.local import InlineWorkers, ThreadWorkers
+from flatload.loader.workers.processes import ProcessWorkers
+from flatload.objects.state import from_portable
+
+
+class Prefetcher:
+    """Joins one group of `workers` to the `epoch` that it is serving. Persistent workers serve several in turn."""
+
+    def __init__(self, settings: LoaderSettings, history: LoaderHistory, state: dict[str, Any] | None) -> None:
+        """Start the workers and an epoch, from a saved state if there is one."""
+        self.settings, self._history = settings, history
+        self.closed = False
+        self._depth = settings.depth
+        direct = DirectIndexer.of(settings.spec)
+        self._inline = not settings.num_workers or (direct is not None and not direct.needs_workers(settings.spec))
+        self._controller = MemoryController(settings, history, workers=0 if self._inline else settings.num_workers)
+        self._schedule = IndexSchedule(settings, as_arrays=direct is not None)
+        self._pinner = BatchPinner.for_loader(settings)
+        self.epoch = Epoch(settings, self._schedule)
+        self.workers = WorkerGroup()
+        # Lightning calls iter() before set_epoch(), so the epoch that follows a finished state waits for next().
+        self._deferred = state if state and state["finished"] and self._schedule.has_epochs else None
+        try:
+            if self._deferred is None:
+                self._start(state)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, state: dict[str, Any] | None) -> None:
+        if state is None:
+            self._start_afresh([])
+        elif state["rank"] != ranks.rank():
+            self._start_at_position(state)
+        elif not state["finished"]:
+            self._schedule.resume(from_portable(state["schedule"]))
+            self._start_workers(state["base_seed"], state["lanes"], afresh=False)
+            self.epoch.restore(state)
+            self._dispatch()
+        else:
+            self._schedule.resume_after(from_portable(state["schedule"]))
+            if self.settings.persistent and state["base_seed"] is not None:
+                self._start_workers(state["base_seed"], state["lanes"], afresh=True)
+                self.restart()
+            else:
+                # New worker processes would have started from the training process's dataset.
+                self._start_afresh(state["lanes"] if self._inline or self.settings.options.threaded else [])
+
+    def _start_afresh(self, slots: list[dict[str, Any]]) -> None:
+        self._schedule.begin()
+        self._start_workers(self._schedule.draw_base_seed(), slots, afresh=True)
+        if self._depth:
+            self._schedule.begin()  # torch calls iter() on the sampler twice.
+            self._fill()
+
+    def _start_at_position(self, state: dict[str, Any]) -> None:
+        """Start from another rank's state, whose indices and RNGs are not ours."""
+        position = 0 if state["finished"] else state["delivered"]
+        if not position or self.settings.spec.iterable:
+            self._schedule.follow_epoch(state["schedule"], finished=state["finished"])
+            self._start_afresh([])
+            while self.epoch.delivered < position and self.next() is not None:
+                pass
+            return
+        self._start_workers(self._schedule.draw_base_seed(), [], afresh=True)
+        self._schedule.follow_epoch(state["schedule"], finished=False)
+        self.epoch.skip(position)
+        self._fill()
+
+    def _start_workers(self, base_seed: int, slots: list[dict[str, Any]], *, afresh: bool) -> None:
+        settings, self._base_seed = self.settings, base_seed
+        if self._inline:
+            self.workers = InlineWorkers(settings, slots, afresh=afresh)
+        elif settings.options.threaded:
+            self.workers = ThreadWorkers(settings, slots, self._controller)
+        else:
+            expected = self._expected_samples()
+            self.workers = ProcessWorkers(settings, slots, base_seed, self._controller, self._history, expected)
+
+    def _expected_samples(self) -> int | None:
+        if self.settings.persistent:
+            return None
+        guesses = (self._history.samples_read, self._schedule.known_samples())
+        return min((guess for guess in guesses if guess is not None), default=None)
+
+    def restart(self) -> None:
+        """Begin the next epoch with the same workers."""
+        if self._deferred:
+            return
+        self._schedule.begin()
+        # torch's workers make the batches that were drawn, wanted or not, and their RNGs move on accordingly.
+        while self.epoch.pending and not self._inline:
+            if self._take() is None:
+                raise timed_out(self.settings.timeout)
+        self.workers.restart()
+        self.epoch = Epoch(self.settings, self._schedule)
+        self._fill()
+
+    def next(self) -> BatchTask | None:
+        """The next batch or exception, or None at the end. If it raises, close it unless the workers are waiting."""
+        if state := self._deferred:
+            self._deferred = None
+            self._start(state)
+        epoch = self.epoch
+        while not epoch.finished:
+            if not self._depth and (failure := self._try_draw()):
+                return failure
+            if not epoch.pending:
+                break
+            task = self._take()
+            if task is None:
+                return BatchTask(0, None, error=timed_out(self.settings.timeout))
+            # torch draws once for each batch, and once when it first hears that a worker's stream has run out.
+            if (not task.ended or epoch.end_slot(task.slot)) and self._depth and (failure := self._try_draw()):
+                return failure
+            self._controller.watch(time.monotonic(), epoch.in_flight)
+            self._dispatch()
+            if not epoch.pending:
+                self.workers.end_epoch()
+            if not task.ended:
+                return self._deliver(task)
+        epoch.finished = True
+        return None
+
+    def _fill(self) -> None:
+        for _ in range(self._depth):
+            self.epoch.draw()
+        self._dispatch()
+
+    def _try_draw(self) -> BatchTask | None:
+        """Draw a task. If the sampler raises, return a task that carries its exception to the consumer."""
+        try:
+            self.epoch.draw()
+        except Exception as error:
+            return BatchTask(0, None, error=error)
+        return None
+
+    def _dispatch(self) -> None:
+        epoch = self.epoch
+        while epoch.held_back and epoch.in_flight < self._controller.limits.window:
+            self.workers.submit(epoch.held_back.popleft())
+
+    def _take(self) -> BatchTask | None:
+        """Wait for the task whose turn it is, and remove it from the epoch. None on a timeout."""
+        self._dispatch()
+        if self._pinner and self._depth:
+            while self._collect(0):
+                pass
+        while (task := self.epoch.ready()) is None:
+            if not self._collect(self.settings.timeout or None):
+                return None
+        self.epoch.remove(task)
+        self.workers.delivered(task)
+        return task
+
+    def _collect(self, seconds: float | None) -> bool:
+        done = self.workers.collect(seconds)
+        if self._pinner:
+            for task in done:
+                if task.error is None and not task.ended:
+                    task.batch = self._pinner.start(task.batch)
+        if self.epoch.held_back:
+            self._controller.watch(time.monotonic(), self.epoch.in_flight)
+            self._dispatch()
+        return bool(done)
+
+    def _deliver(self, task: BatchTask) -> BatchTask:
+        self.epoch.delivered += 1
+        self.epoch.samples += samples_in(task.index)
+        self._history.samples_read = self.epoch.samples
+        if self._pinner and task.error is None:
+            task.batch, task.error = self._pinner.finish(task.batch)
+        return task
+
+    def position(self) -> dict[str, Any]:
+        """Where the epoch and the workers are, as of the last delivered batch. It still answers after `close`."""
+        if self._deferred:
+            return {name: self._deferred[name] for name in POSITION}
+        return {**self.epoch.save(), "base_seed": self._base_seed, "lanes": self.workers.save()}
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._schedule.close()
+        self.epoch.drop_batches()
+        if self._pinner:
+            self._pinner.close()
+        self.workers.close()

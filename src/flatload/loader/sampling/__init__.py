@@ -1,0 +1,1 @@
+"""Drawing indices when and as torch's loader would, and `ShuffleSampler`."""

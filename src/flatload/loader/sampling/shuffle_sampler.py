@@ -1,0 +1,121 @@
+"""A shuffle that needs no list of indices."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any, SupportsIndex
+
+import numpy as np
+import numpy.typing as npt
+from torch.utils.data import Sampler
+
+from flatload._errors import BadTypeError, BadValueError
+from flatload._stable import allow_first_path, public
+from flatload.distributed import ranks
+from flatload.loader.sampling.permutation import LONGEST, Permutation
+
+_FORMAT = 1
+_BLOCK = 1 << 14  # Its temporaries stay in the processor's cache.
+
+
+@public
+class ShuffleSampler(Sampler[int]):
+    """A seeded shuffle of any length, in constant memory. Its order is its own, not that of `shuffle=True`.
+
+    Each pass that is begun has a new order, unless `set_epoch` chose one for it. Ranks get disjoint shards of equal
+    length: the last few indices are dropped with `drop_last`, and otherwise the first few are repeated.
+    `num_replicas` and `rank` come from torch.distributed if it is initialised.
+    """
+
+    def __init__(
+        self,
+        data_source_or_length: Sized | SupportsIndex,
+        *,
+        seed: int = 0,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        drop_last: bool = False,
+    ) -> None:
+        source = data_source_or_length
+        self.length = len(source) if isinstance(source, Sized) else _whole(source, "data_source_or_length")
+        self.seed = _whole(seed, "seed")
+        self.num_replicas = ranks.world_size() if num_replicas is None else _whole(num_replicas, "num_replicas")
+        self.rank = _whole(rank, "rank") if rank is not None else ranks.rank() if self.num_replicas > 1 else 0
+        self.drop_last = drop_last
+        self.epoch = 0
+        """The epoch of the next pass."""
+        self._pass: list[int] | None = None  # The epoch and position of the pass under way.
+        self._resume_at = 0
+        if not 0 <= self.length <= LONGEST:
+            raise BadValueError(f"ShuffleSampler takes lengths from 0 to 2**62, not {self.length}.")
+        if not 0 <= self.rank < self.num_replicas:
+            raise BadValueError(f"rank must be from 0 to num_replicas - 1, but is {self.rank} of {self.num_replicas}.")
+        if rank is None and self.num_replicas > ranks.world_size():
+            raise BadValueError(
+                f"num_replicas is {self.num_replicas}, but torch.distributed has no such group to give this "
+                f"process's rank. Pass rank, or initialise the process group first."
+            )
+
+    def __len__(self) -> int:
+        return self.length // self.num_replicas if self.drop_last else -(-self.length // self.num_replicas)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass."""
+        epoch = _whole(epoch, "epoch")
+        if epoch != self.epoch:
+            self._resume_at = 0
+        # Lightning names a pass's epoch after the loader has begun it.
+        if self._pass and self._pass[0] != epoch:
+            self._pass = None
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[int]:
+        for block, progress in self._blocks(_BLOCK):
+            for index in block.tolist():
+                progress[1] += 1
+                yield index
+
+    def _batches(self, size: int, drop_last: bool) -> Iterator[npt.NDArray[np.int64]]:
+        """What BatchSampler would make of it, as arrays."""
+        for block, progress in self._blocks(size * max(_BLOCK // size, 1)):
+            for start in range(0, len(block), size):
+                batch = block[start : start + size]
+                progress[1] += len(batch)
+                if len(batch) == size or not drop_last:
+                    yield batch
+
+    def _blocks(self, size: int) -> Iterator[tuple[npt.NDArray[np.int64], list[int]]]:
+        # A generator, so that a pass begins at its first index: torch's loader makes an iterator that it never uses.
+        progress = self._pass = [self.epoch, self._resume_at]
+        permutation = Permutation(self.length, self.seed, self.epoch)
+        self.epoch, self._resume_at = self.epoch + 1, 0
+        for start in range(progress[1], len(self), size):
+            places = np.arange(start, min(start + size, len(self))) * self.num_replicas + self.rank
+            yield permutation(places % self.length if places[-1] >= self.length else places), progress
+
+    def state_dict(self) -> dict[str, int]:
+        """Where it is. The state is the same on every rank."""
+        epoch, position = self._pass if self._pass and self._pass[1] < len(self) else (self.epoch, self._resume_at)
+        return {"format": _FORMAT, **self._identity(), "epoch": epoch, "position": position}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved state."""
+        for name, mine in {"format": _FORMAT, **self._identity()}.items():
+            if state.get(name) != mine:
+                raise BadValueError(
+                    f"This state doesn't fit the sampler: its {name} is {state.get(name)!r}, not {mine!r}. "
+                    f"Build the ShuffleSampler as it was when the state was saved."
+                )
+        self.epoch, self._resume_at, self._pass = state["epoch"], state["position"], None
+
+    def _identity(self) -> dict[str, int]:
+        return {name: int(getattr(self, name)) for name in ("length", "seed", "num_replicas", "drop_last")}
+
+
+def _whole(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise BadTypeError(f"{name} must be a whole number, not {value!r}.") from None
+
+
+allow_first_path(ShuffleSampler, "flatload.loader.shuffle_sampler")

@@ -1,0 +1,247 @@
+"""Reusable shared memory for batches. Each block is a segment of its own, so keeping labels doesn't keep images.
+
+A worker makes a block, fills it and lends it to the training process, where a `BlockLease` lives as long as any view
+of it. The block then waits there, to be handed back with a later task, or freed if memory is short.
+
+A worker never waits for a block: if none is free it makes another. Either side may forget a block, and tells the other.
+A forgotten block's memory goes with its last mapping, so a batch outlives its worker and its loader.
+"""
+
+import itertools
+import math
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from flatload.loader.transport.layout import CPU, LARGE
+from flatload.memory.segment import Segment, SegmentMapping, array_interface, round_up
+
+_MOST_NEW = 200  # Their descriptors must fit in one packet.
+# An open descriptor lets tools outside see a block's size. Nothing else needs one once the block has been sent.
+_MOST_OPEN = 128
+_UNUSED_BATCHES = 8
+_IDLE_BATCHES = 8
+# Linux allows a process 65,530 mappings. Batches that are kept beyond this number are copied to the heap.
+_MOST_LEASES = 16384
+
+Bytes = npt.NDArray[np.uint8]
+
+
+class _BlockView:
+    """The owner of the first bytes of a mapping, as numpy sees it."""
+
+    def __init__(self, mapping: SegmentMapping, size: int) -> None:
+        self.mapping = mapping
+        self.__array_interface__ = array_interface(mapping.address, size)
+
+
+@dataclass(eq=False, slots=True)
+class SharedBlock:
+    number: int
+    segment: Segment
+    mapping: SegmentMapping
+    used_in: int
+    view: "weakref.ref[_BlockView] | None" = None
+    """The worker's own tensors, which its dataset or collate function may keep."""
+    sent: bool = False
+
+    def is_viewed(self) -> bool:
+        return self.view is not None and self.view() is not None
+
+
+class BlockPool:
+    """The blocks that one worker owns."""
+
+    def __init__(self) -> None:
+        self._at_hand: dict[int, SharedBlock] = {}
+        """By address."""
+        self._lent: dict[int, SharedBlock] = {}
+        self._numbers = itertools.count()
+        self._thread = threading.get_ident()
+        self._batch = 0
+        self._unsent = 0
+        self._forgotten: list[int] = []
+        self._just_lent: list[SharedBlock] = []
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """An empty tensor that will be sent without a copy."""
+        size = math.prod(shape) * dtype.itemsize
+        # The dataset's own threads may collate too, and the pool has no lock.
+        memory = self.take(size) if size >= LARGE and threading.get_ident() == self._thread else None
+        if memory is None:
+            return torch.empty(shape, dtype=dtype, device=CPU)
+        return torch.empty(0, dtype=dtype, device=CPU).set_(torch.from_numpy(memory).untyped_storage()).resize_(shape)
+
+    def take(self, size: int) -> Bytes | None:
+        """Memory that is the caller's while it holds any view. None if too many blocks are new at once."""
+        free = [block for block in self._at_hand.values() if not block.is_viewed()]
+        fitting = [block for block in free if size <= block.mapping.size <= round_up(size * 7 // 4)]
+        if fitting:
+            block = min(fitting, key=lambda block: block.mapping.size)
+        elif self._unsent >= _MOST_NEW:
+            return None
+        else:
+            # A block that was nearly right says that shapes vary. Its successor gets room to spare.
+            near = next((block for block in free if size // 2 < block.mapping.size < size), None)
+            if near:
+                self._forget(near)
+            segment = Segment.create("batch", round_up(size * 5 // 4 if near else size))
+            block = SharedBlock(next(self._numbers), segment, segment.map(populate=not near), self._batch)
+            self._at_hand[block.mapping.address] = block
+            self._unsent += 1
+        view = _BlockView(block.mapping, size)
+        block.view, block.used_in = weakref.ref(view), self._batch
+        return np.asarray(view)
+
+    def lend(self, address: int, new: dict[int, Segment]) -> int | None:
+        """The number of the block that starts here, if one does. A block that was never sent is added to `new`."""
+        block = self._at_hand.pop(address, None)
+        if block is None:
+            return None
+        self._lent[block.number] = block
+        self._just_lent.append(block)
+        if not block.sent:
+            block.sent = True
+            self._unsent -= 1
+            new[block.number] = block.segment
+        return block.number
+
+    def take_back(self, returned: list[int], forgotten: list[int]) -> None:
+        for number in returned:
+            block = self._lent.pop(number)
+            block.used_in = self._batch
+            self._at_hand[block.mapping.address] = block
+        for number in forgotten:
+            del self._lent[number]
+
+    def kept(self) -> list[int]:
+        """The last batch's blocks that the dataset or collate function still holds, and so must not be wiped."""
+        blocks, self._just_lent = self._just_lent, []
+        return [block.number for block in blocks if block.is_viewed()]
+
+    def scratch_bytes(self) -> int:
+        """What collating has used on the way to a batch, and never sent."""
+        return sum(block.mapping.size for block in self._at_hand.values() if not block.sent)
+
+    def end_batch(self, new: Iterable[Segment], patience: int) -> None:
+        """Forget the blocks that have gone unused for longer than `patience` batches beyond the usual."""
+        if len(self._lent) > _MOST_OPEN:
+            for segment in new:
+                segment.close()
+        self._batch += 1
+        for block in [b for b in self._at_hand.values() if self._batch - b.used_in > _UNUSED_BATCHES + patience]:
+            self._forget(block)
+
+    def _forget(self, block: SharedBlock) -> None:
+        del self._at_hand[block.mapping.address]
+        block.segment.close()
+        if block.sent:
+            self._forgotten.append(block.number)
+        else:
+            self._unsent -= 1
+
+    def forgotten(self) -> list[int]:
+        numbers, self._forgotten = self._forgotten, []
+        return numbers
+
+
+_leases: "weakref.WeakSet[BlockLease]" = weakref.WeakSet()
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork)
+
+
+class BlockLease(_BlockView):
+    def __init__(self, borrowed: "BorrowedBlocks", number: int, mapping: SegmentMapping, size: int) -> None:
+        super().__init__(mapping, size)
+        self._borrowed, self._number, self._forks = borrowed, number, _forks
+        _leases.add(self)
+
+    def __del__(self) -> None:
+        # The consumer may hold a view of this block anywhere, so only this finalizer may give it up. And a process
+        # that was forked in the meantime has those views too, for all we know.
+        self._borrowed.release(self._number, reusable=self._forks == _forks)
+
+
+class BorrowedBlocks:
+    """The blocks that one worker has lent. `release` may run in any thread, or in the middle of another method."""
+
+    def __init__(self) -> None:
+        self.leased: dict[int, int] = {}
+        """Sizes, by block number."""
+        self.kept: set[int] = set()
+        """The worker has views of these too."""
+        self._mappings: dict[int, SegmentMapping] = {}
+        self._idle: deque[tuple[int, SegmentMapping]] = deque()
+        self._forgotten: deque[int] = deque()
+        self._most_idle = _IDLE_BATCHES
+
+    def add(self, number: int, segment: Segment) -> None:
+        self._mappings[number] = segment.map()
+        segment.close()
+
+    def lease(self, number: int, size: int) -> Bytes:
+        mapping = self._mappings[number]
+        self.leased[number] = mapping.size
+        array = np.asarray(BlockLease(self, number, mapping, size))
+        return array.copy() if len(_leases) > _MOST_LEASES else array
+
+    def expect(self, blocks_per_batch: int) -> None:
+        self._most_idle = _IDLE_BATCHES * max(blocks_per_batch, 1)
+
+    def release(self, number: int, *, reusable: bool) -> None:
+        self.leased.pop(number, None)
+        mapping = self._mappings.get(number)
+        if mapping is None:
+            return
+        if reusable and len(self._idle) < self._most_idle:
+            self._idle.append((number, mapping))
+            return
+        self._forget(number, wipe=reusable)
+
+    def _forget(self, number: int, *, wipe: bool) -> None:
+        mapping = self._mappings.pop(number, None)
+        if mapping and wipe and number not in self.kept:
+            mapping.discard()
+        self.kept.discard(number)
+        self._forgotten.append(number)
+
+    def hand_back(self, size: int) -> tuple[list[int], list[int]]:
+        """Idle blocks for a batch of about this size, and the numbers that the worker should forget."""
+        returned = []
+        while size > 0 and self._idle:
+            number, mapping = self._idle.popleft()
+            returned.append(number)
+            self.kept.discard(number)
+            size -= mapping.size
+        return returned, [self._forgotten.popleft() for _ in range(len(self._forgotten))]
+
+    def idle_bytes(self) -> int:
+        return sum(mapping.size for _, mapping in self._idle.copy())
+
+    def free_idle(self) -> None:
+        """Give the memory back now, although the worker hears of it only with its next task."""
+        while self._idle:
+            self._forget(self._idle.popleft()[0], wipe=True)
+
+    def forget(self, numbers: list[Any]) -> None:
+        for number in numbers:
+            self._mappings.pop(number, None)
+
+    def close(self) -> None:
+        self._mappings.clear()
+        self._idle.clear()

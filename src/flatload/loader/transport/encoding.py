@@ -1,0 +1,162 @@
+"""A batch's way from a worker to the training process.
+
+The batch is pickled with its tensors and large arrays left out. Their memory is cut into *parts*, each sent once
+however many views it has. A large part is a block, which the consumer gets as it is. Small parts travel together with
+the pickle, in the message or in one block, and are copied out.
+"""
+
+import copyreg
+import ctypes
+import io
+import pickle
+import threading
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from flatload.ipc.pickler import reusing_dumps
+from flatload.loader.fetch.batches import is_plain
+from flatload.loader.transport.blocks import BlockPool, BorrowedBlocks
+from flatload.loader.transport.layout import ARRAY, CPU, LARGE, SMALL_TENSOR, STORAGE, lay_out
+from flatload.memory.segment import Segment
+
+_IN_MESSAGE = 32 * 1024
+_MOST_COPIED = 150  # Into new blocks. A packet holds 253 descriptors, and collating may have made blocks too.
+_DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
+_decoding = threading.local()
+
+
+def _leaf(position: int) -> Any:
+    return _decoding.leaves[position]
+
+
+class EncodedBatch(NamedTuple):
+    """What the message says of a batch. It is sent as a plain tuple, which pickles faster."""
+
+    rest: Any
+    """The pickle and the small parts: a bytearray, or the number of the block that has them."""
+    rest_size: int
+    pickle_size: int
+    parts: list[tuple[int | None, int, int]]
+    """Block number (None if it is in the rest), offset and size."""
+    leaves: list[tuple[Any, ...]]
+    new_blocks: dict[int, Segment]
+    """Those that the training process hasn't seen, by number."""
+
+    @property
+    def size(self) -> int:
+        return self.rest_size + sum(size for block, _, size in self.parts if block is not None)
+
+
+class BatchEncoder:
+    """Turns a worker's batches into messages."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
+        self._found: list[Any] = []
+        # torch's own reducers still serve sparse and CUDA tensors and the like, and hand their storages to ours.
+        table = dict(ForkingPickler(io.BytesIO()).dispatch_table)
+        self._reduce_other_tensor = table[torch.Tensor]
+        self._table: dict[type, Any] = table | {
+            torch.Tensor: self._reduce_tensor,
+            torch.UntypedStorage: self._reduce_storage,
+            np.ndarray: self._reduce_array,
+        }
+        self._registered = -1
+
+    def _leave_out(self, value: Any) -> tuple[Any, ...]:
+        self._found.append(value)
+        return _leaf, (len(self._found) - 1,)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        return self._leave_out(tensor) if is_plain(tensor) else self._reduce_other_tensor(tensor)
+
+    def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
+        return self._leave_out(storage if storage.device.type == "cpu" else storage.cpu())
+
+    def _reduce_array(self, array: Any) -> Any:
+        if array.nbytes < LARGE or array.dtype.kind not in "biufc" or not array.dtype.isnative:
+            return array.__reduce__()
+        return self._leave_out(array if array.flags.forc else np.ascontiguousarray(array))
+
+    def _pickler(self, file: io.BytesIO) -> pickle.Pickler:
+        pickler = pickle.Pickler(file, 4)
+        pickler.dispatch_table = {**ForkingPickler(file).dispatch_table, **self._table}
+        return pickler
+
+    def _pickle(self, batch: Any) -> bytes:
+        if self._registered != len(copyreg.dispatch_table):  # The dataset may import a library that registers types.
+            self._registered = len(copyreg.dispatch_table)
+            self._dumps = reusing_dumps(self._pickler)
+        return self._dumps(batch)
+
+    def encode(self, batch: Any) -> EncodedBatch:
+        try:
+            body = self._pickle(batch)
+            spans, leaves = lay_out(self._found)
+            return self._fill(body, spans, leaves)
+        finally:
+            self._found = []
+
+    def _fill(self, body: bytes, spans: list[tuple[int, int]], leaves: list[Any]) -> EncodedBatch:
+        new: dict[int, Segment] = {}
+        parts: list[tuple[int | None, int, int]] = []
+        rest_size = len(body)
+        for address, size in spans:
+            block = self._pool.lend(address, new) if size >= LARGE else None
+            worth_a_block = block is None and size >= LARGE and len(new) < _MOST_COPIED
+            if worth_a_block and (memory := self._pool.take(size)) is not None:
+                ctypes.memmove(memory.ctypes.data, address, size)
+                block = self._pool.lend(memory.ctypes.data, new)
+            parts.append((block, rest_size, size))
+            rest_size += size if block is None else 0
+
+        memory = self._pool.take(max(rest_size, LARGE)) if rest_size > _IN_MESSAGE else None
+        rest: Any = bytearray(rest_size) if memory is None else memory
+        start = ctypes.addressof(ctypes.c_char.from_buffer(rest))
+        ctypes.memmove(start, body, len(body))
+        for (address, size), (block, offset, _) in zip(spans, parts, strict=True):
+            if block is None:
+                ctypes.memmove(start + offset, address, size)
+        carrier = rest if memory is None else self._pool.lend(start, new)
+        return EncodedBatch(carrier, rest_size, len(body), parts, leaves, new)
+
+
+def decode(encoded: EncodedBatch, borrowed: BorrowedBlocks) -> Any:
+    """The batch, in the training process."""
+    for number, segment in encoded.new_blocks.items():
+        borrowed.add(number, segment)
+    rest: Any = borrowed.lease(encoded.rest, encoded.rest_size) if type(encoded.rest) is int else encoded.rest
+    start = ctypes.addressof(ctypes.c_char.from_buffer(rest))
+    parts: dict[int, torch.Tensor] = {}
+    leaves: list[Any] = []
+    for kind, number, *layout in encoded.leaves:
+        block, offset, size = encoded.parts[number]
+        if kind == SMALL_TENSOR:  # It is all of its part, and needs just one call to torch.
+            leaves.append(torch.empty_strided(layout[1], layout[2], dtype=_DTYPES[layout[0]], device=CPU))
+            ctypes.memmove(leaves[-1].data_ptr(), start + offset, size)
+            continue
+        if number not in parts and block is None:
+            parts[number] = torch.empty(size, dtype=torch.uint8, device=CPU)
+            ctypes.memmove(parts[number].data_ptr(), start + offset, size)
+        elif number not in parts and block is not None:
+            parts[number] = torch.from_numpy(borrowed.lease(block, size))
+        leaves.append(_view_of(parts[number], kind, layout))
+    borrowed.expect(len(parts) + 1)
+    _decoding.leaves = leaves
+    try:
+        return pickle.loads(memoryview(rest)[: encoded.pickle_size])
+    finally:
+        _decoding.leaves = None
+
+
+def _view_of(part: torch.Tensor, kind: int, layout: list[Any]) -> Any:
+    if kind == ARRAY:
+        dtype, shape, strides = layout
+        return np.ndarray(shape, dtype, part.numpy(), 0, strides)
+    if kind == STORAGE:
+        return part.untyped_storage()
+    # Unlike view(), set_() makes a tensor that autograd doesn't regard as a view of another.
+    return torch.empty(0, dtype=_DTYPES[layout[0]], device=CPU).set_(part.untyped_storage(), *layout[1:])

@@ -1,0 +1,1 @@
+"""Starting, watching and replacing workers, which are processes, threads or the consumer itself."""

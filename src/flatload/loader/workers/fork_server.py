@@ -1,0 +1,99 @@
+"""The fork server: an idle process, forked with the workers, that keeps the dataset as they first saw it.
+
+The training process may change the dataset at any time, so replacement workers are forked from here instead.
+"""
+
+import contextlib
+import gc
+import multiprocessing
+from collections.abc import Sequence
+from typing import Any
+
+from flatload.ipc.channel import ChannelClosedError
+from flatload.loader.workers import worker
+from flatload.loader.workers.child import GRACE_SECONDS, ChildHandle, connect, wind_down
+from flatload.loader.workers.protocol import WorkerSetup
+from flatload.memory.segment import FileDescriptor
+from flatload.sharing.source import DatasetSource
+
+_FORK, _EXIT_CODE, _MAKE_UPDATE = range(3)
+
+
+class ForkServer(ChildHandle):
+    """The training process's handle. Its methods raise ChannelClosedError if the server has been killed."""
+
+    def __init__(self, context: Any, source: DatasetSource) -> None:
+        super().__init__()
+        self.process = context.Process(target=_serve, args=(context, source, self.far_ends), daemon=True)
+        try:
+            self.process.start()
+        finally:
+            self.close_far_ends()
+
+    def _ask(self, *request: Any) -> Any:
+        self.channel.send(request)
+        return self.channel.receive()
+
+    def fork(self, setup: WorkerSetup, ends: Sequence[FileDescriptor]) -> "ForkServerChild":
+        pid = self._ask(_FORK, setup, ends)
+        if isinstance(pid, OSError):
+            raise pid
+        return ForkServerChild(self, pid)
+
+    def exit_code(self, pid: int, seconds: float) -> int | None:
+        return self._ask(_EXIT_CODE, pid, seconds)  # type: ignore[no-any-return]
+
+    def make_update(self) -> Any:
+        """The result of `DatasetSource.make_update`, called on the dataset as the workers first saw it."""
+        return self._ask(_MAKE_UPDATE)
+
+
+class ForkServerChild:
+    """A worker that the server forked, with as much of `multiprocessing.Process` as its users need."""
+
+    def __init__(self, server: ForkServer, pid: int) -> None:
+        self.pid = pid
+        self.exitcode: int | None = None
+        self._server = server
+
+    def join(self, timeout: float = GRACE_SECONDS) -> None:
+        if self.exitcode is None:
+            with contextlib.suppress(ChannelClosedError, OSError):
+                self.exitcode = self._server.exit_code(self.pid, timeout)
+
+    def is_alive(self) -> bool:
+        self.join(0)
+        return self.exitcode is None and not self._server.channel.closed
+
+
+def _serve(context: Any, source: DatasetSource, ends: Sequence[FileDescriptor]) -> None:
+    gc.freeze()
+    channel = connect(ends)
+    multiprocessing.current_process().daemon = False  # Or it could have no children.
+    children: dict[int, Any] = {}
+
+    def fork(setup: WorkerSetup, worker_ends: Sequence[FileDescriptor]) -> int | OSError:
+        child = context.Process(target=worker.run, args=(source, setup, worker_ends), daemon=True)
+        try:
+            child.start()
+        except OSError as error:
+            return error
+        finally:
+            for end in worker_ends:
+                end.close()
+        children[child.pid] = child
+        return int(child.pid)
+
+    def exit_code(pid: int, seconds: float) -> int | None:
+        children[pid].join(seconds)
+        code: int | None = children[pid].exitcode
+        if code is not None:
+            children.pop(pid).close()
+        return code
+
+    answers: dict[int, Any] = {_FORK: fork, _EXIT_CODE: exit_code, _MAKE_UPDATE: source.make_update}
+    with contextlib.suppress(ChannelClosedError):
+        while True:
+            kind, *arguments = channel.receive()
+            channel.send(answers[kind](*arguments))
+    wind_down(list(children.values()))

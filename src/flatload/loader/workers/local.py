@@ -1,0 +1,166 @@
+"""Fetching without worker processes: in the consumer's own thread, or in a thread for each slot."""
+
+import math
+import pickle
+import queue
+import threading
+from collections import deque
+from typing import Any
+
+from flatload import _torch
+from flatload.loader.budget.controller import MemoryController
+from flatload.loader.checkpoint.progress import WorkerProgress
+from flatload.loader.checkpoint.snapshots import Snapshotter
+from flatload.loader.fetch import batches
+from flatload.loader.fetch.fetcher import ENDED, BatchFetcher
+from flatload.loader.settings import LoaderSettings
+from flatload.loader.tasks import BatchTask
+from flatload.loader.workers.group import WorkerGroup, closed_early
+from flatload.memory import heap
+from flatload.objects import rngs
+from flatload.objects.state import from_portable, is_stateful, to_portable
+
+
+class LocalWorkers(WorkerGroup):
+    """The dataset is the user's own object, so its state is read when it is asked for."""
+
+    def __init__(self, settings: LoaderSettings) -> None:
+        self._spec = settings.spec
+        self._fetcher = BatchFetcher(settings.spec)
+        self._snapshots = Snapshotter(settings.spec, self._fetcher, in_worker=False)
+
+    def _run(self, task: BatchTask, where: str | None) -> None:
+        """`where` names the worker to blame for an exception. Without one it is passed on as it is."""
+        try:
+            task.batch = self._fetcher.fetch(task.index)
+            task.ended = task.batch is ENDED
+        except Exception as error:
+            task.error = error if where is None else _torch.rebuild_error(_torch.capture_error(where))
+        except BaseException as error:  # Ctrl-C, or SystemExit, which in a thread would leave the consumer waiting.
+            task.error = error
+
+    def save(self) -> list[dict[str, Any]]:
+        return [{"snapshot": to_portable(self._snapshots.take()), "count": 0, "indices": [], "resumable": True}]
+
+
+class InlineWorkers(LocalWorkers):
+    """Fetches a batch when the consumer asks for it."""
+
+    def __init__(self, settings: LoaderSettings, saved: list[dict[str, Any]], *, afresh: bool) -> None:
+        """With `afresh`, the saved epoch is over, and only the state that outlasts it is restored."""
+        super().__init__(settings)
+        self._as_worker = settings.num_workers > 0
+        self._waiting: deque[BatchTask] = deque()
+        self._replay: WorkerProgress | None = None
+        """For an iterable dataset that can't save its state: the epoch's start, and the batches since."""
+        progress = WorkerProgress.load(saved[0]) if saved else WorkerProgress()
+        snapshot = pickle.loads(progress.snapshot) if progress.snapshot else None
+        if afresh:
+            self._begin(snapshot)
+            return
+        with rngs.globals_preserved():
+            self._snapshots.restore(snapshot)
+            for _ in range(progress.count):
+                self._run(task := BatchTask(0, progress.indices[0]), None)
+                if task.error is not None and not isinstance(task.error, Exception):
+                    raise task.error
+        self._replay = None if self._snapshots.resumable else progress
+
+    def _begin(self, earlier: dict[str, Any] | None) -> None:
+        if earlier is not None:
+            self._snapshots.restore({**earlier, "globals": None, "ended": True})
+        start = None
+        if self._spec.iterable and not is_stateful(self._spec.dataset):
+            start = {**self._snapshots.take(begun=False), "globals": rngs.get_global_states()}
+        self._fetcher.begin()
+        if not self._snapshots.resumable:
+            self._replay = WorkerProgress(pickle.dumps(start))
+
+    def submit(self, task: BatchTask) -> None:
+        self._waiting.append(task)
+
+    def collect(self, seconds: float | None) -> list[BatchTask]:
+        if seconds == 0:
+            return []
+        task = self._waiting.popleft()
+        self._run(task, f"in DataLoader worker process {task.slot}" if self._as_worker else None)
+        task.done = True
+        if self._replay is not None:
+            self._replay.advance(task.index, None, iterable=True)
+        return [task]
+
+    def restart(self) -> None:
+        self._waiting.clear()
+
+    def save(self) -> list[dict[str, Any]]:
+        if self._replay is None or self._fetcher.ended:
+            return super().save()
+        return [{**self._replay.save(), "resumable": False}]
+
+    def close(self) -> None:
+        self._waiting.clear()
+        if not is_stateful(self._fetcher.iterator):
+            self._fetcher.iterator = None
+
+
+class ThreadWorkers(LocalWorkers):
+    """A thread for each slot, all sharing one dataset and the global generators."""
+
+    def __init__(self, settings: LoaderSettings, saved: list[dict[str, Any]], controller: MemoryController) -> None:
+        super().__init__(settings)
+        if saved:
+            self._snapshots.restore(from_portable(saved[0]["snapshot"]))
+        self._controller = controller
+        self._untrimmed, self._trim_after = 0, (settings.options.budget_bytes() or math.inf) / 32
+        self._closed = False
+        self._done: queue.SimpleQueue[BatchTask] = queue.SimpleQueue()
+        self._queues: list[queue.SimpleQueue[BatchTask | None]] = [
+            queue.SimpleQueue() for _ in range(settings.num_workers)
+        ]
+        for slot in range(settings.num_workers):
+            threading.Thread(target=self._serve, args=(slot,), name=f"flatload-worker-{slot}", daemon=True).start()
+
+    def _serve(self, slot: int) -> None:
+        where, failure = f"in DataLoader worker thread {slot}", None
+        try:
+            if self._spec.worker_init_fn is not None:
+                self._spec.worker_init_fn(slot)
+        except BaseException:
+            failure = _torch.capture_error(where)
+        while (task := self._queues[slot].get()) is not None and not self._closed:
+            if failure is None:
+                self._run(task, where)
+            else:
+                task.error = _torch.rebuild_error(failure)
+            self._done.put(task)
+            del task
+
+    def submit(self, task: BatchTask) -> None:
+        self._queues[task.slot].put(task)
+
+    def collect(self, seconds: float | None) -> list[BatchTask]:
+        self.waiting = True
+        try:
+            task = self._done.get(timeout=seconds)
+        except queue.Empty:
+            self.waiting = False
+            return []
+        self.waiting = False
+        if self._closed:
+            raise closed_early()
+        task.done, task.size = True, sum(array.nbytes for array in batches.arrays_in(task.batch))
+        # While it collates, a thread holds the samples as well as the batch.
+        self._controller.note(task, memory=task.size, first=True)
+        # The allocator keeps what the consumer frees, in a separate heap for each thread.
+        self._untrimmed += task.size
+        if self._untrimmed > self._trim_after:
+            self._untrimmed = 0
+            heap.trim()
+        return [task]
+
+    def close(self) -> None:
+        self._closed = True
+        for tasks in self._queues:
+            tasks.put(None)
+        self._done.put(BatchTask(0, None))  # It wakes a consumer that is waiting.
+        self._done = queue.SimpleQueue()

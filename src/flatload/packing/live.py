@@ -1,0 +1,208 @@
+"""The decoded records that a worker is using.
+
+Under torch a worker reads the same object each time, and what it writes there stays. So a decoded record is held for
+as long as anything refers to it or to a part of it, and for good if it was changed. Only an idle, unchanged record
+is dropped, and nobody can tell that from its having stayed.
+"""
+
+import gc
+import operator
+import pickle
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import compress, repeat
+from typing import Any
+
+import numpy as np
+
+from flatload.containers.columns import BlobColumn, Column, GroupColumn, PickedColumn, Reader
+from flatload.ipc.pickler import PROTOCOL
+from flatload.objects.walk import ATOMS
+from flatload.packing import plain
+
+# A scan of the whole container inside one batch must not decode all of it at once.
+_MOST_UNCHECKED = 4096
+_DEEPEST = 32
+_MISSING = object()
+
+
+class LiveRecords:
+    def __init__(self, stored: BlobColumn) -> None:
+        self.held: dict[int, Any] = {}
+        self.lists: dict[tuple[GroupColumn, int], list[Any]] = {}
+        self._raw = stored.raw
+        self._new_rows: dict[int, bytes] = {}
+        """With what each was decoded from."""
+        self._new_lists: list[tuple[GroupColumn, int]] = []
+        self._busy_rows: list[int] = []
+        self._busy_lists: list[tuple[GroupColumn, int]] = []
+        self._recheck_at = 256
+        self._permanent: set[int] = set()
+
+    def record(self, row: int) -> Any:
+        item = self.held.get(row, _MISSING)
+        if item is _MISSING:
+            stored = self._raw(row)
+            fresh = pickle.loads(stored)
+            if type(fresh) in ATOMS:
+                return fresh
+            item = self.held.setdefault(row, fresh)  # The dataset may read from several threads.
+            if item is fresh:
+                self._new_rows[row] = stored
+                if len(self._new_rows) > _MOST_UNCHECKED:
+                    self.sweep()
+        return item
+
+    def group(self, groups: GroupColumn, position: int) -> list[Any]:
+        key = groups, range(len(groups))[position]
+        members = self.lists.get(key)
+        if members is None:
+            fresh = list(map(self.record, member_rows(*key)))
+            members = self.lists.setdefault(key, fresh)
+            if members is fresh:
+                self._new_lists.append(key)
+        return members
+
+    def keep(self, row: int, original: Any) -> None:
+        """Serve this object for a row from now on."""
+        self.held[row] = original
+        self._permanent.add(row)
+
+    def sweep(self) -> None:
+        """Drop what is idle and unchanged."""
+        rows, self._new_rows = self._new_rows, {}
+        lists, self._new_lists = self._new_lists, []
+        # A dataset may hold on to everything, so what was busy is looked at again only once there is twice as much.
+        recheck = len(self._busy_rows) + len(self._busy_lists) > self._recheck_at
+        if recheck:
+            rows.update((row, self._raw(row)) for row in self._busy_rows)
+            self._busy_rows = []
+            lists, self._busy_lists = lists + self._busy_lists, []
+        if lists:
+            self._sweep_lists(lists)
+        for row in rows.keys() & self._permanent:
+            del rows[row]
+        if rows:
+            self._sweep_rows(rows)
+        if recheck:
+            self._recheck_at = 256 + 2 * (len(self._busy_rows) + len(self._busy_lists))
+
+    def _sweep_lists(self, keys: list[tuple[GroupColumn, int]]) -> None:
+        for key, busy in zip(keys, _referenced(self.lists, keys), strict=True):
+            if busy:
+                self._busy_lists.append(key)
+                continue
+            members, rows = self.lists[key], member_rows(*key)
+            if len(members) == len(rows) and all(map(operator.is_, members, map(self.held.get, rows))):
+                del self.lists[key]
+
+    def _sweep_rows(self, rows: dict[int, bytes]) -> None:
+        held = self.held
+        busy = _referenced(held, rows)
+        items = list(map(held.__getitem__, rows))
+        parts_in_use = _any_part_referenced(list(compress(items, map(operator.not_, busy))))
+        if not parts_in_use and not any(busy) and _pickles(items) == list(rows.values()):
+            for row in rows:
+                del held[row]
+            return
+        for (row, stored), taken in zip(rows.items(), busy, strict=True):
+            item = held[row]
+            if (taken and _can_change(item)) or (parts_in_use and _part_referenced(item)):
+                self._busy_rows.append(row)
+            elif _unchanged(item, stored):
+                del held[row]
+
+
+def member_rows(groups: GroupColumn, position: int) -> list[int]:
+    return list(map(groups.members.row, groups.span(position)))
+
+
+def _referenced(table: dict[Any, Any], keys: Iterable[Any]) -> list[bool]:
+    # Two references are the table's and the call's. C makes the call, so that holds in every Python version.
+    return [count > 2 for count in map(sys.getrefcount, map(table.__getitem__, keys))]
+
+
+def _can_change(item: Any) -> bool:
+    return not plain.is_leaf(type(item)) and (type(item) is not tuple or len(item) > 0)
+
+
+def _inner(level: list[Any]) -> list[Any]:
+    parts = gc.get_referents(*level)
+    kinds = set(map(type, parts)) - ATOMS
+    parts = list(compress(parts, map(kinds.__contains__, map(type, parts)))) if kinds else []
+    return parts if kinds <= {list, dict} else list(filter(_can_change, parts))
+
+
+def _any_part_referenced(level: list[Any]) -> bool:
+    """A quick test over many records, which may give a false alarm."""
+    for _ in range(_DEEPEST):
+        level = _inner(level)
+        if not level:
+            return False
+        if max(map(sys.getrefcount, level)) > 3:  # Its parent's, the level's and the call's.
+            return True
+    return True
+
+
+def _part_referenced(item: Any) -> bool:
+    """Whether anything outside a record refers to one of its parts, which may refer to each other."""
+    parts: dict[int, Any] = {}
+    inside: Counter[int] = Counter()
+    level = [item] if _can_change(item) else []
+    while level := _inner(level):
+        if len(parts) > _MOST_UNCHECKED * 16:
+            return True
+        inside.update(map(id, level))
+        level = list({id(part): part for part in level if id(part) not in parts}.values())
+        parts.update(zip(map(id, level), level, strict=True))
+    return any(count > 2 + inside[key] for key, count in zip(parts, map(sys.getrefcount, parts.values()), strict=True))
+
+
+def _pickles(items: list[Any]) -> list[bytes] | None:
+    try:
+        return list(map(pickle.dumps, items, repeat(PROTOCOL)))
+    except Exception:  # One has been given something that can't be pickled.
+        return None
+
+
+def _unchanged(item: Any, stored: bytes) -> bool:
+    """`==` would miss 1 becoming 1.0. Equal objects can pickle differently, so a fresh copy has the last word."""
+    now = _pickles([item])
+    return now == [stored] or now == _pickles([pickle.loads(stored)])
+
+
+@dataclass(eq=False)
+class LiveColumn(Column):
+    """A column of records or groups whose reads go through the worker's live records."""
+
+    live: LiveRecords
+    stored: PickedColumn | GroupColumn
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def _reader(self) -> Reader:
+        stored, live = self.stored, self.live
+        if isinstance(stored, GroupColumn):
+            return lambda i: live.group(stored, i)
+        record, row = live.record, stored.row
+        return lambda i: record(row(i))
+
+    def keep(self, position: int, original: Any, members: Iterable[Any]) -> None:
+        """Serve an object that the worker has already used. `members` is what a group held when it was packed."""
+        if isinstance(self.stored, GroupColumn):
+            self.live.lists[self.stored, range(len(self))[position]] = original
+            for row, member in zip(member_rows(self.stored, position), members, strict=True):
+                self.live.keep(row, member)
+        else:
+            self.live.keep(self.stored.row(position), original)
+
+    def held_positions(self) -> list[int]:
+        """Where the records that are held now appear in a flat column."""
+        assert isinstance(self.stored, PickedColumn)
+        rows = self.stored.rows
+        if isinstance(rows, range):
+            return [row - rows.start for row in self.live.held if row in rows]
+        return list(np.flatnonzero(np.isin(rows.array(), list(self.live.held))).tolist())

@@ -1,0 +1,116 @@
+"""All that the loader knows of sharing: a source that each worker process opens to get its dataset.
+
+The user's own objects never change. Whatever sharing takes is done inside each worker, as it opens the source.
+"""
+
+from typing import Any
+
+from flatload.ipc.shared_pickle import SharedPickle
+from flatload.memory.heap import GcFreeze
+from flatload.packing.registry import ProxyRegistry
+from flatload.sharing import automatic
+from flatload.sharing.automatic import AutoShare, SharedPart
+
+__all__ = ["SHARING_STOPPED", "DatasetSource", "SharedPart", "WorkerDataset"]
+
+SHARING_STOPPED = (
+    "The dataset passes a large container to code that needs a real list or dict, such as json.dumps. So this "
+    "loader's workers no longer share its containers, and their memory may grow. To keep it flat, pass that "
+    "code only the items that it needs. To silence this, pass auto_share=False."
+)
+
+
+class DatasetSource:
+    """What one group of workers gets its dataset from. A forked worker inherits it, and any other is sent it.
+
+    Args:
+        root: An object that holds the dataset and whatever else workers need. Sharing may replace its attributes.
+        dataset: The dataset that `root` holds.
+        share: Whether to share at all.
+        expected_samples: How many samples the workers will probably read, if there is a way to guess.
+    """
+
+    def __init__(
+        self, root: Any, dataset: Any, *, workers: int, forked: bool, share: bool, expected_samples: int | None
+    ) -> None:
+        self.forked = forked
+        self.update_after: int | None = None
+        """If set, the workers need the result of `make_update` once they have read this many samples."""
+        self._root = root
+        self._freeze: GcFreeze | None = None
+        self._pickles: list[SharedPickle] = []
+        self._sharing = AutoShare(root, workers, forked=forked) if share else None
+        if self._sharing:
+            break_even = self._sharing.break_even(dataset)
+            if forked and expected_samples is not None and expected_samples < break_even:
+                self.update_after = break_even * 3 // 2
+            else:
+                self._sharing.make_pack()
+        if not forked:
+            self._pickles = automatic.wrap_unshared(root) if self._sharing is None else self._sharing.wrap(root)
+        self.begin_epoch()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"forked": False, "_pickles": self._pickles}
+
+    def open(self, *, may_share: bool) -> "WorkerDataset":
+        """In a worker: get the root. Without `may_share`, it holds ordinary containers only."""
+        registry = ProxyRegistry()
+        if not self.forked:
+            root = automatic.unwrap(self._pickles, registry)
+            if not may_share:
+                registry.withdraw(root)
+            return WorkerDataset(root, registry, None, may_share=may_share)
+        sharing = self._sharing if may_share else None
+        if sharing:
+            sharing.install(registry)
+        return WorkerDataset(self._root, registry, sharing, may_share=may_share)
+
+    def make_update(self) -> Any:
+        """In a forked process that has the dataset as the workers first saw it: make what `apply_update` takes."""
+        assert self._sharing is not None
+        return self._sharing.make_pack(isolated=True)
+
+    def apply_update(self, update: Any) -> None:
+        assert self._sharing is not None
+        self._sharing.pack = update
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        if self.forked and self.parts():
+            self._freeze = GcFreeze.hold()
+
+    def end_epoch(self) -> None:
+        # A frozen cycle that owns a persistent loader could never be collected, nor could its model.
+        self._freeze = None
+
+    def parts(self) -> tuple[SharedPart, ...]:
+        return self._sharing.parts() if self._sharing else ()
+
+    def packed_bytes(self) -> int:
+        return self._sharing.pack.arena.size if self._sharing and self._sharing.pack else 0
+
+    def close(self) -> None:
+        self._root = self._sharing = self._freeze = None
+        self._pickles = []
+
+
+class WorkerDataset:
+    """An opened `DatasetSource`: the worker's own `root`, and the calls that keep it shared."""
+
+    def __init__(self, root: Any, registry: ProxyRegistry, sharing: AutoShare | None, *, may_share: bool) -> None:
+        self.root = root
+        self._registry, self._sharing, self._may_share = registry, sharing, may_share
+
+    def end_batch(self) -> None:
+        self._registry.end_batch()
+
+    def apply_update(self, update: Any) -> None:
+        if self._sharing is not None:
+            self._sharing.adopt(self._registry, update)
+
+    def is_to_blame(self, error: Exception) -> bool:
+        """Whether sharing may have caused an exception. If so, the exception gets a note that says what to do."""
+        if blamed := self._may_share and self._registry.is_refusal(error):
+            error.add_note("flatload: this code may need a real list or dict. Pass auto_share=False to the loader.")
+        return blamed

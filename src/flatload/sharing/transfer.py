@@ -1,0 +1,157 @@
+"""Sending a dataset to processes that don't inherit it: packed containers as handles, large arrays as shared memory.
+
+A process that writes to such an array gets its own copy of those pages, just as it would have its own array.
+"""
+
+import enum
+import functools
+import mmap
+import os
+import pickle
+from collections.abc import Mapping
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from flatload.ipc.shared_pickle import SharedPickle
+from flatload.memory import segment, usage
+from flatload.memory.arena import Arena
+from flatload.memory.segment import Segment
+from flatload.packing.pack import Pack
+from flatload.packing.registry import ContainerInfo, ProxyRegistry
+
+_LARGE_ARRAY = 8192
+_COPIED_AT_ONCE = 1 << 24
+
+
+class SharedBuffers(enum.Enum):
+    """What travels as shared memory."""
+
+    NOTHING = enum.auto()
+    ARRAYS = enum.auto()
+    """For workers. Tensors stay torch's business: it shares them, writes and all, and programs rely on that."""
+    BUFFERS = enum.auto()
+    """For ranks: arrays, tensors, and whatever else offers pickle its memory, such as Arrow's columns."""
+
+
+def wrap(
+    value: Any, pack: Pack | None, packed: Mapping[int, ContainerInfo], large: SharedBuffers
+) -> list[SharedPickle]:
+    """Pickle `value` for `unwrap`, leaving out the containers whose ids are in `packed`."""
+    placer = _ArrayPlacer(large)
+    pickler = ForkingPickler if large is SharedBuffers.NOTHING else functools.partial(_TransferPickler, placer, packed)
+    # The arena has its final form only once the value has been pickled, but is needed first.
+    body = SharedPickle.dump(value, pickler)
+    return [SharedPickle.dump((pack, placer.arena, placer.segments)), body]
+
+
+def unwrap(pickles: list[SharedPickle], registry: ProxyRegistry) -> Any:
+    return pickles[1].load(functools.partial(_TransferUnpickler, registry, *pickles[0].load()))
+
+
+class _TransferPickler(ForkingPickler):
+    def __init__(self, placer: "_ArrayPlacer", packed: Mapping[int, ContainerInfo], file: Any) -> None:
+        super().__init__(file, 5 if placer.large is SharedBuffers.BUFFERS else None)
+        self._placer, self._packed = placer, packed
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._placer.name(value) if type(value) in _PLACED else self._packed.get(id(value))
+
+
+class _TransferUnpickler(pickle.Unpickler):
+    def __init__(
+        self, registry: ProxyRegistry, pack: Pack | None, arena: Arena, segments: list[Segment], file: Any
+    ) -> None:
+        super().__init__(file)
+        self._registry, self._pack, self._arena, self._segments = registry, pack, arena, segments
+        self._placed: dict[int, Any] = {}
+        self._memories: dict[str | int | None, Any] = {}
+
+    def persistent_load(self, name: Any) -> Any:
+        if isinstance(name, ContainerInfo):
+            return self._registry.proxy(name, self._pack)
+        number, kind, shape, dtype, strides, offset, where = name
+        if where not in self._memories:
+            self._memories[where] = self._map(where)
+        if number not in self._placed:
+            self._placed[number] = _PLACED_AS[kind](np.ndarray(shape, dtype, self._memories[where], offset, strides))
+        return self._placed[number]
+
+    def _map(self, where: str | int | None) -> Any:
+        if where is None:
+            return self._arena.view(0, self._arena.size)
+        return np.memmap(where, mode="c") if isinstance(where, str) else self._segments[where].map(private=True).array()
+
+
+_PLACED = {np.ndarray: "array", np.memmap: "memmap", torch.UntypedStorage: "storage", pickle.PickleBuffer: "buffer"}
+_PLACED_AS: dict[str, Any] = {
+    "array": lambda array: array,
+    "memmap": lambda array: array.view(np.memmap),
+    "storage": lambda array: torch.from_numpy(array).untyped_storage(),
+    "buffer": lambda array: array.data,
+}
+
+
+class _ArrayPlacer:
+    """Finds each large array a place that the receiver can map: its file, the segment that it is in, or the arena."""
+
+    def __init__(self, large: SharedBuffers) -> None:
+        self.arena = Arena(copy_on_write=True)
+        self.segments: list[Segment] = []
+        self.large = large
+        self._placed: dict[int, tuple[Any, Any]] = {}
+        self._unchanged = functools.cache(lambda address: not usage.has_copied_pages(address))
+
+    def name(self, value: Any) -> Any:
+        """The persistent id of an array, storage or buffer. None leaves it to pickle."""
+        if id(value) not in self._placed:
+            array = self._as_array(value)
+            copied = self.large is SharedBuffers.BUFFERS or isinstance(value, np.ndarray)
+            place = array is not None and (_in_file(array) or self._in_segment(array) or (copied and self._copy(array)))
+            if array is None or not place:
+                return None
+            self._placed[id(value)] = value, (len(self._placed), _PLACED[type(value)], array.shape, array.dtype, *place)
+        return self._placed[id(value)][1]
+
+    def _as_array(self, value: Any) -> npt.NDArray[Any] | None:
+        if isinstance(value, torch.UntypedStorage):
+            # Small ones too, since torch would give each a file and a descriptor.
+            if value.device.type != "cpu" or not value.nbytes() or value.is_shared():
+                return None
+            return torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy()
+        array = value if isinstance(value, np.ndarray) else np.frombuffer(value.raw(), np.uint8)
+        return array if array.nbytes >= _LARGE_ARRAY and not array.dtype.hasobject and array.dtype.kind != "T" else None
+
+    def _in_segment(self, array: npt.NDArray[Any]) -> tuple[Any, ...] | None:
+        """For what came from another rank, and goes on to this one's workers."""
+        address = array.ctypes.data
+        for mapping, source in list(segment.private_mappings.items()):
+            if 0 <= address - mapping.address < mapping.size and self._unchanged(mapping.address):
+                if source not in self.segments:
+                    self.segments.append(source)
+                return array.strides, address - mapping.address, self.segments.index(source)
+        return None
+
+    def _copy(self, array: npt.NDArray[Any]) -> tuple[Any, ...]:
+        """In the order that pickle would give it."""
+        fortran = array.flags.f_contiguous and not array.flags.c_contiguous
+        rows = np.atleast_1d(array.T if fortran else array)
+        offset, step = self.arena.align(), max(_COPIED_AT_ONCE * len(rows) // rows.nbytes, 1)
+        for start in range(0, len(rows), step):
+            self.arena.append(np.ascontiguousarray(rows[start : start + step]).reshape(-1).view(np.uint8).data)
+        return array.strides if fortran else None, offset, None
+
+
+def _in_file(array: npt.NDArray[Any]) -> tuple[Any, ...] | None:
+    """For a view of a file that has the array's current contents."""
+    root: Any = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap) or root.mode == "c":
+        return None
+    if root.filename is None or not os.path.exists(root.filename):
+        return None
+    return array.strides, root.offset + array.ctypes.data - root.ctypes.data, os.fspath(root.filename)
