@@ -5,7 +5,7 @@ import pytest
 
 from flatload import FlatloadError
 from flatload.memory.limits import Headroom, headroom, usable_cores
-from flatload.memory.sizes import parse_size
+from flatload.memory.sizes import format_size, parse_size
 
 V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
 
@@ -52,10 +52,26 @@ def test_cpu_quotas(root):
 
 
 @pytest.mark.parametrize(
-    ("text", "size"), [("4GiB", 4 << 30), ("512 MB", 512 * 10**6), ("1.5kib", 1536), (2e9, 2 * 10**9)]
+    ("text", "size"),
+    [
+        ("4GiB", 4 << 30),
+        ("512 MB", 512 * 10**6),
+        ("1.5kib", 1536),
+        (2e9, 2 * 10**9),
+        ("4g", 4 * 10**9),
+        (" 7 mb ", 7 * 10**6),
+        ("100b", 100),
+        ("100", 100),
+        ("2TIB", 2 << 40),
+    ],
 )
 def test_sizes(text, size):
     assert parse_size(text, "size") == size
+
+
+def test_sizes_are_written_in_binary_units():
+    sizes = [0, 1000, 1536, 16 << 20, 1.6667 * 2**30]
+    assert list(map(format_size, sizes)) == ["0 B", "1000 B", "1.5 KiB", "16 MiB", "1.67 GiB"]
 
 
 def test_a_percentage_is_of_the_limit():

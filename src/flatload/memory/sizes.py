@@ -3,7 +3,7 @@
 import numbers
 import re
 
-import humanfriendly
+import bitmath
 
 from flatload._errors import BadValueError
 from flatload.memory.limits import headroom
@@ -16,7 +16,8 @@ def parse_size(value: object, name: str) -> int:
     size = 0
     if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
         if match[2] != "%":
-            size = humanfriendly.parse_size(value)
+            text = match[1] + match[2].lower().replace("b", "B")  # To bitmath, a small b means bits.
+            size = int(bitmath.parse_string(text, bitmath.SI, strict=False).bytes)
         elif float(match[1]) <= 100:
             size = int(headroom().limit * float(match[1]) / 100)
     elif isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) < float("inf"):
@@ -30,4 +31,5 @@ def parse_size(value: object, name: str) -> int:
 
 
 def format_size(size: float) -> str:
-    return str(humanfriendly.format_size(int(size), binary=True))
+    best = bitmath.Byte(int(size)).best_prefix(bitmath.NIST)
+    return f"{round(best.value, 2):g} {best.unit}" if best.value else "0 B"

@@ -1,11 +1,10 @@
 """The report as HTML: one file, with no script and nothing to fetch."""
 
-import io
+from xml.etree import ElementTree
 
 import jinja2
-import matplotlib
+import leather
 from markupsafe import Markup
-from matplotlib.figure import Figure
 
 from flatload.doctor.rendering.words import figures, fix_lines, printable
 from flatload.doctor.report import Report, Timeline
@@ -15,7 +14,9 @@ _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
 )
 _TEMPLATES.filters.update(size=format_size, printable=printable, fix_lines=fix_lines)
+_CHART_SIZE = 860, 360
 _COLOURS = {
+    "footprint": "#1c2128",
     "other processes": "#bab0ac",
     "workers, allocated": "#f58518",
     "workers, private": "#f58518",
@@ -36,21 +37,17 @@ def fragment(report: Report) -> str:
 
 def _render(template: str, report: Report) -> str:
     chart = _chart(report.timeline) if len(report.timeline.seconds) > 1 and report.timeline.parts else None
-    return _TEMPLATES.get_template(template).render(report=report, figures=figures(report), chart=chart)
+    return _TEMPLATES.get_template(template).render(
+        report=report, figures=figures(report), chart=chart, size=_CHART_SIZE
+    )
 
 
 def _chart(timeline: Timeline) -> Markup:
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    axes = figure.subplots()
-    sizes = [[size / 2**20 for size in part] for part in timeline.parts.values()]
-    colours = [_COLOURS.get(name, _TRAINER_COLOURS[i % 4]) for i, name in enumerate(timeline.parts)]
-    axes.stackplot(timeline.seconds, sizes, labels=list(timeline.parts), colors=colours)
-    axes.set(xlabel="seconds", ylabel="MiB")
-    axes.margins(x=0)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, reverse=True)
-    drawing = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(drawing, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    svg = drawing.getvalue()
-    return Markup(svg[svg.index("<svg") :])
+    chart = leather.Chart()
+    chart.add_x_axis(name="seconds")
+    chart.add_y_scale(0, max(*timeline.totals(), 1) / 2**20)
+    chart.add_y_axis(name="MiB")
+    for position, (name, sizes) in enumerate({**timeline.parts, "footprint": timeline.totals()}.items()):
+        points = [(second, size / 2**20) for second, size in zip(timeline.seconds, sizes, strict=True)]
+        chart.add_line(points, name=name, stroke_color=_COLOURS.get(name, _TRAINER_COLOURS[position % 4]))
+    return Markup(ElementTree.tostring(chart.to_svg_group(*_CHART_SIZE), "unicode"))
