@@ -67,4 +67,4 @@ def test_links(page):
 
 
 def test_the_reference_has_every_public_name():
-    assert [name for name in flatload.__all__ if f"`{name}" not in PAGES["api.md"].read_text()] == []
+    assert [name for name in flatload.__all__ if not re.search(rf"`{name}[(`]", PAGES["api.md"].read_text())] == []

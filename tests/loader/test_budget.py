@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.datasets import Computed, OwnGenerators, image
+from support.datasets import Computed, Holder, OwnGenerators, image, records
 from support.oracle import same_as_torch
 from support.processes import MIB, eventually
 
@@ -102,15 +102,36 @@ def test_auto_warns_once_of_a_growing_training_process_and_never_raises(small_ma
     assert sum(warning.category is FlatloadWarning for warning in caught) == 1
 
 
-def test_stats():
-    loader = flatload.DataLoader(Computed(9, large), num_workers=2)
-    batches = iter(loader)
-    held = [next(batches) for _ in range(3)]
+def keep_32_mib_more(dataset, index):
+    dataset.kept.append(bytearray(b"x") * 32 * MIB)
+    return large(dataset.records[index]["label"])
+
+
+def test_stats_follow_what_each_part_holds():
+    gc.collect()
+    dataset = Holder(7, keep_32_mib_more, records=records(20_000), kept=[])
+    loader = flatload.DataLoader(dataset, num_workers=2, persistent_workers=True)
+    idle = loader.stats()
+    held = list(loader)[:3]
+    ballast = bytearray(b"x") * 100 * MIB
     stats = loader.stats()
-    assert (stats.workers, stats.batches, stats.replacements) == (2, 3, 0)
-    assert stats.held_bytes == pytest.approx(sum(batch.nbytes for batch in held), rel=0.01)
-    assert stats.footprint == stats.main_bytes + stats.worker_bytes + stats.shared_bytes
-    assert stats.shared_bytes >= stats.held_bytes and stats.worker_bytes > 0 and 0 < stats.waiting_share <= 1
+    assert (idle.workers, stats.workers, stats.batches, stats.replacements) == (0, 2, 7, 0)
+    assert stats.footprint == pytest.approx(footprint().total, abs=8 * MIB)
+    assert 7 * 32 * MIB < stats.worker_bytes < (7 * 32 + 100) * MIB
+    assert stats.main_bytes - idle.main_bytes == pytest.approx(len(ballast), abs=40 * MIB)
+    assert stats.held_bytes == sum(batch.nbytes for batch in held)
+    assert stats.prefetched_bytes == 4 * held[0].nbytes  # The dropped batches' blocks, which wait to be reused.
+    assert stats.packed_bytes > len(dataset.records) * len(dataset.records[0]["path"])
+    parts = stats.held_bytes + stats.prefetched_bytes + stats.packed_bytes
+    assert stats.shared_bytes - idle.shared_bytes == pytest.approx(parts, abs=MIB)
+
+
+@pytest.mark.parametrize(("reading", "training", "least", "most"), [(0.05, 0, 0.8, 1), (0, 0.05, 0, 0.5)])
+def test_stats_tell_waiting_from_training(reading, training, least, most):
+    loader = flatload.DataLoader(Computed(10, lambda index: time.sleep(reading) or index))
+    for _ in loader:
+        time.sleep(training)
+    assert least < loader.stats().waiting_share <= most
 
 
 sizes = st.integers(1, 500 * MIB)

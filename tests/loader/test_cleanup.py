@@ -206,6 +206,16 @@ def train_for_ever(start_method):
             print("running", flush=True)
 
 
+def abandoned_in_dev_shm():
+    """The names of the files that no process holds. Those in use may be another test's."""
+    held, abandoned = shared_segments(psutil.pids()), set()
+    for entry in os.scandir("/dev/shm"):
+        with contextlib.suppress(FileNotFoundError):
+            if (entry.stat().st_dev, entry.inode()) not in held:
+                abandoned.add(entry.name)
+    return abandoned
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["SIGKILL", "Ctrl-C"])
 def test_ending_the_main_process(start_method, how):
@@ -225,7 +235,7 @@ def test_ending_the_main_process(start_method, how):
         # Segments have no names, so they go with the last process that holds them.
         assert eventually(lambda: not running(children))
         assert process.stderr.read().count("KeyboardInterrupt") == (how == "Ctrl-C")
-    assert not [name for name in set(os.listdir("/dev/shm")) - named if str(process.pid) in name]
+    assert eventually(lambda: not abandoned_in_dev_shm() - named)
 
 
 def build_and_drop_loaders():

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import multiprocessing
 import os
 import random
@@ -142,19 +143,22 @@ def test_50_kills_at_random_moments_change_nothing():
     assert sum(warning.category is FlatloadWarning for warning in caught) == 1
 
 
-def kill_a_worker_midway(loader):
+def kill_a_worker_midway(loader, steps=(5, 20)):
     batches, seen = iter(loader), []
     for step, batch in enumerate(batches):
         seen.append(batch)
-        if step in (5, 20) and isinstance(loader, flatload.DataLoader):
+        if step in steps and isinstance(loader, flatload.DataLoader):
             os.kill(batches._workers[0].pid, signal.SIGKILL)
     return seen
 
 
-@pytest.mark.parametrize("dataset", [OwnGenerators(60), StatefulStream(30)], ids=["map-style", "stream"])
+@pytest.mark.parametrize("dataset", [OwnGenerators(200), StatefulStream(100)], ids=["map-style", "stream"])
 def test_a_killed_worker(start_method, dataset):
+    # The first kill comes before a map-style worker's first snapshot, and the second after it.
+    consume = functools.partial(kill_a_worker_midway, steps=(5, 170))
     with pytest.warns(FlatloadWarning, match="exited unexpectedly"):
-        same_as_torch(dataset, consume=kill_a_worker_midway, num_workers=2, multiprocessing_context=start_method)
+        loader = same_as_torch(dataset, consume=consume, num_workers=2, multiprocessing_context=start_method)
+    assert loader.stats().crashes == 2
 
 
 def test_a_worker_killed_between_epochs():

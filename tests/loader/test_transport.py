@@ -8,6 +8,7 @@ import os
 import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,9 +192,20 @@ def test_any_view_keeps_its_batch_valid_and_writable():
         assert view.reshape(-1)[0] == 2 * step + 0.5
 
 
+def file_behind(tensor):
+    """The inode of what it lies in. Its address wouldn't do: a new block is mapped where the last one was."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, _, _, _, inode, *_ = line.split()
+        start, stop = (int(end, 16) for end in span.split("-"))
+        if start <= tensor.data_ptr() < stop:
+            return int(inode)
+    return 0
+
+
 def test_blocks_are_reused():
     loader = flatload.DataLoader(Computed(400, image), batch_size=4, num_workers=1)
-    assert len({pictures.data_ptr() for pictures, _ in loader}) <= 8
+    files = {file_behind(pictures) for pictures, _ in loader}
+    assert 0 not in files and len(files) <= 8
 
 
 def test_saving_a_batch_writes_only_its_own_bytes():

@@ -15,6 +15,7 @@ from support.oracle import assert_same
 
 import flatload
 from flatload import SharedDict, SharedList, SharedSet, share
+from flatload.objects import walk
 
 
 def test_converts_in_place_and_keeps_aliases():
@@ -107,7 +108,22 @@ class Interrupts:
         raise KeyboardInterrupt
 
 
-def test_a_failure_half_way_leaves_the_dataset_untouched():
+def test_a_failure_half_way_through_replacing_puts_the_originals_back(monkeypatch):
+    def assign(store, key, value):
+        if key == "later" and isinstance(value, SharedList):
+            assert isinstance(dataset.records, SharedList)
+            raise KeyboardInterrupt
+        store[key] = value
+
+    dataset = Holder(100, read_record, records=records(100), later=records(100))
+    before = dict(vars(dataset))
+    monkeypatch.setattr(walk, "assign", assign)
+    with pytest.raises(KeyboardInterrupt):
+        share(dataset)
+    assert all(vars(dataset)[name] is value for name, value in before.items())
+
+
+def test_a_failure_while_packing_leaves_the_dataset_untouched():
     dataset = Holder(100, read_record, records=records(100), later=[*records(9999), Interrupts()])
     before = dict(vars(dataset))
     with pytest.raises(KeyboardInterrupt):
