@@ -10,22 +10,57 @@ from flatload._stable import public, stable
 
 @public
 class FlatloadError(RuntimeError):
-    """The base of every error that flatload raises."""
+    """The base class of flatload's errors. An error about a bad argument is also a ValueError or a TypeError.
+
+    Example:
+        >>> try:
+        ...     flatload.DataLoader(range(4), memory_budget="plenty")
+        ... except flatload.FlatloadError as error:
+        ...     print(isinstance(error, ValueError))
+        True
+    """
 
 
 @public
 class MemoryBudgetError(FlatloadError):
-    """An explicit `memory_budget` can't be met."""
+    """Raised during iteration if an explicit `memory_budget` is too small for new workers and one batch.
+
+    The message gives a budget that would be enough. `memory_budget="auto"` never raises it.
+
+    Example:
+        >>> try:
+        ...     list(flatload.DataLoader(range(4), num_workers=1, memory_budget="1MiB"))
+        ... except flatload.MemoryBudgetError as error:
+        ...     print(error)
+        memory_budget is 1 MiB, but one batch takes ... Raise memory_budget to at least ...
+    """
 
 
 @public
 class WorkerCrashError(FlatloadError):
-    """A worker process died, and replacing it is impossible or doesn't help."""
+    """Raised during iteration if a worker process died, and replacing it is impossible or doesn't help.
+
+    That is the case when one batch has killed its worker three times, a worker dies as it starts, an iterable dataset
+    can't save its position, or the worker died holding one of the dataset's `multiprocessing` locks.
+
+    Example:
+        >>> import os
+        >>> try:
+        ...     list(flatload.DataLoader(range(4), num_workers=1, worker_init_fn=os._exit))
+        ... except flatload.WorkerCrashError as error:
+        ...     print(error)
+        DataLoader worker 0 (pid ...) exited unexpectedly ... It died while starting; ...
+    """
 
 
 @public
 class FlatloadWarning(UserWarning):
-    """The category of every warning that flatload gives."""
+    """The category of flatload's own warnings, such as the one for a replaced worker. A healthy run gives none.
+
+    Example:
+        >>> import warnings
+        >>> warnings.simplefilter("error", flatload.FlatloadWarning)  # Raise each one as an exception.
+    """
 
 
 @stable

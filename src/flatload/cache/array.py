@@ -33,11 +33,25 @@ class _DecodedChunk:
 
 @public
 class CachedArray:
-    """A read-only view of a zarr array or a chunked h5py dataset, whose decoded chunks workers share.
+    """A read-only view of a zarr array or a chunked h5py dataset, with one cache of decoded chunks for all workers.
 
-    Integers, slices, Ellipsis, lists of integers and field names are served from the cache, as arrays that the
-    caller may change. Any other index goes to the array itself. `max_bytes` is "auto", a number of bytes, a size such
-    as "4GiB", or a share of the memory such as "25%".
+    Integers, slices, Ellipsis, lists of integers and field names are served from the cache, as copies that the caller
+    may change. Any other index is passed to the wrapped array. Create it before the workers start.
+
+    Args:
+        zarr_or_h5py_array: The array to wrap. It stays available as `array`.
+        max_bytes: The cache's limit: a number of bytes, a size such as "4GiB", or a share of memory such as "25%". All
+            "auto" caches share one limit, which leaves a quarter of the memory free.
+
+    Raises:
+        TypeError: If the array is neither a zarr array nor an h5py dataset.
+        ValueError: If the array has no chunks or irregular ones, or `max_bytes` is not a size of at least 64 KiB.
+
+    Example:
+        >>> import zarr
+        >>> frames = flatload.CachedArray(zarr.ones((100, 3), chunks=(10, 3)), max_bytes="1MiB")
+        >>> frames[42]  # Decodes rows 40 to 49, unless some process already has.
+        array([1., 1., 1.])
     """
 
     def __init__(self, zarr_or_h5py_array: Any, *, max_bytes: MaxBytes = "auto") -> None:
@@ -175,11 +189,31 @@ class CachedArray:
         return elements[tuple(map(selection.as_index, wanted))]
 
     def cache_info(self) -> CacheInfo:
-        """Hits, misses and contents, in chunks, summed over all processes."""
+        """Return the cache's statistics, summed over all processes.
+
+        Returns:
+            A named tuple `(hits, misses, maxsize, currsize, nbytes)`. It counts chunks, and `maxsize` is in bytes.
+
+        Example:
+            >>> import zarr
+            >>> frames = flatload.CachedArray(zarr.ones(100, chunks=10))
+            >>> _ = frames[0], frames[1]
+            >>> frames.cache_info()
+            CacheInfo(hits=1, misses=1, maxsize=..., currsize=1, nbytes=80)
+        """
         return self._cache.pool.info(self._cache.owner)
 
     def cache_clear(self) -> None:
-        """Drop the chunks and the counts, for all processes."""
+        """Drop the cached chunks and reset the statistics, in all processes. Call it after writing to `array`.
+
+        Example:
+            >>> import zarr
+            >>> frames = flatload.CachedArray(zarr.ones(100, chunks=10))
+            >>> frames.array[0] = frames[0] + 1
+            >>> frames.cache_clear()
+            >>> float(frames[0])
+            2.0
+        """
         self._cache.pool.clear(self._cache.owner)
 
 

@@ -18,11 +18,26 @@ from flatload.objects import rngs
 
 @public
 class CachedDataset(Dataset[Any]):
-    """A map-style dataset whose samples are loaded once, and then read from a cache that workers share.
+    """A map-style dataset whose samples are loaded once, and then read from a cache that all workers share.
 
-    `dataset` should do what is slow and the same every time, such as reading and decoding. `transform` is for what is
-    random: it is called on every read, with a fresh copy of the whole sample. `max_bytes` is "auto", a number of
-    bytes, a size such as "4GiB", or a share of the memory such as "25%".
+    Create it before the workers start. It warns if loading a sample draws random numbers, since the cache would repeat
+    that augmentation in every epoch.
+
+    Args:
+        dataset: The map-style dataset to wrap. It should do the slow, deterministic work, such as reading and decoding.
+            Its samples must be picklable.
+        max_bytes: The cache's limit: a number of bytes, a size such as "4GiB", or a share of memory such as "25%". All
+            "auto" caches share one limit, which leaves a quarter of the memory free.
+        transform: Called on every read with a fresh copy of the whole sample. Put random augmentations here.
+
+    Raises:
+        TypeError: If `dataset` is not map-style, or `transform` is not callable.
+        ValueError: If `max_bytes` is not a size of at least 64 KiB.
+
+    Example:
+        >>> dataset = flatload.CachedDataset(["cat", "dog"], transform=str.upper)
+        >>> dataset[1]
+        'DOG'
     """
 
     def __init__(
@@ -75,11 +90,29 @@ class CachedDataset(Dataset[Any]):
         return sample
 
     def cache_info(self) -> CacheInfo:
-        """Hits, misses and contents, summed over all processes."""
+        """Return the cache's statistics, summed over all processes.
+
+        Returns:
+            A named tuple `(hits, misses, maxsize, currsize, nbytes)`. It counts samples, and `maxsize` is in bytes.
+
+        Example:
+            >>> dataset = flatload.CachedDataset(["cat", "dog"])
+            >>> _ = dataset[0], dataset[0]
+            >>> dataset.cache_info()
+            CacheInfo(hits=1, misses=1, maxsize=..., currsize=1, nbytes=...)
+        """
         return self._cache.pool.info(self._cache.owner)
 
     def cache_clear(self) -> None:
-        """Drop the samples and the counts, for all processes."""
+        """Drop the cached samples and reset the statistics, in all processes.
+
+        Example:
+            >>> dataset = flatload.CachedDataset(["cat", "dog"])
+            >>> _ = dataset[0]
+            >>> dataset.cache_clear()
+            >>> dataset.cache_info().currsize
+            0
+        """
         self._cache.pool.clear(self._cache.owner)
 
 

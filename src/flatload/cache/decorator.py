@@ -45,11 +45,29 @@ class CachedFunction(Generic[R]):
         return self if instance is None else types.MethodType(self, instance)  # type: ignore[return-value]
 
     def cache_info(self) -> CacheInfo:
-        """Hits, misses and contents, summed over all processes and, for a method, all instances."""
+        """Return the cache's statistics, summed over all processes and, for a method, over all instances.
+
+        Returns:
+            A named tuple `(hits, misses, maxsize, currsize, nbytes)`. `maxsize` is in bytes.
+
+        Example:
+            >>> square = flatload.shared_cache(lambda x: x * x)
+            >>> _ = square(3), square(3)
+            >>> square.cache_info()
+            CacheInfo(hits=1, misses=1, maxsize=..., currsize=1, nbytes=...)
+        """
         return self._cache.pool.info(self._cache.owner)
 
     def cache_clear(self) -> None:
-        """Drop the values and the counts, for all processes."""
+        """Drop the cached results and reset the statistics, in all processes.
+
+        Example:
+            >>> square = flatload.shared_cache(lambda x: x * x)
+            >>> _ = square(3)
+            >>> square.cache_clear()
+            >>> square.cache_info().currsize
+            0
+        """
         self._cache.pool.clear(self._cache.owner)
 
     def _is_importable(self) -> bool:
@@ -86,11 +104,32 @@ def shared_cache(max_bytes: Callable[..., R]) -> CachedFunction[R]: ...
 def shared_cache(max_bytes: MaxBytes = "auto") -> Callable[[Callable[..., R]], CachedFunction[R]]: ...
 @public
 def shared_cache(max_bytes: Any = "auto") -> Any:
-    """Like `functools.lru_cache`, but worker processes share one cache, which is bounded in bytes.
+    """Cache a function's results like `functools.lru_cache`, but in one cache that all worker processes share.
 
-    `max_bytes` is "auto", a number of bytes, a size such as "4GiB", or a share of the memory such as "25%".
-    Arguments are compared by type and value, and each instance has its own values for a method. Results must be
-    picklable, and every call returns a copy that the caller may change.
+    Arguments are compared by type and value, and a method's results are kept separately for each instance. Results must
+    be picklable, and a cached one is returned as a copy that the caller may change. Decorate before the workers start.
+    The parentheses are optional.
+
+    Args:
+        max_bytes: The cache's limit: a number of bytes, a size such as "4GiB", or a share of memory such as "25%". All
+            "auto" caches share one limit, which leaves a quarter of the memory free.
+
+    Returns:
+        A decorator. The decorated function has `cache_info()` and `cache_clear()`.
+
+    Raises:
+        ValueError: If `max_bytes` is not a size of at least 64 KiB.
+        TypeError: If it decorates a generator function, coroutine function, property, classmethod or staticmethod. A
+            call raises it if an argument is compared by identity, or an argument or the result can't be pickled.
+
+    Example:
+        >>> @flatload.shared_cache(max_bytes="1MiB")
+        ... def load(name):
+        ...     print("loading", name)
+        ...     return name.upper()
+        >>> load("cat"), load("cat")
+        loading cat
+        ('CAT', 'CAT')
     """
     if callable(max_bytes) or isinstance(max_bytes, classmethod | property):
         return shared_cache()(max_bytes)

@@ -37,16 +37,25 @@ _pools: "weakref.WeakValueDictionary[int, CachePool]" = weakref.WeakValueDiction
 
 @stable
 class CacheInfo(NamedTuple):
-    """What `cache_info()` returns, summed over all processes."""
+    """A cache's statistics, summed over all processes. `cache_info()` returns it.
+
+    Attributes:
+        hits: Reads that found their value, including those that waited for another process to compute it.
+        misses: Reads that had to compute their value.
+        maxsize: The limit in bytes. For "auto" it follows the free memory, and other caches share it.
+        currsize: The number of values held.
+        nbytes: The size of those values, without the cache's index.
+
+    Example:
+        >>> flatload.CachedDataset(["cat"], max_bytes="1MiB").cache_info()
+        CacheInfo(hits=0, misses=0, maxsize=1048576, currsize=0, nbytes=0)
+    """
 
     hits: int
     misses: int
     maxsize: int
-    """The pool's limit in bytes. For "auto" it follows the free memory, and other caches share it."""
     currsize: int
-    """The number of values held."""
     nbytes: int
-    """Their size, without the pool's bookkeeping."""
 
 
 class ComputedValue(Protocol):

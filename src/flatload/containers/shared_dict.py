@@ -19,11 +19,22 @@ _KEYS_HELD = 8192
 
 @public
 class SharedDict(SharedContainer, Mapping[K, V]):
-    """A read-only dict that all workers read from one copy. It keeps its keys' order.
+    """A read-only, ordered dict in shared memory, so that all workers read one copy.
 
-    It takes a mapping or any iterable of pairs. Each read gives a fresh copy of the value, so writing to that changes
-    nothing here. Made from a defaultdict, it gives the default for a missing key, without storing it. `|` and
-    `copy()` give ordinary dicts.
+    Each read returns a fresh copy of the value, so changing that copy doesn't change the dict. `|` and `copy()` return
+    ordinary dicts.
+
+    Args:
+        mapping_or_pairs: A mapping, or an iterable of (key, value) pairs. If it is a defaultdict, a missing key returns
+            the default without storing it.
+
+    Raises:
+        TypeError: If a key or value can't be pickled, or a key is compared by identity. Any write raises it too.
+
+    Example:
+        >>> boxes = flatload.SharedDict({"cat.jpg": [0, 0, 8, 8]})
+        >>> boxes["cat.jpg"], "dog.jpg" in boxes
+        ([0, 0, 8, 8], False)
     """
 
     def __init__(self, mapping_or_pairs: Mapping[K, V] | Iterable[tuple[K, V]] = (), /) -> None:

@@ -28,10 +28,21 @@ def _ordering(compare: Callable[[Any, Any], Any]) -> Callable[["SharedList[Any]"
 
 @public
 class SharedList(SharedContainer, Sequence[T]):
-    """A read-only list that all workers read from one copy.
+    """A read-only list in shared memory, so that all workers read one copy.
 
-    It takes any picklable items, from any iterable. Each read gives a fresh copy of the item, so writing to that
-    changes nothing here. Slices, `+`, `*` and `copy()` give ordinary lists.
+    Each read returns a fresh copy of the item, so changing that copy doesn't change the list. Slices, `+`, `*` and
+    `copy()` return ordinary lists.
+
+    Args:
+        iterable: Any picklable items. They are stored as they come, so a generator needs no temporary list.
+
+    Raises:
+        TypeError: If an item can't be pickled. Any write raises it too.
+
+    Example:
+        >>> records = flatload.SharedList({"path": f"{i}.jpg", "label": i % 2} for i in range(100))
+        >>> records[3]
+        {'path': '3.jpg', 'label': 1}
     """
 
     def __init__(self, iterable: Iterable[T] = (), /) -> None:

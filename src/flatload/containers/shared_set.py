@@ -16,9 +16,20 @@ T = TypeVar("T")
 
 @public
 class SharedSet(SharedContainer, Set[T]):
-    """A read-only set that all workers read from one copy.
+    """A read-only set in shared memory, so that all workers read one copy.
 
-    It iterates in the order that it was given, in every process. Set algebra and `copy()` give ordinary sets.
+    It iterates in insertion order, in every process. Set operations and `copy()` return ordinary sets.
+
+    Args:
+        iterable: Hashable, picklable items. Duplicates are dropped.
+
+    Raises:
+        TypeError: If an item can't be pickled or is compared by identity. Any write raises it too.
+
+    Example:
+        >>> names = flatload.SharedSet(["dog", "cat", "dog"])
+        >>> "cat" in names, list(names)
+        (True, ['dog', 'cat'])
     """
 
     def __init__(self, iterable: Iterable[T] = (), /) -> None:

@@ -30,9 +30,27 @@ _calls: Counter[str] = Counter()
 def once_per_node(build: Callable[[], T], *, name: str | None = None) -> T:
     """Call `build()` in one rank on each machine, and give every rank there the result, in shared memory.
 
-    The result is converted as by `share()`, and must be picklable. Its arrays and tensors are shared too, and a rank
-    that writes to one changes only its own. The first rank to call builds, and the others wait for as long as that
-    takes, or attach later. Calls pair by `name`, which by default is the calling line, and by their count.
+    The first rank to call builds. The others wait without a timeout, or attach later. No process group is needed: jobs
+    of torchrun, `torch.multiprocessing.spawn` and Lightning are recognised. Under another launcher, set the environment
+    variable FLATLOAD_JOB to a name that is unique to the job.
+
+    Args:
+        build: A function of no arguments. It must not wait for other ranks, and its result must be picklable.
+        name: Identifies the call across ranks: each rank's nth call with one name gets the same result. The default is
+            the caller's file and line.
+
+    Returns:
+        The result, converted as by `share()`. Its arrays and tensors are shared too, and a rank that writes to one
+            changes only its own copy.
+
+    Raises:
+        TypeError: If `build` is not callable, or its result can't be pickled for other ranks.
+        FlatloadError: In the other ranks, if `build()` raised or its process died.
+
+    Example:
+        >>> paths = flatload.once_per_node(lambda: [f"{i}.jpg" for i in range(100)])
+        >>> paths[7]
+        '7.jpg'
     """
     if not callable(build):
         raise BadTypeError(

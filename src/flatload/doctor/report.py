@@ -28,15 +28,31 @@ Cause = Literal[
 @stable
 @dataclass(frozen=True)
 class Finding:
+    """One cause of growing or wasted memory, as listed in the `findings` of a `watch()` report.
+
+    Attributes:
+        cause: The kind of problem, such as "copy-on-write" or "kept-batches".
+        culprit: What holds the memory, such as a variable or an attribute of the dataset.
+        bytes: The estimated memory that this cause accounts for.
+        fix: What to do. Lines of code to paste are indented by four spaces.
+        evidence: The measurements behind the finding, as text.
+        growing: Whether the memory was still rising.
+        guess: True if the growth was measured, but the culprit is only the likeliest one.
+
+    Example:
+        >>> with flatload.watch() as report:
+        ...     batches = list(flatload.DataLoader(range(8)))
+        >>> for finding in report.findings:  # There are none in a run this small.
+        ...     print(finding.cause, finding.culprit, finding.fix)
+    """
+
     cause: Cause
     culprit: str
     bytes: int
     fix: str
-    """Sentences, and lines to paste, which are indented by four spaces."""
     evidence: str
     growing: bool = False
     guess: bool = False
-    """The growth is measured, but the culprit is only the likeliest one."""
 
 
 @stable

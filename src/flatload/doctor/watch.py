@@ -19,7 +19,16 @@ from flatload.doctor.report import Finding, Report, Verdict
 
 @stable
 class WatchReport:
-    """What `watch()` found. It can be read once the block has ended, and displays itself in a notebook."""
+    """The result of `watch()`. It displays itself in a notebook, and `print` shows it as text.
+
+    Read `verdict`, `findings` and `to_dict()` after the block has ended. Until then they raise FlatloadError.
+
+    Example:
+        >>> with flatload.watch() as report:
+        ...     pass
+        >>> report.verdict, report.findings, report.to_dict()["format"]
+        ('inconclusive', [], 1)
+    """
 
     def __init__(self) -> None:
         self._report: Report | None = None
@@ -36,11 +45,11 @@ class WatchReport:
 
     @property
     def findings(self) -> list[Finding]:
-        """Largest first. Each has a `cause`, `culprit`, `bytes`, `evidence` and `fix`."""
+        """The causes that were found, largest first. Each has a `cause`, `culprit`, `bytes`, `evidence` and `fix`."""
         return list(self._finished().findings)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `flatload doctor --json` writes."""
+        """Return the whole report as plain data, in the format that `flatload doctor --json` writes."""
         return self._finished().to_dict()
 
     def __repr__(self) -> str:
@@ -61,10 +70,24 @@ class WatchReport:
 @public
 @contextlib.contextmanager
 def watch() -> Iterator[WatchReport]:
-    """Diagnose the memory of this process and its workers while the block runs.
+    """Diagnose the memory of this process and its workers while a `with` block runs, as `flatload doctor` does.
 
-    The report is complete when the block ends, even by an exception. If the process is killed first, the report goes
-    to its standard error.
+    It works with torch's loader and with flatload's. Start the workers inside the block, and let it run for ten seconds
+    or more. If the process is killed first, the report is printed to its standard error.
+
+    Returns:
+        A context manager that gives a report, with `verdict`, `findings` and `to_dict()`. The report is complete once
+            the block has ended, even by an exception.
+
+    Raises:
+        FlatloadError: On systems other than Linux, or if the recorder process fails.
+
+    Example:
+        >>> with flatload.watch() as report:
+        ...     for batch in flatload.DataLoader(range(8), batch_size=4):
+        ...         pass
+        >>> report.verdict  # This run was too short to judge.
+        'inconclusive'
     """
     if sys.platform != "linux":
         raise FlatloadError("flatload.watch() needs Linux, whose /proc shows which pages are shared.")

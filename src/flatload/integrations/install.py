@@ -22,10 +22,24 @@ _served: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 @public
 def install(**options: Any) -> None:
-    """Make every torch DataLoader in this process use flatload's engine, from its next `iter()`.
+    """Make every torch DataLoader in this process, and fastai's, use flatload's engine from its next `iter()`.
 
-    The options are `memory_budget`, `auto_share`, `worker_method` and `cast`, as flatload.DataLoader takes them, and
-    apply to each loader separately. Calling it again replaces them.
+    Use it when other code builds the loader, as Accelerate and transformers do. Loaders keep their class, so they gain
+    no methods. A subclass that builds its own iterator is left alone. A second call replaces the options.
+
+    Args:
+        **options: Any of `memory_budget`, `auto_share`, `worker_method` and `cast`, as `flatload.DataLoader` takes
+            them. They apply to each loader separately, including a flatload loader that leaves them at their defaults.
+
+    Raises:
+        TypeError: If an option is unknown or has the wrong type.
+        ValueError: If an option has a bad value.
+
+    Example:
+        >>> flatload.install(memory_budget="2GiB")
+        >>> list(torch.utils.data.DataLoader(range(4), batch_size=2))
+        [tensor([0, 1]), tensor([2, 3])]
+        >>> flatload.uninstall()
     """
     from flatload.loader.settings import LoaderOptions
 
@@ -39,7 +53,12 @@ def install(**options: Any) -> None:
 
 @public
 def uninstall() -> None:
-    """Undo `install()`. An epoch that is under way finishes on flatload's engine."""
+    """Undo `install()`, if it was called. An epoch that is under way finishes on flatload's engine.
+
+    Example:
+        >>> flatload.install()
+        >>> flatload.uninstall()  # From their next iter(), torch's loaders use torch's iterator again.
+    """
     _undo.close()
     defaults.installed.clear()
     for loader in list(_served.values()):

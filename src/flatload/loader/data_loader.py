@@ -18,15 +18,55 @@ T_co = TypeVar("T_co", covariant=True)
 
 @public
 class DataLoader(torch.utils.data.DataLoader[T_co]):
-    """torch's DataLoader, with the same arguments and the same batches, in flat and bounded memory.
+    """A drop-in subclass of torch's DataLoader that gives the same batches in flat and bounded memory.
+
+    With the same seeds and arguments, the order, values and random augmentations are torch's. Workers don't copy the
+    dataset, one that dies or outgrows the budget is replaced, and `state_dict()` resumes in the middle of an epoch. On
+    systems other than Linux, and for DataPipes, it uses torch's iterator and warns once.
 
     Args:
-        num_workers: As torch's, or "auto" to choose from the usable cores, the ranks on this machine and the budget.
-        memory_budget: The most that workers and undelivered batches may take: bytes, "4GiB", "512 MB" or "25%".
-            "auto" acts only when the machine or container runs short, and None sets no bound.
-        auto_share: Whether workers read the dataset's large containers from shared memory.
-        worker_method: "multiprocessing", or "thread" for map-style datasets whose decoding releases the GIL.
-        cast: Dtypes for some fields of each batch, by key or position, such as `{"image": torch.float16}`.
+        dataset: A map-style or iterable dataset.
+        batch_size: The number of samples in a batch. None turns batching off.
+        shuffle: Whether to draw a new random order for each epoch.
+        sampler: Yields the indices to load, in place of `shuffle`.
+        batch_sampler: Yields a list of indices per batch, in place of `batch_size`, `shuffle`, `sampler` and
+            `drop_last`.
+        num_workers: The number of workers, or 0 to load in this process. "auto" divides the usable cores among the
+            ranks on this machine, up to 16 workers and one per 256 MiB of an explicit `memory_budget`.
+        collate_fn: Merges a list of samples into a batch.
+        pin_memory: Whether to copy batches to page-locked memory.
+        drop_last: Whether to drop an incomplete last batch.
+        timeout: The seconds to wait for a batch from the workers. 0 waits for ever.
+        worker_init_fn: Called with the worker's id as each worker starts, including replacements.
+        multiprocessing_context: "fork", "spawn", "forkserver" or a multiprocessing context.
+        generator: The `torch.Generator` that shuffles and that seeds the workers.
+        prefetch_factor: The batches that each worker loads ahead, 2 by default. The budget may hold some back.
+        persistent_workers: Whether workers stay alive between epochs.
+        pin_memory_device: Deprecated, and ignored.
+        in_order: If False, batches are delivered as they become ready.
+        memory_budget: The limit on the workers' private memory plus undelivered batches: a number of bytes, a size such
+            as "4GiB" or "512 MB", or a share of the machine's or container's memory such as "25%". To stay within it
+            the loader first prefetches less, and then replaces workers that have grown. A replacement keeps RNG states
+            and the dataset's `state_dict()`, but not counters or caches. Shared data, shared caches and batches that
+            you hold don't count. "auto" acts only when free memory runs short, and never raises. None sets no limit.
+        auto_share: Whether workers read the dataset's large containers from shared memory instead of copying them. The
+            objects in this process are not changed.
+        worker_method: "multiprocessing", or "thread" for a thread-safe, map-style dataset whose decoding releases the
+            GIL. Threads share the global RNGs, so their random augmentations are not reproducible.
+        cast: Dtypes for fields of each batch, by key or position: `{"image": torch.float16}` or `{0: torch.float16}`.
+            Workers cast after collating, so prefetched batches take less memory.
+
+    Raises:
+        ValueError: If an argument has a bad value or conflicts with another.
+        TypeError: If `auto_share` or `cast` has the wrong type.
+        FlatloadError: If an explicit budget, threads or `cast` are requested where torch's iterator must be used.
+        MemoryBudgetError: During iteration, if an explicit budget is too small for new workers and one batch.
+        WorkerCrashError: During iteration, if a worker died and replacing it is impossible or doesn't help.
+
+    Example:
+        >>> loader = flatload.DataLoader(range(6), batch_size=3, num_workers=2, memory_budget="2GiB")
+        >>> list(loader)
+        [tensor([0, 1, 2]), tensor([3, 4, 5])]
     """
 
     def __init__(
@@ -90,12 +130,47 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return Engine.of(self).iterate(self, self._options(), super().__iter__)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the latest iterator is, as of its last delivered batch. Cheap enough to take after every batch."""
+        """Save the position of the latest iterator, as of its last delivered batch.
+
+        It is cheap enough to call after every batch. It includes the sampler's position, the workers' RNG states, and
+        the `state_dict()` of a dataset or sampler that has one.
+
+        Returns:
+            A dict for `load_state_dict`, or `{}` where torch's iterator is used. It loads under
+                `torch.load(weights_only=True)` if the dataset's and sampler's own states do.
+
+        Raises:
+            FlatloadError: If a worker could not take or pickle the state of a map-style dataset.
+
+        Example:
+            >>> loader = flatload.DataLoader(range(6), batch_size=2)
+            >>> first = next(iter(loader))
+            >>> loader.state_dict()["delivered"]
+            1
+        """
         options = self._options()
         return {} if why_unserved(self, options) else Engine.of(self).state_dict(self, options)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next `iter()` go on from a saved state. Restoring the global generators is up to the caller."""
+        """Make the next `iter()` continue after the last batch that a saved loader delivered.
+
+        This process's global RNGs are not restored. Save and restore them yourself, as with `torch.get_rng_state()`.
+
+        Args:
+            state_dict: The result of `state_dict()` on a loader built with the same arguments. `{}` starts afresh.
+
+        Raises:
+            ValueError: If it is not a loader's state, or the loader was built differently.
+            FlatloadError: If its format is unknown to this release, or this loader uses torch's iterator.
+
+        Example:
+            >>> loader = flatload.DataLoader(range(6), batch_size=2)
+            >>> first = next(iter(loader))
+            >>> resumed = flatload.DataLoader(range(6), batch_size=2)
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> list(resumed)
+            [tensor([2, 3]), tensor([4, 5])]
+        """
         options = self._options()
         if reason := why_unserved(self, options):
             if state_dict:
@@ -104,9 +179,29 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             Engine.of(self).load_state_dict(self, options, state_dict)
 
     def stats(self) -> LoaderStats:
-        """Memory by part, replacements, what was shared, and time spent waiting. It takes milliseconds per GiB."""
+        """Measure memory now, and report the loader's counters. It takes milliseconds per GiB, so call it sparingly.
+
+        Returns:
+            A LoaderStats, with the `footprint` in bytes and its parts, the counts of `batches`, `replacements` and
+                `crashes`, the containers that were `shared`, and the `waiting_share` of the time.
+
+        Example:
+            >>> loader = flatload.DataLoader(range(6), batch_size=2)
+            >>> len(list(loader)), loader.stats().batches
+            (3, 3)
+        """
         return Engine.of(self).stats()
 
     def close(self) -> None:
-        """Stop this loader's workers now. Batches stay valid, and another `iter()` starts new workers."""
+        """Stop this loader's workers now. Delivered batches stay valid, and another `iter()` starts new workers.
+
+        An unfinished iterator raises FlatloadError afterwards.
+
+        Example:
+            >>> loader = flatload.DataLoader(range(4), num_workers=1, persistent_workers=True)
+            >>> batches = list(loader)
+            >>> loader.close()
+            >>> loader.stats().workers
+            0
+        """
         Engine.of(self).close(self)

@@ -17,32 +17,42 @@ if TYPE_CHECKING:
 @stable
 @dataclass(frozen=True)
 class LoaderStats:
-    """Sizes are in bytes, as of now. Counts and times cover the loader's whole life."""
+    """The result of `DataLoader.stats()`. Sizes are current, in bytes. Counts and times cover the loader's life.
+
+    Attributes:
+        footprint: The memory of this process and all its descendants: the sum of the next three fields.
+        main_bytes: All anonymous memory but `worker_bytes`, including what forked workers share with this process.
+        worker_bytes: The private memory of this loader's workers.
+        shared_bytes: All shared memory: the next three fields, plus containers, caches and other loaders' batches.
+        packed_bytes: The data that automatic sharing has packed for the current workers.
+        prefetched_bytes: Batches that have arrived but not been delivered, and idle blocks kept for reuse.
+        held_bytes: Delivered batches that you still hold, in the current workers' blocks.
+        workers: The number of running worker processes.
+        batches: The number of batches delivered.
+        replacements: The number of workers that were replaced, because they grew or died.
+        crashes: The number of those workers that died.
+        shared: The containers that the latest workers read from shared memory, each with its `path` and `items`.
+        waiting_share: The fraction of the epochs' time, from 0 to 1, that was spent in `iter()` and `next()`.
+
+    Example:
+        >>> stats = flatload.DataLoader(range(4)).stats()
+        >>> stats.footprint == stats.main_bytes + stats.worker_bytes + stats.shared_bytes
+        True
+    """
 
     footprint: int
-    """This process and all its descendants: the sum of the next three."""
     main_bytes: int
-    """Anonymous memory that isn't a worker's own, including what forked workers still share with this process."""
     worker_bytes: int
-    """The private memory of this loader's workers."""
     shared_bytes: int
-    """All shared memory: the next three, and any containers, caches and other loaders' batches."""
     packed_bytes: int
     prefetched_bytes: int
-    """Batches that have arrived but not been delivered, and blocks that wait to be reused."""
     held_bytes: int
-    """Delivered batches that the consumer still holds in the current workers' blocks."""
     workers: int
-    """Worker processes that are running now."""
     batches: int
     replacements: int
-    """Workers that were replaced, for growing or for dying."""
     crashes: int
-    """Those of them that died."""
     shared: tuple[SharedPart, ...]
-    """The containers that the latest workers read from shared memory, each with its `path` and number of `items`."""
     waiting_share: float
-    """The part of each epoch's time, from 0 to 1, that the consumer spent in `iter()` and `next()`."""
 
 
 def measure(history: LoaderHistory, prefetchers: "Sequence[Prefetcher]") -> LoaderStats:

@@ -20,11 +20,24 @@ Rows = npt.NDArray[np.int64]
 
 @public
 class ArrayDataset(Dataset[Any]):
-    """Rows of numpy arrays or tensors, which it doesn't copy. flatload's loader gathers a batch at a time from it.
+    """A dataset of the rows of numpy arrays or tensors, which it doesn't copy.
 
-    Arrays given by position make tuples, like TensorDataset's, and arrays given by name make dicts. The values are
-    tensors. `batch_transform` gets a whole batch, a list or dict of tensors, and must treat its rows independently:
-    `dataset[i]` is a transformed batch of one, unwrapped.
+    flatload's loader gathers a whole batch from it with one call per array. A sample's values are tensors.
+
+    Args:
+        *arrays: Arrays of equal length, which may be memory-mapped. Samples are tuples, like TensorDataset's.
+        batch_transform: Called with each batch, a list or dict of tensors. It must treat rows independently, because
+            `dataset[i]` transforms a batch of one row.
+        **named_arrays: Arrays by name, in place of `arrays`. Samples are dicts.
+
+    Raises:
+        ValueError: If there are no arrays, their lengths differ, or only some of them are named.
+        TypeError: If an array is not a numeric numpy array or dense tensor, or `batch_transform` is not callable.
+
+    Example:
+        >>> rows = flatload.ArrayDataset(x=torch.zeros(6, 2), y=torch.arange(6))
+        >>> next(iter(flatload.DataLoader(rows, batch_size=3)))["y"]
+        tensor([0, 1, 2])
     """
 
     def __init__(self, *arrays: Array, batch_transform: Callable[[Any], Any] | None = None, **named_arrays: Array):

@@ -19,11 +19,25 @@ _BLOCK = 1 << 14  # Its temporaries stay in the processor's cache.
 
 @public
 class ShuffleSampler(Sampler[int]):
-    """A seeded shuffle of any length, in constant memory. Its order is its own, not that of `shuffle=True`.
+    """A sampler that shuffles any number of indices in constant memory. Its order differs from `shuffle=True`'s.
 
-    Each pass that is begun has a new order, unless `set_epoch` chose one for it. Ranks get disjoint shards of equal
-    length: the last few indices are dropped with `drop_last`, and otherwise the first few are repeated.
-    `num_replicas` and `rank` come from torch.distributed if it is initialised.
+    Each pass has a new order, unless `set_epoch` chooses one. Ranks get separate shards of equal length.
+
+    Args:
+        data_source_or_length: A dataset, or its length, up to 2**62.
+        seed: Determines the order, together with the epoch. It must be the same on all ranks.
+        num_replicas: The number of ranks. The default is torch.distributed's world size, or 1.
+        rank: This process's rank. The default comes from torch.distributed.
+        drop_last: How to make the shards equal: True drops the last few indices, and False repeats the first few.
+
+    Raises:
+        TypeError: If the length, `seed`, `num_replicas` or `rank` is not an integer.
+        ValueError: If the length or `rank` is out of range, or `rank` is needed and no process group gives it.
+
+    Example:
+        >>> loader = flatload.DataLoader(range(100), batch_size=25, sampler=flatload.ShuffleSampler(100, seed=1))
+        >>> sorted(torch.cat(list(loader)).tolist()) == list(range(100))
+        True
     """
 
     def __init__(
@@ -59,7 +73,21 @@ class ShuffleSampler(Sampler[int]):
         return self.length // self.num_replicas if self.drop_last else -(-self.length // self.num_replicas)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the next pass."""
+        """Choose the order of the next pass. Without this call, the epoch goes up by one with each pass.
+
+        Args:
+            epoch: The epoch's number. The same seed and epoch always give the same order.
+
+        Raises:
+            TypeError: If `epoch` is not an integer.
+
+        Example:
+            >>> sampler = flatload.ShuffleSampler(100)
+            >>> first = list(sampler)
+            >>> sampler.set_epoch(0)
+            >>> list(sampler) == first
+            True
+        """
         epoch = _whole(epoch, "epoch")
         if epoch != self.epoch:
             self._resume_at = 0
@@ -93,12 +121,36 @@ class ShuffleSampler(Sampler[int]):
             yield permutation(places % self.length if places[-1] >= self.length else places), progress
 
     def state_dict(self) -> dict[str, int]:
-        """Where it is. The state is the same on every rank."""
+        """Save the sampler's epoch and its position in the current pass.
+
+        Returns:
+            A dict of ints for `load_state_dict`. It doesn't include the rank, so any rank can load it.
+
+        Example:
+            >>> sampler = flatload.ShuffleSampler(100)
+            >>> first = next(iter(sampler))
+            >>> sampler.state_dict()["position"]
+            1
+        """
         epoch, position = self._pass if self._pass and self._pass[1] < len(self) else (self.epoch, self._resume_at)
         return {"format": _FORMAT, **self._identity(), "epoch": epoch, "position": position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved state."""
+        """Make the next pass continue from a saved position.
+
+        Args:
+            state: The result of `state_dict()`.
+
+        Raises:
+            ValueError: If it was saved with another length, `seed`, `num_replicas` or `drop_last`.
+
+        Example:
+            >>> sampler, resumed = flatload.ShuffleSampler(100), flatload.ShuffleSampler(100)
+            >>> first = next(iter(sampler))
+            >>> resumed.load_state_dict(sampler.state_dict())
+            >>> len(list(resumed))
+            99
+        """
         for name, mine in {"format": _FORMAT, **self._identity()}.items():
             if state.get(name) != mine:
                 raise BadValueError(
