@@ -1,4 +1,4 @@
-"""The exception family, and the one way that the package warns."""
+"""flatload's exception classes, and the function through which it warns."""
 
 import os
 import sys
@@ -65,16 +65,16 @@ class FlatloadWarning(UserWarning):
 
 @stable
 class BadValueError(FlatloadError, ValueError):
-    """A refused value, which callers may catch as either kind."""
+    """A bad value. Callers may catch it as a FlatloadError or as a ValueError."""
 
 
 @stable
 class BadTypeError(FlatloadError, TypeError):
-    """A refused type or operation, which callers may catch as either kind."""
+    """A bad type or unsupported operation. Callers may catch it as a FlatloadError or as a TypeError."""
 
 
 def warn(message: str) -> None:
-    """Give a FlatloadWarning that points at the caller's own line."""
+    """Issue a FlatloadWarning, attributed to the first calling line outside this package."""
     package = os.path.dirname(__file__) + os.sep
     frame: FrameType | None = sys._getframe()
     level = 1

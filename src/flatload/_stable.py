@@ -42,8 +42,8 @@ _DEFINED_IN = {
     "restore": "containers.base",
 }
 
-# Pickles of format 1 may name the module that defined each thing in the first release. These are the modules that
-# have gone since, with what each name in them is called now.
+# Format 1 pickles may name the module that defined an object in the first release. This maps each such module that no
+# longer exists to the current names of its contents.
 _REMOVED_MODULES = {
     "flatload.containers.codec": {"rebuild_tensor": "rebuild_tensor"},
     "flatload.loader.array_dataset": {"ArrayDataset": "ArrayDataset"},
@@ -71,7 +71,7 @@ def _saved_under(module: str, definition: T) -> T:
 
 
 def defining_module(kind: type) -> str:
-    """The module that has a class's code, even if the class is saved under another."""
+    """Return the module that defines a class, even if `@public` or `@stable` has changed its `__module__`."""
     return _real_modules.get(kind) or str(kind.__module__)
 
 
@@ -96,7 +96,7 @@ def _moved(module: str, old_name: str) -> Any:
     return getattr(sys.modules[__name__ if name in _DEFINED_IN else "flatload"], name)
 
 
-# Importing any of our modules first imports the package, and so runs this before pickle looks for a removed one.
+# Importing any of our modules imports the package first, so this runs before pickle looks for a removed module.
 for _module in _REMOVED_MODULES:
     sys.modules[_module] = ModuleType(_module)
     vars(sys.modules[_module])["__getattr__"] = functools.partial(_moved, _module)

@@ -19,7 +19,7 @@ is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 
 def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
-    """Read as torch's iterators read it, since subclasses and look-alikes override these."""
+    """Read the attribute that torch's iterators read, since subclasses and fastai's loader override it."""
     return loader._index_sampler  # type: ignore[no-any-return]
 
 
@@ -32,12 +32,12 @@ def is_iterable(loader: DataLoader[Any]) -> bool:
 
 
 def reported_length(loader: DataLoader[Any]) -> int | None:
-    """What an iterable dataset said when `len(loader)` was last called."""
+    """The length that an iterable dataset reported when `len(loader)` was last called."""
     return loader._IterableDataset_len_called
 
 
 def kept_iterator(loader: DataLoader[Any]) -> Any:
-    """Where persistent workers live. Lightning clears this attribute to stop them."""
+    """The iterator that owns the persistent workers. Lightning clears this attribute to stop them."""
     return getattr(loader, "_iterator", None)
 
 
@@ -51,7 +51,7 @@ def has_own_iterator(loader: DataLoader[Any]) -> bool:
 
 
 def launched_as() -> tuple[int, int] | None:
-    """In a process of `torch.multiprocessing.start_processes`: its index, and its number in its parent's count."""
+    """In a child of `torch.multiprocessing.start_processes`: its index, and its number among all the children."""
     process: Any = multiprocessing.current_process()
     if getattr(process, "_target", None) is not sys.modules["torch.multiprocessing.spawn"]._wrap:
         return None
@@ -59,26 +59,26 @@ def launched_as() -> tuple[int, int] | None:
 
 
 def become_worker(id: int, num_workers: int, seed: int, dataset: Any) -> None:
-    """Make `get_worker_info()` answer."""
+    """Set what `get_worker_info()` returns in this process."""
     _utils.worker._worker_info = _utils.worker.WorkerInfo(id=id, num_workers=num_workers, seed=seed, dataset=dataset)
 
 
 def capture_error(where: str) -> Any:
-    """The exception being handled, in a form that can be sent to another process."""
+    """Wrap the exception being handled, so that it can be sent to another process."""
     return ExceptionWrapper(where=where)
 
 
 def rebuild_error(captured: Any) -> BaseException:
-    """The exception that torch would raise for it."""
+    """Return the exception that torch would raise for a result of `capture_error`."""
     try:
         captured.reraise()
     except BaseException as error:
-        # Its frames would form a cycle, and keep the caller's frames and batches until the next collection.
+        # The traceback would form a cycle, and keep the caller's frames and batches alive until the next collection.
         return error.with_traceback(None)
     raise AssertionError("reraise() returned")
 
 
-# What the doctor wraps, and reads.
+# The classes whose methods the doctor wraps.
 BaseIterator = dataloader._BaseDataLoaderIter
 ITERATORS = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
 FETCHERS = (_utils.fetch._MapDatasetFetcher, _utils.fetch._IterableDatasetFetcher)
@@ -92,7 +92,7 @@ def fetcher_parts(fetcher: Any) -> tuple[Any, Any]:
 
 
 def index_source(iterator: Any) -> Any:
-    """The running sampler of one of torch's iterators. Any other iterator is its own best guess."""
+    """Return the sampler iterator inside one of torch's iterators, or the iterator itself if it has none."""
     return getattr(iterator, "_sampler_iter", iterator)
 
 
@@ -105,5 +105,5 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 def graph_order(node: Any) -> int:
-    """Autograd numbers its nodes as it makes them."""
+    """Return an autograd node's sequence number, which rises in order of creation."""
     return int(node._sequence_nr())

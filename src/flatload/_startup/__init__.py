@@ -1,6 +1,6 @@
 """Running our code at the start of an unchanged script, and of every Python process that it launches.
 
-The environment carries it: PYTHONPATH leads to a `sitecustomize` module, and FLATLOAD_STARTUP says what that calls.
+PYTHONPATH is pointed at our `sitecustomize` module, which calls the functions named in FLATLOAD_STARTUP.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ _SITE = os.path.join(os.path.dirname(__file__), "site")
 
 
 def environment(function: str, argument: Any) -> dict[str, str]:
-    """This process's environment, changed so that Python first calls "module:name" with a JSON value."""
+    """Return this process's environment, changed so that Python calls "module:name"(argument) at start-up."""
     calls = json.loads(os.environ.get(_VARIABLE, "{}")) | {function: argument}
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != _SITE]
     return {**os.environ, _VARIABLE: json.dumps(calls), "PYTHONPATH": os.pathsep.join([_SITE, *paths])}
@@ -28,7 +28,7 @@ def environment(function: str, argument: Any) -> dict[str, str]:
 
 @contextlib.contextmanager
 def for_children(function: str, argument: Any) -> Iterator[None]:
-    """The same, for the Python processes that this one launches meanwhile."""
+    """Apply `environment` to the Python processes that this one launches inside the block."""
     before = {name: os.environ.get(name) for name in (_VARIABLE, "PYTHONPATH")}
     changed = environment(function, argument)
     os.environ.update({name: changed[name] for name in before})
@@ -78,7 +78,7 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
             spec = importlib.util.find_spec(fullname)
         finally:
             self._searching = False
-        # A spec may be asked for only to see whether the module exists, so keep watching until it has run.
+        # A caller may want the spec only to see whether the module exists, so keep watching until it is executed.
         if spec is not None and spec.loader is not None:
             loader: Any = spec.loader
             execute = loader.exec_module

@@ -1,4 +1,4 @@
-"""`CachedArray`."""
+"""`CachedArray`: a zarr or HDF5 array whose decoded chunks are cached for all workers."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ Array = npt.NDArray[Any]
 
 
 class _DecodedChunk:
-    """One that has just been decoded. It is cached as its bare elements, in C order."""
+    """A chunk that has just been decoded. It is cached as its raw elements, in C order."""
 
     def __init__(self, elements: Array) -> None:
         self.elements = elements
@@ -118,7 +118,7 @@ class CachedArray:
         return result if result.ndim or self._source.boxes_scalars[chosen.is_plain] else result[()]
 
     def _held_rows(self, index: Any) -> Array | None:
-        """A hit on a row, or on a run of rows in one chunk. The general plan would take far longer than the copy."""
+        """Fast path for a hit on consecutive rows of one chunk, where general indexing costs more than the copy."""
         if type(index) is int or isinstance(index, np.integer):
             first, count, shape = int(index), 1, self.shape[1:]
         elif type(index) is slice and index.step is None and selection.is_bounded(index):
@@ -160,12 +160,12 @@ class CachedArray:
         return [-(-length // chunk) for length, chunk in zip(self.shape, self.chunks, strict=True)]
 
     def _chunk_shape(self, numbers: Sequence[int]) -> tuple[int, ...]:
-        """A chunk at the edge is cut short."""
+        """Return a chunk's shape, which is smaller at the edges of the array."""
         sides = zip(numbers, self.chunks, self.shape, strict=True)
         return tuple([min(chunk, length - number * chunk) for number, chunk, length in sides])
 
     def _read_part(self, numbers: Sequence[int], wanted: tuple[range | Positions, ...]) -> Array:
-        """Some positions along each axis of one chunk. At most one axis has a list."""
+        """Read the wanted positions along each axis of one chunk. At most one axis has a list of them."""
         cache, shape = self._cache, self._chunk_shape(numbers)
         flat = 0
         for number, count in zip(numbers, self._grid(), strict=True):

@@ -1,4 +1,4 @@
-"""`CachedDataset`."""
+"""`CachedDataset`: a map-style dataset whose samples are cached for all workers."""
 
 import threading
 from collections.abc import Callable
@@ -73,13 +73,13 @@ class CachedDataset(Dataset[Any]):
         cache, dataset = self._cache, self.dataset
         if "watched" not in cache.local:
             cache.local["watched"] = rngs.OwnedRngs({"dataset": dataset})
-        if (owned := cache.local["watched"]) is None:  # There is nothing more to find out.
+        if (owned := cache.local["watched"]) is None:  # The use of an RNG was detected already.
             return dataset[index]
         sample, moved = rngs.watch(owned, lambda: dataset[index])
         if moved is None:
             return sample
         cache.local["watched"] = None
-        # Among worker threads any of them may have drawn the numbers, so there a second load has to differ.
+        # Another worker thread may have used the RNG, so in a thread warn only if a second load differs.
         alone = threading.current_thread() is threading.main_thread()
         if (alone or _packed(sample) != _packed(dataset[index])) and cache.pool.first_to_ask(cache.owner):
             warn(

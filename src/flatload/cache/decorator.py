@@ -1,4 +1,4 @@
-"""`@shared_cache`."""
+"""`@shared_cache`: a function whose results are cached for all workers."""
 
 import functools
 import importlib
@@ -77,7 +77,7 @@ class CachedFunction(Generic[R]):
         return found is self
 
     def __reduce__(self) -> Any:
-        """By name, as functions are. One made by a call, as in `self.load = shared_cache(load)`, goes by value."""
+        """Pickle by name, like a function. One that can't be imported, such as `shared_cache(load)`, goes by value."""
         return self.__qualname__ if self._is_importable() else (CachedFunction, (self.__wrapped__, self._cache))
 
 
@@ -88,9 +88,9 @@ def _with_its_cache(function: CachedFunction[Any]) -> Any:
 
 
 def _join_by_name(module: str, name: str, cache: Cache) -> Any:
-    """A process that isn't the sender's child has had no courier, and joins the cache on being sent the function."""
+    """Unpickle a function and attach the sender's cache, which an unrelated process can't have inherited."""
     function = operator.attrgetter(name)(importlib.import_module(module))
-    if function._cache.owner != cache.owner:  # Or it has come home, and dropping the original would empty it.
+    if function._cache.owner != cache.owner:  # If it's the same cache, replacing the object would empty it.
         function._cache = cache
     return function
 

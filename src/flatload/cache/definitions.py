@@ -1,8 +1,8 @@
-"""Joining a decorated function in a spawned process to the same function's cache in its parent.
+"""Connecting a decorated function in a spawned process to the same function's cache in its parent.
 
-Such a process imports the user's modules again, so it decorates its own functions, and nothing that it is sent need
-mention them. But multiprocessing copies `current_process()._config` into each Process, and pickles that with it. A
-courier placed there carries every function's cache, under the line of the module that was running when it was made.
+A spawned process imports the user's modules again, so it decorates its own copies of the functions, and its arguments
+may never mention them. But multiprocessing pickles `current_process()._config` with each Process. We put an object
+there that carries every function's cache, keyed by the module line that was running when the function was decorated.
 """
 
 import contextlib
@@ -21,9 +21,9 @@ from flatload.cache.handle import Cache
 from flatload.containers.chunks import SCALAR_TYPES
 
 DefinitionSite = tuple[str, int, str, bytes]
-"""A module, a line of it, the name of a function, and a digest of the settings that it was made with."""
+"""A module, a line in it, the function's name, and a digest of the values that the function holds."""
 Place = tuple[DefinitionSite, int]
-"""The number tells apart the functions of a loop that are alike in all of that."""
+"""The number distinguishes functions from one loop that have the same DefinitionSite."""
 _DEEPEST = 3
 _MOST_PARTS = 64
 
@@ -39,7 +39,7 @@ _inherited: dict[Place, Cache] = {}
 
 
 def enrol(definition: DecoratedFunction) -> bool:
-    """Call it while the function is being decorated. It says whether this repeats what a parent has done."""
+    """Register a function as it is decorated. Return True if a parent process has decorated it already."""
     inherited = None
     if definition._cache.pool.is_shared and (place := _place(definition.__wrapped__)):
         _defined[place] = definition
@@ -57,7 +57,7 @@ def _place(function: Any) -> Place | None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
-    # Code typed in or run by a thread is not what another process will import.
+    # Another process won't import code that was typed interactively or run by a thread.
     if frame is None or "__file__" not in frame.f_globals:
         return None
     module = frame.f_globals.get("__name__", "").replace("__mp_main__", "__main__")
@@ -70,7 +70,7 @@ def _place(function: Any) -> Place | None:
 
 
 def _settings(value: Any, depth: int) -> Any:
-    """The numbers, strings and paths that a function holds. A loop over a set has another order in each process."""
+    """Collect the numbers, strings and paths that a function holds, to identify it whatever the loop's order."""
     if type(value) in SCALAR_TYPES or isinstance(value, PurePath):
         return hex(value) if type(value) is int else value
     if isinstance(value, enum.Enum):
@@ -105,7 +105,7 @@ class _InheritedCaches:
 
 
 def _deliver(caches: list[tuple[Place, Any, int]]) -> _InheritedCaches:
-    """The main module has been imported by now, and others may be later."""
+    """Attach the parent's caches in a new process. Those of modules not yet imported wait in `_inherited`."""
     for place, pool, owner in caches:
         if definition := _defined.get(place):
             definition._cache = Cache(pool, owner)

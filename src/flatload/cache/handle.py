@@ -1,4 +1,4 @@
-"""One cache: its share of a pool, and how it travels.
+"""One cache: its entries in a pool, and how it is pickled.
 
 Multiprocessing sends it as a handle to the same values. Plain pickle and deepcopy give a new, empty cache.
 """
@@ -25,12 +25,12 @@ _LEAST_BYTES = 64 << 10
 _GOLDEN, _LOW_62_BITS = 0x9E3779B97F4A7C15, (1 << 62) - 1
 _DIGEST = struct.Struct("qq")
 
-# By pid. Caches that a worker makes for itself can't be shared, and must not outlive it in its parent's pool.
+# One pool per pid. A cache that a worker creates is private, and must not outlive the worker in its parent's pool.
 _auto_pools: "weakref.WeakValueDictionary[int, CachePool]" = weakref.WeakValueDictionary()
 
 
 def parse_limit(max_bytes: MaxBytes) -> int | None:
-    """Bytes, or None for "auto"."""
+    """Return the limit in bytes, or None for "auto"."""
     if isinstance(max_bytes, str) and max_bytes == "auto":
         return None
     limit = parse_size(max_bytes, "max_bytes")
@@ -55,7 +55,7 @@ class Cache:
     def __init__(self, pool: CachePool, owner: int) -> None:
         self.pool, self.owner = pool, owner
         self.local: dict[str, Any] = {}
-        """What its user keeps in this process. It is neither sent nor copied."""
+        """Per-process data of the object that uses this cache. It is neither sent nor copied."""
         self._salt = owner.to_bytes(8)
 
     @classmethod
@@ -81,7 +81,7 @@ class Cache:
         return first | 1, second
 
     def numbered_key(self, number: int) -> Key:
-        """Faster than a digest. An odd multiplier gives each number below 2**62 a first half of its own."""
+        """Make a key faster than hashing. The odd multiplier gives each number below 2**62 a distinct first half."""
         if number > _LOW_62_BITS:
             return self.key(b"%x" % number)
         mixed = (self.owner + number) * _GOLDEN & _LOW_62_BITS
@@ -89,7 +89,7 @@ class Cache:
         return mixed << 1 | 1, self.owner ^ mixed
 
     def fetch(self, name: bytes, compute: Callable[[], Any], *, always_copy: bool = False) -> Any:
-        """The caller's own copy of the value with this name. One that is too large to keep isn't copied unasked."""
+        """Return a copy of a value, computing it on a miss. One too large to cache is copied only on request."""
         key = self.key(name)
         found = self.pool.read(self.owner, key)
         if found is None:
@@ -97,7 +97,7 @@ class Cache:
             if not isinstance(filled, values.PickledValue):
                 found = filled
             elif filled.is_packed or always_copy:
-                found = filled.data()  # Writing to this can't reach what the value was made from.
+                found = filled.data()  # A copy, so writes to it can't reach the value's source.
             else:
                 return filled.value
         return values.unpack(found)

@@ -1,10 +1,10 @@
-"""Where a pool's values lie in its space. Memory doesn't fragment, whatever their sizes.
+"""The allocator for a pool's values. Memory doesn't fragment, whatever their sizes.
 
-A large value gets an extent: pages of its own, at an offset that is never used again. A small one gets a cell on the
-shelf for its size, after a copy of its key. A shelf has no gaps, since its last cell moves into any that opens.
+A large value gets an extent: its own pages, at an offset that is never reused. A small one gets a cell on the shelf
+(size class) that fits it, after a copy of its key. When a cell is freed, the shelf's last cell moves into the gap.
 
-The table alone says what is alive. Bytes are written before a slot points at them and freed after none does, and
-a shelf's count is never below what it holds. `tidy` brings everything else back in line with it.
+Only the hash table says which values are alive. Bytes are written before a slot points at them and freed after none
+does, and a shelf's count is never less than its number of values. `tidy` repairs the heap to match the table.
 """
 
 import struct
@@ -18,7 +18,7 @@ from flatload.cache.table import OFFSET, SIZE, Key, Rows
 from flatload.memory.segment import round_up
 
 _KEY = struct.Struct("qq")
-# Steps of 3% at most. Past the last, rounding up to whole pages wastes no more than that.
+# Cell sizes rise by at most 3% from 1 KiB on. Beyond the largest, rounding up to whole pages wastes no more than that.
 _CELLS = [*range(32, 1024, 16), *(steps << shift for shift in range(5, 12) for steps in range(32, 64))]
 _LARGEST_SMALL = _CELLS[-1] - _KEY.size
 _SHELF_BYTES = 1 << 44
@@ -48,7 +48,7 @@ class ValueHeap:
         return self._words[_ALLOCATED]
 
     def cost(self, size: int) -> int:
-        """What adding a value would add to `allocated` now."""
+        """Return how much `allocated` would rise if a value of this size were added now."""
         if size > _LARGEST_SMALL:
             return round_up(size)
         shelf = _shelf(size)

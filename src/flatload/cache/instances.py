@@ -1,7 +1,7 @@
-"""A name for each object that has a cached method, which its copies in worker processes share.
+"""An id (its "name") for each object that has a cached method, shared with the object's copies in workers.
 
 The name must exist before workers are forked, when the method may never have been called, so the class's `__new__`
-gives it. It is kept here rather than on the object: `copy.copy` would take it along, and a copy that is then changed
+assigns it. It is stored here and not on the object, because `copy.copy` would copy it, and a copy that is then changed
 (`validation.split = "val"`) must not see the original's values. Only multiprocessing's pickler passes it on.
 """
 
@@ -40,7 +40,7 @@ def name_instances(cls: type, method: CachedMethod) -> None:
 
 
 def _name_what_is_made(cls: Any) -> None:
-    """A namedtuple's `_make` and `_replace` don't call its `__new__`."""
+    """Also name the results of a namedtuple's `_make` and `_replace`, which don't call its `__new__`."""
     make = cls._make.__func__
 
     def make_and_name(kind: type, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +60,7 @@ def known_name(value: Any) -> int | None:
 
 
 def _give_name(instance: Any, name: int) -> None:
-    forget = functools.partial(_names.pop, id(instance))  # The reference that it is called with serves as a default.
+    forget = functools.partial(_names.pop, id(instance))  # The callback's argument becomes the default of `pop`.
     _names[id(instance)] = name, weakref.ref(instance, forget) if type(instance).__weakrefoffset__ else None
     if (cls := type(instance)) not in _sendable:
         _sendable.add(cls)
@@ -69,7 +69,7 @@ def _give_name(instance: Any, name: int) -> None:
 
 
 class _NamingNew:
-    """A descriptor, so that each subclass's `__new__` can show the signature that `inspect` found before."""
+    """A `__new__` that names each instance. As a descriptor, it keeps the signature that `inspect` shows."""
 
     def __init__(self, owner: Any, own: Any) -> None:
         self.owner, self.own = owner, own
@@ -99,9 +99,9 @@ def _reduce(earlier: Callable[[Any], Any] | None, instance: Any) -> Any:
 
 
 def _methods_to_send(cls: type) -> list[CachedMethod]:
-    """Sending a method brings its cache along.
+    """List the cached methods to pickle with an instance, so that their caches are sent too.
 
-    Not through a queue, where a descriptor must be fetched from a sender that may have ended by then.
+    It is empty unless a process is starting: over a queue, the sender may exit before its descriptors are fetched.
     """
     if context.get_spawning_popen() is None:
         return []

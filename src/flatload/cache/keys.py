@@ -1,4 +1,4 @@
-"""Arguments as bytes that are the same in every process: keys go by type and value."""
+"""Encoding arguments as cache keys, by type and value, so that the bytes are the same in every process."""
 
 import enum
 import io
@@ -22,7 +22,7 @@ _BY_NAME = (type, types.FunctionType, enum.Enum)
 class _KeyPickler(CompactPickler):
     def __init__(self, file: io.BytesIO, goes_by_name: Callable[[Any], bool]) -> None:
         super().__init__(file, PROTOCOL)
-        self.fast = True  # With its memo, equal keys would differ by which of their parts are the same object.
+        self.fast = True  # Turns off the memo, which would make equal keys differ by object identity.
         self._goes_by_name = goes_by_name
 
     def persistent_id(self, value: Any) -> Any:
@@ -32,7 +32,7 @@ class _KeyPickler(CompactPickler):
         if kind in (set, frozenset):  # Their order depends on the process's hash seed.
             return kind.__name__, *sorted(map(encode, value))
         if isinstance(value, _BY_NAME) and value.__module__ in ("__main__", "__mp_main__"):
-            pickle.dumps(value)  # It must be the one object with its name.
+            pickle.dumps(value)  # Raises unless its name leads to this very object.
             return "main", *_definition(value)
         return instances.known_name(value) if self._goes_by_name(value) else None
 
@@ -47,7 +47,7 @@ def _definition(value: Any) -> tuple[Any, ...]:
         return type(value), value.value if isinstance(value, enum.Flag) else value.name
     if isinstance(value, type):
         return (value.__qualname__,)
-    # A notebook defines a function again under the same name. Version 2 doesn't depend on reference counts.
+    # A notebook may redefine a function under one name, so use its code. Marshal version 2 ignores reference counts.
     code, defaults = value.__code__, [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
     plain = tuple(default for default in defaults if type(default) in chunks.SCALAR_TYPES)
     return value.__qualname__, marshal.dumps((code.co_code, code.co_names, code.co_consts, plain), 2)
@@ -62,7 +62,7 @@ def _is_compared_by_identity(value: Any) -> bool:
 
 
 def encode(key: Any, instance: Any = None) -> bytes:
-    """`instance` is a method's own, which goes by its name. So does any other that has one and no value to go by."""
+    """Encode a key. A method's `instance`, and any named object without a usable value, is encoded by its name."""
     if type(key) is int:
         return b"%x" % key
     for goes_by_name in (lambda value: value is instance or _is_compared_by_identity(value), lambda value: True):

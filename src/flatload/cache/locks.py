@@ -1,15 +1,15 @@
 """A pool's locks, which the kernel releases when their holder dies.
 
-Each thread opens the pool's file for itself, and its locks belong to that open file. So threads exclude each other
-just as processes do, and closing some other descriptor of the file releases nothing, as it would with `lockf`.
+Each thread opens the pool's file for itself, and its locks belong to that open file. So threads exclude each other just
+as processes do, and closing some other descriptor of the file releases nothing, as it would with `lockf`.
 
 Hazards:
 - A forked child shares its parent's open files, and would keep their locks alive after the parent's death. It closes
-  them first thing, or, if Ctrl-C cut that short, before it takes a lock.
+  them right after the fork or, if Ctrl-C interrupted that, before it takes a lock.
 - KeyboardInterrupt can be raised wherever Python code starts or a C call returns. So a lock is taken inside its
   `try`, releasing one that isn't held is harmless, and the release is the first call that `finally` makes.
 - A signal handler or a finalizer may use a cache while its thread is in the middle of using one. Callers check
-  `is_busy` and stay out.
+  `is_busy` and bypass the cache.
 """
 
 import itertools
@@ -27,7 +27,7 @@ if SUPPORTED:
 
 T = TypeVar("T")
 
-# The bytes that stand for each lock. The table's own lock is a flock, which is apart from these.
+# The file offsets of the byte-range locks. The table's lock is a flock, which is independent of these.
 _GATE = 0
 _FIRST_THREAD = 2
 _FIRST_KEY = 1 << 62
@@ -55,7 +55,7 @@ def _byte(kind: int, position: int) -> bytes:
 
 
 class FileLocks(FileDescriptor):
-    """One thread's hold on a pool."""
+    """One thread's locks on a pool, held through its own descriptor of the pool's file."""
 
     def __init__(self, fd: int, writer_waits: memoryview) -> None:
         self._writer_waits = writer_waits
@@ -73,10 +73,10 @@ class FileLocks(FileDescriptor):
         return True
 
     def reading(self, function: Callable[..., T], *args: Any) -> T:
-        """Call a function while nobody changes the table."""
+        """Call a function under the table's shared lock."""
         try:
             _thread.busy = True
-            if self._writer_waits[0]:  # The kernel would let overlapping readers keep it out for ever.
+            if self._writer_waits[0]:  # Let the writer go first, or overlapping readers would starve it.
                 self._holding(_GATE, self._note_writer, 0)
             fcntl.flock(self.fd, fcntl.LOCK_SH)
             return function(*args)
@@ -85,7 +85,7 @@ class FileLocks(FileDescriptor):
             fcntl.flock(self.fd, fcntl.LOCK_UN)
 
     def writing(self, function: Callable[..., T], *args: Any) -> T:
-        """Call a function while nobody else uses the table."""
+        """Call a function under the table's exclusive lock."""
         try:
             _thread.busy = True
             self._holding(_GATE, self._wait_for_readers)
@@ -103,7 +103,7 @@ class FileLocks(FileDescriptor):
         self._note_writer(0)
 
     def alone(self, key: int, function: Callable[..., T], *args: Any) -> T:
-        """Call a function while nobody else does for this key."""
+        """Call a function under the exclusive lock of one key."""
         return self._holding(_FIRST_KEY + key % (_FIRST_KEY - 1), function, *args)
 
     def _holding(self, position: int, function: Callable[..., T], *args: Any) -> T:
@@ -112,12 +112,12 @@ class FileLocks(FileDescriptor):
             fcntl.fcntl(self.fd, fcntl.F_OFD_SETLKW, _byte(fcntl.F_WRLCK, position))
             return function(*args)
         finally:
-            if self.fd >= 0:  # Or the function forked, and this is the child.
+            if self.fd >= 0:  # It is closed if the function forked and this is the child.
                 fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, release)
 
 
 class ThreadLocks:
-    """The same for the threads of one process, which all use one such object."""
+    """The interface of FileLocks for a pool that isn't shared. All the threads of a process use one instance."""
 
     thread_number = 0
 

@@ -1,13 +1,13 @@
-"""What to keep, and how much.
+"""The cache's eviction policy, and its automatic limit.
 
-An epoch asks for every key once. The value used longest ago is then the one most certain to be wanted soon, so LRU
-evicts exactly the wrong one, and nothing beats keeping whatever came first. But keeping that for ever fails when the
-working set moves. So values are *settled* while there is room, and later ones are *on trial* in a small LRU window,
-which serves bursts and the workers that waited for them.
+An epoch asks for every key once. The least recently used value is then the one that will be wanted soonest, so LRU
+evicts exactly the wrong one, and it is best to keep whatever came first. But that fails when the working set moves. So
+values are *settled* while there is room, and later ones are *on trial* in a small LRU window, which serves bursts of
+reads and the workers that waited for a value.
 
-A settled value goes only on proof that it is stale: some other key has missed three times since it was last used.
-Three misses enclose a whole epoch, so shuffled or repeated epochs never give that proof, and a moving working set
-gives it at once.
+A settled value is evicted only on proof that it is stale: some other key has missed three times since its last use.
+Three misses span a whole epoch, so shuffled or repeated epochs never give that proof, and a moving working set gives it
+at once.
 """
 
 import numpy as np
@@ -19,7 +19,7 @@ WINDOW = 0.04
 """The share of a pool that is kept for values on trial."""
 
 LEAST_AUTO = 1 << 20
-# Half of this is still more than the loader's "auto" budget keeps free, so the cache yields before workers must.
+# The share of memory left free. Half of it is more than the loader's "auto" budget leaves, so caches shrink first.
 _RESERVE = 0.25
 
 # How many stale values one proof may evict. With no such bound, one repeated index would make a whole epoch LRU.
@@ -29,7 +29,7 @@ _GHOST_WORDS = 3
 
 
 def auto_limit(used: int, room: Headroom) -> int:
-    """Grow until only the reserve is left, and give memory back a step at a time if others take half of that."""
+    """Return the limit for "auto": grow until only the reserve is free, and shrink in steps if under half of it is."""
     reserve = int(room.limit * _RESERVE)
     if room.available >= reserve // 2:
         return max(used + max(room.available - reserve, 0), LEAST_AUTO)
@@ -37,7 +37,7 @@ def auto_limit(used: int, room: Headroom) -> int:
 
 
 class MissHistory:
-    """Remembers recent misses, in int64s that the caller provides. Any contents are safe, however torn."""
+    """Recent misses, stored in int64s that the caller provides. A partly written update does no harm."""
 
     def __init__(self, words: memoryview) -> None:
         self._words = words
@@ -56,7 +56,7 @@ class MissHistory:
         self._words[_CREDIT] -= 1
 
     def note_miss(self, key: Key, now: int, entries: int) -> None:
-        # With many entries only a sample of keys is followed, or each would be forgotten before its third miss.
+        # In a large cache, track only a sample of keys. Otherwise each would be overwritten before its third miss.
         stride = 1 << (4 * entries // self._ghosts).bit_length()
         if key[1] % stride:
             return
@@ -64,15 +64,15 @@ class MissHistory:
         before_last, last = words[at + 1 : at + 3] if words[at] == key[0] else (0, 0)
         words[at], words[at + 1], words[at + 2] = key[0], last, now
         if before_last:
-            # Each proof replaces the last. An epoch's many harmless ones must not add up to credit for a recent one.
+            # Each proof replaces the last, so that the many old proofs of an epoch don't add to a recent one's credit.
             words[_HORIZON] = before_last
-            # A followed key speaks for those that aren't, but only if another has given proof at about the same time.
+            # A sampled key also counts for the unsampled ones, but only if another key gave proof at about this time.
             voices = stride if words[_PROVED_BY] != key[0] and words[_PROVED_AT] > before_last else 1
             words[_CREDIT] = _EVICTIONS_PER_PROOF * voices
             words[_PROVED_BY], words[_PROVED_AT] = key[0], now
 
 
 def least_recent(rows: Rows, kind: int, before: int) -> int | None:
-    """Which of these slots has the value of this kind that was used longest ago, if that was before a time."""
+    """Return the row of the least recently used value of a kind, or None if none was last used before `before`."""
     eligible = np.flatnonzero((rows[:, KIND] == kind) & (rows[:, KEY] != 0) & (rows[:, LAST_USE] < before))
     return int(eligible[rows[eligible, LAST_USE].argmin()]) if len(eligible) else None

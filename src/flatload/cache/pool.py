@@ -1,7 +1,7 @@
-"""One limit, and the memory under it, as one process sees them. Several caches may draw on a pool.
+"""A cache pool: shared memory under one limit, as one process sees it. Several caches may use one pool.
 
-A miss takes the key's own lock, looks again, and computes the value while it holds nothing else, so only those who
-want that key wait. The table's lock is held just to copy bytes, and calls no user code, though a signal handler or
+A miss takes the key's lock, looks again, and computes the value while it holds no other lock, so only callers that want
+that key wait. The table's lock is held just to copy bytes. No user code is called under it, though a signal handler or
 a finalizer may interrupt its holder.
 """
 
@@ -71,13 +71,13 @@ F = TypeVar("F", bound=ComputedValue)
 
 
 def new_name() -> int:
-    """A number that no other pool, cache or instance has. It leaves the user's generators alone."""
+    """Return a unique id for a pool, cache or instance, without using the program's RNGs."""
     return int.from_bytes(os.urandom(8)) >> 1
 
 
 class CachePool:
     def __init__(self, max_bytes: int | None, name: int | None = None, space: SparseMemory | None = None) -> None:
-        """None is "auto"."""
+        """A `max_bytes` of None means "auto"."""
         self.max_bytes = max_bytes
         self._name = name or new_name()
         self._space = space or (SharedSparseMemory.create() if segment.SUPPORTED else LocalSparseMemory())
@@ -96,7 +96,7 @@ class CachePool:
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert isinstance(self._space, SharedSparseMemory)
-        # Not left to the segment, since joblib starts processes with a pickler that knows nothing of segments.
+        # Send the descriptor itself, since joblib starts processes with a pickler that has no reducer for segments.
         return _attach, (self.max_bytes, self._name, reduction.DupFd(self._space.segment.fd))
 
     def read(self, owner: int, key: Key, spans: Spans | None = None, final: bool = False) -> Bytes | None:
@@ -117,7 +117,7 @@ class CachePool:
         return self._store.read(key, spans, counter_key(owner, thread_number), final, True)
 
     def fill(self, owner: int, key: Key, compute: Callable[[], F], spans: Spans | None = None) -> Bytes | F:
-        """After a miss: what `read` gives if another has computed the value meanwhile, or else the new value."""
+        """Handle a miss. Return the cached bytes if another caller has stored them since, or else the new value."""
         if is_busy():
             return compute()
         return self._locks.for_thread().alone(key[0], self._fill, owner, key, compute, spans)
@@ -126,14 +126,14 @@ class CachePool:
         if (found := self.read(owner, key, spans, final=True)) is not None:
             return found
         clearings, fresh = self._state[_CLEARINGS], compute()
-        # Packing copies the value, which one that can't fit is spared.
+        # `data()` copies the value, so don't call it if the value can't fit.
         if fresh.size < (self.max_bytes or self._state[_AUTO_LIMIT]) or fresh.size < self._change(self._limit):
             self._change(self._put, owner, key, fresh.data().data, clearings)
         return fresh
 
     def _put(self, owner: int, key: Key, value: memoryview, clearings: int) -> None:
         self._sweep()
-        # Whoever cleared a cache meanwhile may have done so because this value is out of date.
+        # If a cache was cleared during the computation, this value may be out of date.
         if clearings == self._state[_CLEARINGS]:
             self._store.put(owner, key, value, self._limit(len(value)))
 
@@ -155,7 +155,7 @@ class CachePool:
         return state[_AUTO_LIMIT]
 
     def first_to_ask(self, owner: int) -> bool:
-        """True once among all processes, until the cache is cleared."""
+        """Return True for the first call in any process, and then False until the cache is cleared."""
         return self._change(lambda: self._store.add_counter(owner, -1, self._limit()))
 
     def info(self, owner: int) -> CacheInfo:
@@ -176,7 +176,7 @@ class CachePool:
         self._change(drop)
 
     def abandon(self, owner: int, pid: int) -> None:
-        """The finalizer of a cache that this process made. Its values go now, or with some later write."""
+        """Finalize a cache that this process created. Its values are dropped now, or during a later write."""
         if pid == os.getpid():
             self._abandoned.append(owner)
             if not is_busy() and self._may_sweep():

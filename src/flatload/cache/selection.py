@@ -1,4 +1,4 @@
-"""What an index asks of a chunked array, and of each of its chunks. These are plain functions of shapes."""
+"""Splitting an index into a chunked array into reads of single chunks. These are pure functions of shapes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ import numpy.typing as npt
 
 Positions = npt.NDArray[np.intp]
 Axis = int | range | Positions
-"""What is wanted along one axis, in bounds and not negative."""
+"""The positions wanted along one axis. They are in bounds and not negative."""
 
-# Copying this much that wasn't asked for costs less than the system call that would skip it.
+# Copying this many unwanted bytes costs less than the extra system call that would skip them.
 _NEGLIGIBLE_BYTES = 4096
 _INTEGERS = int, np.integer
 
@@ -22,11 +22,11 @@ class ArraySelection:
     axes: list[Axis]
     fields: list[str]
     is_plain: bool
-    """Whether it was written with Python's ints alone, and no Ellipsis."""
+    """Whether the index consists of Python ints only, with no Ellipsis."""
 
 
 def parse(index: Any, shape: tuple[int, ...]) -> ArraySelection | None:
-    """None for an index that is out of bounds or of another kind, which is for the array itself to judge."""
+    """Parse an index. Return None if it is out of bounds or unsupported, so that the wrapped array handles it."""
     given = index if isinstance(index, tuple) else (index,)
     fields = [part for part in given if isinstance(part, str)]
     parts = [part for part in given if not isinstance(part, str)]
@@ -86,7 +86,7 @@ def split(axis: Axis, chunk: int) -> Iterator[tuple[int, range | Positions, slic
 
 
 def group(numbers: Positions) -> Iterator[tuple[int, Positions]]:
-    """Each distinct number, and the places where it stands."""
+    """Yield each distinct number, with the positions at which it occurs."""
     order = np.argsort(numbers, kind="stable")
     distinct, starts = np.unique(numbers[order], return_index=True)
     return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
@@ -94,13 +94,13 @@ def group(numbers: Positions) -> Iterator[tuple[int, Positions]]:
 
 @dataclass(slots=True)
 class ChunkRows:
-    """The rows of a chunk that hold what is wanted: `length` bytes from each start make a block of `shape`."""
+    """The part of a chunk to read: `length` bytes from each of `starts`, which together form a block of `shape`."""
 
     starts: list[int]
     length: int
     shape: tuple[int, ...]
     index: tuple[slice | Positions, ...]
-    """What is wanted of that block."""
+    """The index that selects the wanted elements from that block."""
 
 
 def as_index(within: range | Positions, shift: int = 0) -> slice | Positions:
@@ -110,7 +110,7 @@ def as_index(within: range | Positions, shift: int = 0) -> slice | Positions:
 
 
 def cut(wanted: tuple[range | Positions, ...], shape: tuple[int, ...], itemsize: int) -> ChunkRows:
-    """Rows lie along the first axis of which more than one position is wanted."""
+    """Choose the rows of a chunk to read. Rows lie along the first axis with more than one wanted position."""
     depth = start = 0
     while depth < len(shape) - 1 and len(wanted[depth]) == 1:
         start = (start + int(wanted[depth][0])) * shape[depth + 1]

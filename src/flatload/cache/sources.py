@@ -15,7 +15,7 @@ from flatload._stable import stable
 @stable
 class ZarrSource:
     pointwise = True
-    """Several lists of integers pick points, as in numpy."""
+    """Whether several lists of integers select single points, as in numpy."""
 
     def __init__(self, array: Any) -> None:
         try:
@@ -27,19 +27,19 @@ class ZarrSource:
             ) from error
         self.array = array
         self.boxes_scalars = _zarr_boxes_scalars()
-        """Whether one element comes as a 0-d array, if the index isn't made of plain ints and if it is."""
+        """Whether a single element is returned as a 0-d array. Index it with `ArraySelection.is_plain`."""
 
 
 @functools.cache
 def _zarr_boxes_scalars() -> tuple[bool, bool]:
-    """It varies between releases, so ask this one."""
+    """Test when the installed zarr returns a 0-d array for a single element, which varies between releases."""
     probe = sys.modules["zarr"].zeros(1)
     return isinstance(probe[0, ...], np.ndarray), isinstance(probe[0], np.ndarray)
 
 
 @stable
 class Hdf5Source:
-    """h5py's objects can't be pickled, so a spawned worker opens the file for itself."""
+    """An h5py dataset. Those can't be pickled, so a spawned worker opens the file again."""
 
     pointwise = False
     boxes_scalars = False, False

@@ -1,7 +1,7 @@
-"""A vast, sparse run of bytes that takes memory only where it has been written.
+"""A very large, sparse range of bytes that takes memory only where it has been written.
 
-Values are copied in and out with system calls rather than through a mapping. A new worker then pays no page faults
-and no page tables for a cache of any size, and the cache doesn't show in its RSS.
+Values are copied in and out with system calls rather than through a mapping. A new worker then pays no page faults and
+no page tables for a cache of any size, and the cache doesn't show in its RSS.
 """
 
 import ctypes
@@ -49,7 +49,7 @@ class SharedSparseMemory:
             self.read(into[count:], offset + count)
 
     def words(self, offset: int, size: int) -> memoryview:
-        """Whole pages as live int64s. Don't also `read` or `write` them."""
+        """Map whole pages as shared int64s. Don't also `read` or `write` those pages."""
         return memoryview(mmap.mmap(self.segment.fd, size, offset=offset)).cast("q")
 
     def discard(self, start: int, stop: int) -> None:
@@ -59,7 +59,7 @@ class SharedSparseMemory:
 
 
 class LocalSparseMemory:
-    """The same within one process, for systems without memfd."""
+    """The interface of SharedSparseMemory within one process, for systems without memfd."""
 
     def __init__(self) -> None:
         self._pages: dict[int, bytearray] = {}

@@ -3,9 +3,9 @@
     offset 0          a header: the counts below, the heap's words, the policy's words
     shelves, extents  the values (heap.py), and the table (table.py) in an extent of its own
 
-Looking needs a shared lock and a sound store. Every other method goes through `change` under an exclusive lock,
-which marks the store as damaged for as long as it works. Whoever finds that mark left behind repairs the store from
-the table, and loses at most the values that were being written or evicted.
+`read` needs a shared lock and an undamaged store. Every other method goes through `change` under an exclusive lock,
+which marks the store as damaged while it works. A process that finds that mark left behind repairs the store from the
+table, and loses at most the values that were being written or evicted.
 """
 
 import functools
@@ -57,7 +57,7 @@ def _table_bytes(grade: int) -> int:
 
 
 class StoreNotReadyError(Exception):
-    """Looking has to wait for a change."""
+    """A read can't go ahead until the store has been repaired, or given a counter, under the exclusive lock."""
 
 
 @functools.lru_cache(1024)
@@ -71,7 +71,7 @@ class CacheStore:
         self._header_bytes = round_up((_POLICY + policy.MissHistory.words_for(largest_limit)) * 8)
         self._header = space.words(0, self._header_bytes)
         self.spare = self._header[_SPARE:_HEAP]
-        """Words for the caller's own use."""
+        """Header words that the store leaves for its caller to use."""
         self._heap = heap.ValueHeap(space, self._header[_HEAP:_POLICY])
         self._evidence = policy.MissHistory(self._header[_POLICY:])
         self._mapped: tuple[int, CacheIndex] = 0, CacheIndex(memoryview(bytes(SLOT_BYTES)).cast("q"))
@@ -81,7 +81,7 @@ class CacheStore:
         return self._header_bytes + self._heap.allocated
 
     def _table_extent(self) -> tuple[int, int]:
-        """One word holds both the offset and the grade, so that a new table takes over in a single step."""
+        """Return the table's offset and size. One word encodes both, so that replacing the table is atomic."""
         grade = self._header[_TABLE] % PAGE
         return self._header[_TABLE] - grade, _table_bytes(grade)
 
@@ -93,9 +93,9 @@ class CacheStore:
         return table
 
     def read(self, key: Key, spans: Spans | None, counter: Key, final: bool, ready: bool) -> Bytes | None:
-        """A copy of a value or of parts of it. Only a `final` look counts as a miss.
+        """Return a copy of a value or of parts of it, or None. A miss is counted only if the read is `final`.
 
-        Unless the caller has made it `ready`, it raises NotReadyError if the store is damaged or lacks the counter.
+        Unless `ready` is true, it raises StoreNotReadyError if the store is damaged or lacks the counter.
         """
         if self._header[_DAMAGED] and not ready:
             raise StoreNotReadyError
@@ -110,7 +110,7 @@ class CacheStore:
             words[counts + MISSES] += 1
         if slot is None:
             return None
-        words[slot + LAST_USE] = time.monotonic_ns()  # Readers may race here, and any one's time will do.
+        words[slot + LAST_USE] = time.monotonic_ns()  # Readers may race here, which is harmless.
         offset = words[slot + OFFSET]
         starts, length = spans or ((0,), words[slot + SIZE])
         copy = np.empty(len(starts) * length, _BYTE)
@@ -127,7 +127,7 @@ class CacheStore:
         return rows, (rows[:, KEY] != 0) & np.isin(rows[:, OWNER], list(owners))
 
     def change(self, function: Callable[..., T], *args: Any) -> T:
-        """The mark stays if the function raises, as it does if the process dies."""
+        """Call a function with the store marked as damaged. The mark stays if it raises or the process dies."""
         repair = self._header[_DAMAGED] or not self._header[_TABLE]
         self._header[_DAMAGED] = 1
         if repair:
@@ -137,7 +137,7 @@ class CacheStore:
         return result
 
     def add_counter(self, owner: int, thread_number: int, limit: int) -> bool:
-        """Whether one was added, rather than being there already or not fitting."""
+        """Add a thread's hit and miss counter. Return False if it exists already or doesn't fit."""
         if self._table().find(counter_key(owner, thread_number)) is not None or not self._make_room(None, limit):
             return False
         self._table().insert((*counter_key(owner, thread_number), owner, COUNTER, 0, 0, 0))
@@ -164,7 +164,7 @@ class CacheStore:
         return self._header_bytes + self._table_extent()[1] + round_up(size) <= limit
 
     def drop(self, owners: Collection[int]) -> None:
-        """Remove all that these caches have, counts included."""
+        """Remove the values and counters of these caches."""
         rows, theirs = self.rows_of(owners)
         if theirs.any():
             rows[theirs, KEY] = 0
@@ -177,25 +177,25 @@ class CacheStore:
             self._header[_TRIAL_BYTES] += step * size
 
     def _can_grow_table(self, limit: int) -> bool:
-        """The old table and the new one exist together for a moment."""
+        """Whether a larger table fits beside the current one, since both exist while it is rebuilt."""
         return self.used + _table_bytes(self._header[_TABLE] % PAGE + 1) <= limit
 
     def _settled_share(self, more: int, limit: int) -> float:
-        """How full the pool would be with `more` bytes, not counting what is on trial."""
+        """Return the share of the limit that would be used with `more` bytes, not counting values on trial."""
         share = (self.used - self._header[_TRIAL_BYTES] + more) / limit
         if self._can_grow_table(limit):
             return share
         return max(share, (self._header[_SLOTS] - self._header[_TRIAL_SLOTS] + bool(more)) / self._table().most)
 
     def _drop_stale(self, size: int, limit: int) -> None:
-        """Let a new value settle in the place of stale ones, if there are any."""
+        """Evict stale settled values, if there are any, until a new value has room to settle."""
         while self._evidence.horizon and self._settled_share(size, limit) > 1 - policy.WINDOW:
             self._evidence.spend()
             if not self._evict(_SAMPLED_SLOTS, SETTLED, self._evidence.horizon):
                 return
 
     def _make_room(self, size: int | None, limit: int) -> bool:
-        """Free a slot, and the bytes for a value if there is one."""
+        """Evict until a slot is free, and also `size` bytes if given. Return False if that is impossible."""
         while True:
             crowded = self._header[_SLOTS] >= self._table().most
             if crowded and self._can_grow_table(limit):
@@ -203,7 +203,7 @@ class CacheStore:
             elif not crowded and self.used + (0 if size is None else self._heap.cost(size)) <= limit:
                 return True
             else:
-                # Settled values get half the window as slack, or the odd half-filled page would wear them away.
+                # Allow settled values half the window as slack, or partly filled pages would slowly evict them.
                 spare_settled = self._header[_TRIAL_SLOTS] and self._settled_share(0, limit) <= 1 - policy.WINDOW / 2
                 if not (self._evict_any(ON_TRIAL) if spare_settled else self._evict_any(SETTLED, ON_TRIAL)):
                     return False
@@ -214,7 +214,7 @@ class CacheStore:
         return any(self._evict(count, kind, _NEVER) for kind in kinds for count in counts)
 
     def _evict(self, count: int, kind: int, before: int) -> bool:
-        """Evict the least recently used of its kind among `count` slots, if its last use was before a time."""
+        """Among `count` slots, evict the least recently used value of a kind, if it was last used before `before`."""
         table = self._table()
         self._header[_HAND] = (self._header[_HAND] + _SAMPLED_SLOTS) % table.capacity
         first = max(min(self._header[_HAND], table.capacity - count), 0)

@@ -1,7 +1,7 @@
 """The index of a pool: a hash table of int64s with linear probing.
 
-A slot counts only while its first word isn't zero, and that word is written last and cleared first. So whenever a
-writer dies, every slot that counts is whole. Some may be out of reach or there twice, until the table is rebuilt.
+A slot is live only while its first word isn't zero, and that word is written last and cleared first. So if a writer
+dies, every live slot is still complete. Some may be unreachable or duplicated until the table is rebuilt.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ Rows = npt.NDArray[np.int64]
 
 KEY, CHECK, OWNER, KIND, OFFSET, SIZE, LAST_USE = range(WIDTH := 7)
 SETTLED, ON_TRIAL, COUNTER = range(3)
-"""The kinds of slot. A counter holds no value, but one thread's counts for one cache."""
+"""The kinds of slot. A counter holds one thread's hits and misses for one cache, in place of a value."""
 HITS, MISSES = OFFSET, SIZE
 
 SLOT_BYTES = WIDTH * 8
@@ -23,7 +23,7 @@ MOST_LOAD = 0.7
 
 
 class CacheIndex:
-    """A slot is named by the position of its first word."""
+    """The hash table. A slot is identified by the position of its first word."""
 
     def __init__(self, words: memoryview) -> None:
         self.words = words
@@ -55,7 +55,7 @@ class CacheIndex:
         self.words[slot] = row[KEY]
 
     def remove(self, hole: int) -> None:
-        """Later slots may move up, so that no search stops short at the hole."""
+        """Clear a slot, and move later slots up so that no search stops early at the gap."""
         words, slot = self.words, hole
         words[hole] = 0
         while first := words[slot := (slot + WIDTH) % self._end]:
@@ -64,7 +64,7 @@ class CacheIndex:
                 words[slot], hole = 0, slot
 
     def live(self) -> Rows:
-        """A copy of the slots that count, each once."""
+        """Return a copy of the live slots, without duplicates."""
         keys, positions = np.unique(self.rows[:, KEY], return_index=True)
         live: Rows = self.rows[positions[keys != 0]]
         return live
@@ -73,7 +73,7 @@ class CacheIndex:
         """Insert many rows into a new table that nobody can see yet."""
         homes = (rows[:, KEY] >> 1) % self.capacity
         order, steps = np.argsort(homes), np.arange(len(rows))
-        # In order of their homes, each row goes to its home or just after the row before it.
+        # Sorted by home slot, each row goes to its home slot or just after the previous row.
         places = np.maximum.accumulate(homes[order] - steps) + steps
         inside = places < self.capacity
         self.rows[places[inside]] = rows[order[inside]]

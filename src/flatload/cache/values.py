@@ -1,8 +1,8 @@
-"""Any picklable value as one run of bytes, in which the elements of arrays and tensors lie as they are.
+"""Encoding any picklable value as contiguous bytes, with the elements of arrays and tensors stored raw.
 
     count | length of the pickle and of each buffer | the pickle | buffer | buffer ...
 
-A hit copies the run once, and its larger arrays and tensors are views of that copy.
+A hit copies the bytes once, and the value's larger arrays and tensors are views of that copy.
 """
 
 import io
@@ -45,7 +45,7 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def _memory_order(strides: tuple[int, ...]) -> list[int]:
-    """The axes from outermost to innermost. A transposed image stays one, since the layout can change results."""
+    """Sort the axes from outermost to innermost. The cache keeps this layout, since it can change results."""
     axes = list(range(len(strides)))
     return axes if 0 in strides else sorted(axes, key=lambda axis: -abs(strides[axis]))
 
@@ -112,6 +112,6 @@ def unpack(data: Bytes) -> Any:
     for length in struct.unpack_from(f"{count}q", view, 8):
         parts.append(view[start : start + length])
         start += round_up(length, _ALIGNMENT)
-    # Or whoever kept a sample's label would keep its image too.
+    # Copy the small buffers, or keeping a sample's label would keep its image alive too.
     buffers = [part if len(part) * 4 > len(view) else bytearray(part) for part in parts[1:]]
     return pickle.loads(parts[0], buffers=buffers)

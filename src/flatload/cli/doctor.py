@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    """Before the run, which may take days."""
+    """Check the arguments first, since the run may take days."""
     if sys.platform != "linux":
         raise FlatloadError("The doctor needs Linux, whose /proc shows which pages are shared.")
     if arguments.seconds is not None and not 0 < arguments.seconds < math.inf:
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
     from flatload.doctor.recording import sessions
 
-    # The terminal's libraries load while the script does. The page's are large, so they wait until it has ended.
+    # Import the terminal renderer while the script starts. The HTML renderer is large, so it waits until the end.
     loading = threading.Timer(0.5, importlib.import_module, ["flatload.doctor.rendering.terminal"])
     loading.start()
     if arguments.pid is None:
@@ -73,13 +73,13 @@ def run(arguments: argparse.Namespace) -> int:
 
     report = diagnose(record)
 
-    # Files first, since the terminal may have gone.
+    # Write the files first, since the terminal may have closed.
     if arguments.json:
         _write(arguments.json, json.dumps(report.to_dict(), indent=1) + "\n")
     if arguments.html:
         from flatload.doctor.rendering.page import page
 
         _write(arguments.html, page(report))
-    # Standard output is the script's.
+    # Standard output belongs to the script.
     show(report, sys.stderr if arguments.pid is None else sys.stdout)
     return 0 if record.ending == "stopped" else report.exit_status or 0

@@ -22,5 +22,5 @@ def run(arguments: argparse.Namespace) -> int:
         options["memory_budget"] = parse_size(arguments.memory_budget, "--memory-budget")
     command = script.python_command(arguments)
     settings = {"options": options, "verbose": arguments.verbose}
-    # The script takes this process's place, and so has its signals, terminal and exit status.
+    # The script replaces this process, and so keeps its signals, terminal and exit status.
     os.execve(command[0], command, _startup.environment("flatload.integrations.install:at_startup", settings))

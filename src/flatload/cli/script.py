@@ -8,7 +8,7 @@ from flatload._errors import FlatloadError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.allow_abbrev = False  # Or a script's `--h` would be refused, as short for two of our options.
+    parser.allow_abbrev = False  # Otherwise a script's `--h` is refused as an ambiguous abbreviation.
     # Both take all that follows, so that the script's own options are never read as ours.
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARGS...]: run it as python -m does"

@@ -1,4 +1,4 @@
-"""What the public containers have in common: they refuse writes, and travel as handles but are saved by value."""
+"""The base of the public containers: they refuse writes, are sent to workers as handles, and are saved by value."""
 
 import reprlib
 from collections.abc import Callable, Iterable, Sized
@@ -18,7 +18,7 @@ _SHOWN = 4
 
 
 def refuse(operation: str, builtin: str) -> Callable[..., NoReturn]:
-    """A method that explains why it doesn't write."""
+    """Make a method that raises an error saying that the container is read-only."""
 
     def method(self: object, *args: object, **kwargs: object) -> NoReturn:
         name = type(self).__name__
@@ -66,7 +66,7 @@ class SharedContainer:
         raise NotImplementedError
 
     def _own_attributes(self) -> dict[str, Any] | None:
-        """What a user's subclass has added."""
+        """The attributes that a user's subclass has added."""
         return {name: value for name, value in vars(self).items() if name not in _STORAGE} or None
 
     def __reduce__(self) -> tuple[Any, ...]:

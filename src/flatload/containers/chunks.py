@@ -1,4 +1,4 @@
-"""Turning a run of items into bytes, so that each comes back with its exact type.
+"""Encoding a chunk of items as bytes, so that each is decoded with its exact type.
 
 Saved containers hold these chunks, so a change to them needs a new format version.
 """
@@ -60,7 +60,7 @@ def dumps_plain(item: Any) -> bytes:
 
 
 def explaining_dumps() -> Dumps:
-    """A compact `dumps` whose failure says what to do."""
+    """Return a compact `dumps` that reports an unpicklable item with a remedy."""
     compact = compact_dumps()
 
     def dumps(item: Any) -> bytes:

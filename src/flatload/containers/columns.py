@@ -71,7 +71,7 @@ class NumberColumn(Column):
         return np.frombuffer(self.arena.view(self.offset, stop), self.kind)
 
     def view(self) -> memoryview:
-        """Indexing this gives Python numbers, three times as fast as the array gives numpy's."""
+        """Return a view whose items are Python numbers. Indexing it is three times as fast as indexing the array."""
         return self.array().data
 
     def _reader(self) -> Reader:
@@ -117,7 +117,7 @@ class BlobColumn(Column):
 
 @dataclass(eq=False)
 class PickedColumn(Column):
-    """Chosen rows of another column: how several containers hold the same records without storing them twice."""
+    """Selected rows of another column, so that several containers can hold the same records without copies."""
 
     source: Column
     rows: NumberColumn | range

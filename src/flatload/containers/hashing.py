@@ -19,7 +19,7 @@ _NUMBERS = (int, float, complex, Fraction, Decimal, np.number, np.bool_)
 
 
 def stable_hash(key: Any, foreign: list[Any] | None = None) -> int:
-    """A part of the key whose type is unknown here gets Python's own hash, and is added to `foreign`."""
+    """Hash a key. Any part of an unknown type gets Python's own hash, and is appended to `foreign`."""
     if isinstance(key, str):
         return crc32(str.encode(key, "utf-8", "surrogatepass"))
     if isinstance(key, _NUMBERS):
@@ -42,7 +42,7 @@ def stable_hash(key: Any, foreign: list[Any] | None = None) -> int:
 
 
 def hash_keys(keys: Sequence[Any]) -> tuple[npt.NDArray[np.int64], bool]:
-    """The keys' hashes, and whether those hold in other processes too."""
+    """Return the keys' hashes, and whether those are the same in other processes."""
     if set(map(type, keys)) <= {int, float, bool}:
         return np.fromiter(map(hash, keys), np.int64, len(keys)), True
     foreign: list[Any] = []

@@ -27,13 +27,13 @@ class KeyIndex:
 
     @classmethod
     def build(cls, keys: Column, arena: Arena, hashes: "KeyHashes | None" = None) -> Self:
-        """Index keys that are all different."""
+        """Build an index of keys that have no duplicates."""
         hashes = hashes or KeyHashes.of(keys)
         return cls(keys, NumberColumn.of_indices(arena, _fill_table(hashes.values)), hashes.portable)
 
     @cached_property
     def find(self) -> Callable[[Any], int]:
-        """Gives a key's position, or -1."""
+        """A function that returns a key's position, or -1."""
         table, size, read = self.table.view(), len(self.table), self.keys.read
 
         def find(key: Any) -> int:
@@ -54,7 +54,7 @@ class KeyIndex:
         numbers = self.keys.view()
 
         def find_number(key: Any) -> int:
-            """Ids are the commonest keys, and need none of that care."""
+            """Fast path for int keys, the commonest kind, which need no check of types."""
             if type(key) is not int:
                 return find(key)
             code = hash(key)
@@ -85,7 +85,7 @@ class KeyHashes:
         return cls(values, portable)
 
     def repeats(self, keys: Column) -> Iterator[tuple[int, int]]:
-        """For each key that equals an earlier one, in order: that one's position, and its own."""
+        """For each key that equals an earlier one, yield the earlier key's position and its own."""
         ordered = np.sort(self.values)
         clashing = ordered[1:][ordered[1:] == ordered[:-1]]
         first: dict[Any, int] = {}
@@ -102,7 +102,7 @@ def _fill_table(hashes: npt.NDArray[np.int64]) -> npt.NDArray[Any]:
         codes = hashes[start : start + _STEP]
         entries, slots, steps = np.arange(1, len(codes) + 1) + start, codes % size, 1 + codes % (size - 2)
         while len(entries):
-            # Of the keys that want one free slot, one write wins. The others move on, like those that met a full one.
+            # Of the keys that want one free slot, one write wins. The others probe on, as if the slot had been full.
             free = table[slots] == 0
             table[slots[free]] = entries[free]
             waiting = table[slots] != entries

@@ -1,4 +1,4 @@
-"""What `share()` makes of a numpy array of objects."""
+"""The shared form of a numpy object array, which `share()` creates."""
 
 import math
 import operator
@@ -17,7 +17,7 @@ Objects = npt.NDArray[np.object_]
 
 
 def objects_at(items: SharedList[Any], positions: npt.NDArray[np.intp]) -> Objects:
-    """An ordinary object array in the shape of `positions`."""
+    """Return the items at `positions` as an ordinary object array of the same shape."""
     return np.fromiter(map(items.__getitem__, positions.ravel().tolist()), object, positions.size).reshape(
         positions.shape
     )
@@ -25,7 +25,7 @@ def objects_at(items: SharedList[Any], positions: npt.NDArray[np.intp]) -> Objec
 
 @stable
 class SharedObjectArray(np.lib.mixins.NDArrayOperatorsMixin):
-    """Takes numpy's indices, and gives items or ordinary arrays. Any other operation works on a temporary copy."""
+    """A read-only object array. Indexing gives items or ordinary arrays, and other operations work on a copy."""
 
     dtype = np.dtype(object)
 
@@ -57,7 +57,7 @@ class SharedObjectArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     @cached_property
     def _coordinates(self) -> list[npt.NDArray[Any]]:
-        """Each element's index along each axis, in broadcast arrays. Indexing these leaves the rules to numpy."""
+        """Each element's index along each axis, as broadcast arrays. Indexing these applies numpy's own rules."""
         return [np.broadcast_to(axis, self.shape) for axis in np.indices(self.shape, np.uint32, sparse=True)]
 
     def __iter__(self) -> Iterator[Any]:

@@ -131,7 +131,7 @@ class SharedDict(SharedContainer, Mapping[K, V]):
 
 
 def _divert_keys(pairs: Iterable[tuple[K, V]], writer: ColumnWriter) -> Iterator[V]:
-    """Yield the values of one pass over the pairs, and write the keys on the way."""
+    """Yield the values of the pairs, and write their keys to `writer` in the same pass."""
     held: list[K] = []
     dumps = chunks.explaining_dumps()
     for key, value in pairs:
@@ -146,7 +146,7 @@ def _divert_keys(pairs: Iterable[tuple[K, V]], writer: ColumnWriter) -> Iterator
 
 @stable
 class DictKeysView(KeysView[K]):
-    """These views serve any mapping that is reversible and has `_values()`, which saves a lookup per key."""
+    """Like the two views below, it works for any reversible mapping with `_values()`, which saves lookups."""
 
     _mapping: Any
 

@@ -136,7 +136,7 @@ class SharedList(SharedContainer, Sequence[T]):
 
 @stable
 class SharedTuple(SharedList[T]):
-    """What `share()` makes of a tuple: it equals tuples, and its slices and sums are tuples."""
+    """The shared form of a tuple, which `share()` creates. It equals tuples, and its slices and sums are tuples."""
 
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)

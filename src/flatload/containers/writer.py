@@ -28,7 +28,7 @@ class ColumnWriter:
     def _begin(self, kind: str) -> None:
         self._kind = kind
         self._offset = self._arena.align()
-        self._sizes = bytearray(8)  # A leading zero, so that their running sum is the bounds.
+        self._sizes = bytearray(8)  # A leading zero, so that the running sum of the sizes gives the bounds.
 
     def add(self, chunk: ColumnChunk) -> None:
         if not self._kind:
@@ -66,7 +66,7 @@ def write_column(chunks: Iterable[ColumnChunk], arena: Arena) -> Column:
 
 
 def stream(items: Iterable[Any]) -> Iterator[ColumnChunk]:
-    """Encode any picklable items. Only numbers and strings are held, a chunk's worth at most."""
+    """Encode any picklable items as chunks. Only numbers and strings are buffered, one chunk at a time."""
     dumps = chunks.explaining_dumps()
     source, count = iter(items), 1
     for first in source:

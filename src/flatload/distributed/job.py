@@ -19,15 +19,15 @@ _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 @dataclass(frozen=True)
 class DistributedJob:
     key: str
-    """The same in all of its ranks on this machine, and in no other process."""
+    """An id that is the same in all of the job's ranks on this machine, and in no other process."""
     launcher: int | None = None
-    """The process whose children the ranks are, if it waits for them all."""
+    """The pid of the ranks' parent, if that process waits for them all."""
     certain: bool = True
-    """False if this process may well turn out to be alone."""
+    """False if this process may turn out to be the only rank."""
 
 
 def current() -> DistributedJob | None:
-    """None if no other process can be a rank of the same job."""
+    """Return this process's job, or None if no other process can be a rank of it."""
     environ = os.environ
     if named := environ.get("FLATLOAD_JOB"):
         return DistributedJob(f"named {named}")
@@ -35,7 +35,7 @@ def current() -> DistributedJob | None:
         index, number = launched
         parent = multiprocessing.parent_process()
         assert parent is not None and parent.pid is not None
-        # One launch's processes are numbered in a row, unless threads start them.
+        # The processes of one launch have consecutive numbers, unless threads start them.
         first = None if environ.get("TORCH_MP_PARALLEL_START", "0") == "1" else number - index
         return DistributedJob(f"processes {_identity(parent.pid)} {first}", os.getppid())
     if "TORCHELASTIC_RUN_ID" in environ:
@@ -50,13 +50,13 @@ def current() -> DistributedJob | None:
 
 
 def _identity(pid: int) -> str:
-    """A pid alone may be reused, or mean another process in another container."""
+    """Identify a process. A pid alone may be reused, or mean another process in another container."""
     started = stat_fields(pid)[19]
     return f"{os.readlink('/proc/self/ns/pid')} {pid} {started}"
 
 
 def _agent() -> int:
-    """The nearest ancestor that didn't start with this rank's variables. A shell script may stand between."""
+    """Find torchrun's agent: the nearest ancestor without this rank's variables, skipping any wrapper script."""
     names = ("TORCHELASTIC_RUN_ID", "LOCAL_RANK")
     mine = [os.environ.get(name) for name in names]
     for ancestor in psutil.Process().parents():
@@ -68,7 +68,7 @@ def _agent() -> int:
 
 
 def _parent_runs_this_script() -> bool:
-    """With the same arguments, though Hydra adds to them. Any other parent may be launching several jobs."""
+    """Whether the parent runs this script with the same arguments, allowing for those that Hydra appends."""
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     names = {os.path.basename(sys.argv[0]), spec and spec.name.removesuffix(".__main__")}
     with contextlib.suppress(psutil.Error):
@@ -80,7 +80,7 @@ def _parent_runs_this_script() -> bool:
 
 
 def most_ranks() -> int | None:
-    """How many ranks there can be on this machine, if anything says so yet."""
+    """Return the most ranks that this machine can have, or None if that isn't known yet."""
     if dist.is_available() and dist.is_initialized() and "LOCAL_WORLD_SIZE" not in os.environ:
         return dist.get_world_size()
     size = os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", ""))
@@ -88,7 +88,7 @@ def most_ranks() -> int | None:
 
 
 def other_ranks(job: DistributedJob) -> set[int]:
-    """The launcher's other children that run the same command. Some may be no ranks, and a wrapped one is missed."""
+    """Guess the other ranks' pids: the launcher's children with the same command. It misses a wrapped rank."""
     ranks, mine = set(), _command(psutil.Process())
     with contextlib.suppress(psutil.Error):
         for child in psutil.Process(job.launcher).children() if job.launcher else ():
@@ -99,5 +99,5 @@ def other_ranks(job: DistributedJob) -> set[int]:
 
 
 def _command(process: psutil.Process) -> str:
-    """Without the numbers, which name a rank or its descriptors."""
+    """Return a process's command line without its numbers, which differ between ranks."""
     return re.sub(r"\d+", "", " ".join(process.cmdline()))

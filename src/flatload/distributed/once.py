@@ -76,7 +76,7 @@ def once_per_node(build: Callable[[], T], *, name: str | None = None) -> T:
 
 
 def _shared(build: Callable[[], Any]) -> Any:
-    holder = SimpleNamespace(result=build())  # The result may itself be a container.
+    holder = SimpleNamespace(result=build())  # Wrapped, since the result may itself be a container to convert.
     convert_in_place(holder, "once_per_node")
     return holder.result
 
@@ -103,7 +103,7 @@ def _build_for_all(build: Callable[[], Any], rendezvous: Rendezvous, *, certain:
 
 
 def _has_rows(value: Any) -> bool:
-    """A dataset, container, array or table, and not a function or class that it refers to."""
+    """Whether a value is a dataset, container, array or table, as opposed to a function or class."""
     return hasattr(type(value), "__getitem__") and not isinstance(value, type | enum.Enum)
 
 

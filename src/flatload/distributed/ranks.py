@@ -21,7 +21,7 @@ def world_size() -> int:
 
 
 def local_ranks() -> int:
-    """The ranks on this machine. If no launcher says, assume one for each GPU, or all of them."""
+    """Count the ranks on this machine. If no launcher says, assume one per GPU, or all ranks if there is no GPU."""
     for name in _LOCAL_SIZE_VARIABLES:
         if os.environ.get(name, "").isdigit():
             return max(int(os.environ[name]), 1)

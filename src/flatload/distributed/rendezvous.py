@@ -67,10 +67,10 @@ class Rendezvous:
                 builder = _peer(connection)[0]
                 died = f"(pid {builder}) died while building. If memory ran out, it was killed: see its own output"
                 return _receive(connection) or _ask(self._ready_at) or BuildOutcome(failure=died)
-            time.sleep(0.001)  # The builder has bound the name and is about to listen, or has just let it go.
+            time.sleep(0.001)  # The builder has bound the address but isn't listening yet, or has just closed it.
 
     def publish(self, outcome: BuildOutcome, *, stay: bool = True) -> None:
-        """Answer those who wait now, since this process may be about to end. With `stay`, answer later ranks too."""
+        """Answer the waiting ranks now, since this process may soon exit. With `stay`, answer later ranks too."""
         assert self._building is not None
         ready = _listen(self._ready_at) if stay else None
         with self._building as building, contextlib.suppress(BlockingIOError):
@@ -84,7 +84,7 @@ class Rendezvous:
             util.Finalize(None, self._linger, exitpriority=0)
 
     def _serve(self, ready: socket.socket, outcome: BuildOutcome) -> None:
-        """Ends, and lets go of the memory, once every rank has had it."""
+        """Answer late ranks, until all have the result or this rank has dropped it. Then release the memory."""
         try:
             with ready:
                 ready.settimeout(1.0)
@@ -95,7 +95,7 @@ class Rendezvous:
             self._open = False
 
     def serve_while_alive(self, parts: Sequence[Any]) -> None:
-        """Nothing may say how many ranks there are, so also stop once this one has dropped these parts."""
+        """Stop serving once these parts of the result have been freed, since the number of ranks may be unknown."""
         self._parts = [weakref.ref(part) for part in parts]
 
     def _is_dropped(self) -> bool:
@@ -113,7 +113,7 @@ class Rendezvous:
         self._answered.add(pid)
 
     def _linger(self) -> None:
-        """A rank that has finished waits a little for those that are still starting. One that failed doesn't."""
+        """At a successful exit, wait briefly for ranks that are still starting. After a failure, don't wait."""
         error = sys.exception() or getattr(sys, "last_value", None)
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             return
@@ -123,7 +123,7 @@ class Rendezvous:
 
 def _socket() -> socket.socket:
     end = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    end.setblocking(True)  # Whatever the program's default timeout.
+    end.setblocking(True)  # Overrides the program's default socket timeout.
     close_on_fork(end)
     return end
 

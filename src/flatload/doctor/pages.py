@@ -1,4 +1,4 @@
-"""Asking the kernel about single pages, which reads and changes nothing in them."""
+"""Reading the kernel's flags for single pages, without touching the pages themselves."""
 
 import mmap
 import os

@@ -9,13 +9,13 @@ Ending = Literal["exited", "stopped", "interrupted", "out-of-memory", "gone", "r
 
 @dataclass(frozen=True)
 class MemoryHolder:
-    """A variable, attribute or item that holds a notable amount. Large containers are estimated from samples."""
+    """A variable, attribute or item that holds notable memory. Large containers are estimated from samples."""
 
     path: str
     scope: str = ""
     """Where the path's first name lives, such as "main() in train.py". Empty for the loader's own arguments."""
     parent: int | None = None
-    """The position, in the same snapshot, of what holds this."""
+    """The position of this holder's parent in the same snapshot."""
     identity: int = 0
     kind: str = ""
     owner: str = ""
@@ -24,15 +24,15 @@ class MemoryHolder:
     """A global name for the same object."""
     length: int | None = None
     size: int = 0
-    """Its own resident bytes, without those of the holdings under it."""
+    """Its own resident bytes, without those of its children."""
     total: int = 0
-    """With them. The rest are totals too, unless they say otherwise."""
+    """Its resident bytes with its children's. The fields below include children too, except the parts of `size`."""
     shared: int = 0
     """The part of `size` that is in shared memory."""
     buffers: int = 0
     """The part of `size` that is the data of large arrays and tensors."""
     reserved: int = 0
-    """Allocated, but not yet written to."""
+    """Bytes that are allocated, but not yet written to."""
     batches: int = 0
     """Bytes that a loader delivered."""
     graph_nodes: int = 0
@@ -48,19 +48,19 @@ class HeapSnapshot:
     blocks: int = 0
     """How many small objects the interpreter has allocated."""
     kept: int = 0
-    """Delivered batches that are still alive, whatever holds them."""
+    """The bytes of delivered batches that are still alive, whatever holds them."""
     idle_heap: int = 0
-    """What the C allocator has been given back, and still holds."""
+    """The bytes that have been freed, but that the C allocator still holds."""
 
 
 @dataclass(frozen=True)
 class UncollectedGarbage:
-    """Unreachable objects that wait for the collector."""
+    """Unreachable objects that the garbage collector hasn't freed yet."""
 
     size: int
     types: tuple[str, ...]
     share: float = 1.0
-    """Of the growth that no snapshot accounted for, at the time."""
+    """Its share of the growth that no heap snapshot accounted for when it was found."""
 
 
 @dataclass
@@ -79,9 +79,9 @@ class IteratorRecord:
     partial: bool = False
     """Its sampler reads only a part of the dataset, as a rank's does."""
     private: int = 0
-    """What the training process shared with no other, before these workers started."""
+    """The training process's private memory, before these workers started."""
     holdings: tuple[MemoryHolder, ...] | None = None
-    """What the workers can reach, as it was before they started. None if that isn't known."""
+    """The holders that the workers can reach, measured before they started. None if they are unknown."""
     batch_bytes: int = 0
     sampler: str = ""
     indices: int = 0
@@ -102,17 +102,17 @@ class ProcessRecord:
     began: float | None = None
     """When it first delivered or fetched a batch."""
     base: int | None = None
-    """A worker's anonymous memory as it was forked, or else at its first batch."""
+    """A worker's anonymous memory when it was forked or, if it was spawned, at its first batch."""
     finished: float | None = None
     """When its interpreter began to shut down."""
     curve: list[tuple[float, int]] = field(default_factory=list)
-    """Its anonymous memory, which allocating raises and copying doesn't."""
+    """Its anonymous memory over time. Allocation raises it, and copy-on-write doesn't."""
     snapshots: list[HeapSnapshot] = field(default_factory=list)
     garbage: UncollectedGarbage | None = None
     copied: dict[int, int] = field(default_factory=dict)
-    """How much it has copied of each of its iterator's holdings, by position."""
+    """The bytes that it has copied of each of its iterator's `holdings`, by position."""
     copying: list[tuple[float, int]] = field(default_factory=list)
-    """The sum of those."""
+    """The sum of `copied` over time."""
     libraries: tuple[str, ...] = ()
     batches: int = 0
     waited: float = 0.0
@@ -157,7 +157,7 @@ class ResourceGauge:
 class RunRecord:
     target: str
     probed: bool = True
-    """Whether the processes were asked for notes. Without them there is only outside evidence."""
+    """Whether the processes ran the probe. If not, there is only evidence from /proc."""
     sharing_visible: bool = True
     seconds: float = 0.0
     ending: Ending = "running"

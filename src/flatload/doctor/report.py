@@ -60,7 +60,7 @@ class Finding:
 class Timeline:
     seconds: tuple[float, ...] = ()
     parts: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
-    """The footprint at those times, by process and kind. They add up to it."""
+    """The footprint at each of those times, split by process and kind of memory."""
 
     def totals(self) -> list[int]:
         return [sum(sizes) for sizes in zip(*self.parts.values(), strict=True)]

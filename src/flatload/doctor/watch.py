@@ -1,4 +1,4 @@
-"""`flatload.watch()`: the doctor around a block."""
+"""`flatload.watch()`: running the doctor on a block of code."""
 
 import contextlib
 import io

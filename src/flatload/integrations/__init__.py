@@ -1,1 +1,1 @@
-"""Putting the engine under loaders that other code builds."""
+"""Running loaders that other code builds on flatload's engine."""

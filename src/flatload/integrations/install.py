@@ -69,7 +69,7 @@ def uninstall() -> None:
 
 
 def at_startup(settings: dict[str, Any]) -> None:
-    """What `flatload run` has each Python process call first."""
+    """Activate the engine. `flatload run` has each Python process call this at start-up."""
     if settings["verbose"]:
         handler, log = logging.StreamHandler(), logging.getLogger("flatload")
         handler.setFormatter(logging.Formatter("flatload[%(process)d]: %(message)s"))
@@ -105,7 +105,7 @@ def _patch_torch(torch: Any) -> None:
 
 
 def _patch_fastai(module: Any) -> None:
-    """fastai picks one of torch's two iterator classes from this table, and gives it a look-alike of a loader."""
+    """Replace the table from which fastai picks one of torch's two iterator classes for its own loader."""
     _replace(module, "_loaders", tuple(functools.partial(_serve, original) for original in module._loaders))
 
 

@@ -1,10 +1,10 @@
-"""The one way that two of our processes exchange messages.
+"""The channel over which two of our processes exchange messages.
 
 A message is any picklable object. Each `FileDescriptor` inside it, such as a shared segment, arrives as a descriptor of
 the same open file.
 
-Each end must be open in one process only, or its closing would go unnoticed. So a forked child closes every end that
-it inherited, and anything else that was passed to `close_on_fork`.
+Each end must be open in one process only, or its closing would go unnoticed. So a forked child closes every end that it
+inherited, and anything else that was passed to `close_on_fork`.
 """
 
 import array
@@ -30,7 +30,7 @@ from flatload.memory.segment import SUPPORTED, FileDescriptor, Segment
 _LARGEST_PACKET = 48 * 1024
 _MOST_DESCRIPTORS = 253  # The kernel's limit for one packet.
 _TRANSIT_SECONDS = 120.0
-# What a packet holds in place of a pickle, if that is in the last of its descriptors, or comes in a later packet.
+# Markers sent in place of a pickle: it is in the packet's last descriptor, or it follows in a later packet.
 _SPILLED, _CONTINUED = b"\0", b"\1"
 
 
@@ -142,7 +142,7 @@ class Channel:
                 raise ChannelClosedError from None
 
     def _send_descriptors(self, data: bytes, enclosed: Sequence[FileDescriptor], flags: int) -> None:
-        """Linux counts all of a user's descriptors in transit against the sender's limit on open files."""
+        """Send a packet with descriptors, retrying while the user's total in transit exceeds the open-file limit."""
         control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [one.fd for one in enclosed]))]
         deadline = time.monotonic() + _TRANSIT_SECONDS
         while True:

@@ -15,7 +15,7 @@ from flatload.memory.segment import FileDescriptor
 
 
 def new_lifeline() -> tuple[FileDescriptor, FileDescriptor]:
-    """The parent's end, and the end that the child passes to `die_with`."""
+    """Return the parent's end, and the end that the child passes to `die_with`."""
     far, near = map(FileDescriptor, os.pipe())
     close_on_fork(near)
     return near, far

@@ -18,7 +18,7 @@ Dumps = Callable[[Any], bytes]
 
 
 def reusing_dumps(make: Callable[[io.BytesIO], pickle.Pickler]) -> Dumps:
-    """A `dumps` for one thread, which keeps its pickler: making a subclass's costs more than a small item does."""
+    """Return a single-threaded `dumps` that reuses its pickler, since creating one costs more than a small item."""
     file = io.BytesIO()
     pickler = make(file)
 
@@ -39,7 +39,7 @@ def compact_dumps() -> Dumps:
 
 
 def is_dense(tensor: Any) -> bool:
-    """Whether a tensor's elements lie in this process's memory, where its strides say."""
+    """Whether a tensor is an ordinary strided one in CPU memory."""
     layout = sys.modules["torch"].strided
     return bool(tensor.is_cpu and tensor.layout == layout and not tensor.is_quantized and not tensor.is_nested)
 

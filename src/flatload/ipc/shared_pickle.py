@@ -32,7 +32,7 @@ class _EnclosedDescriptor:
 
 
 class _DescriptorCollector:
-    """Poses as the process being started, which is what locks, queues and tensors hand their descriptors to."""
+    """Poses as the process being started, so that locks, queues and tensors hand their descriptors to it."""
 
     DupFd = _EnclosedDescriptor
 

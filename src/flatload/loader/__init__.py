@@ -1,1 +1,1 @@
-"""Sampling, the worker pool, batch transport, the budget, saved state and direct indexing."""
+"""`DataLoader` and its engine: sampling, fetching, workers, batch transport, the budget and saved state."""

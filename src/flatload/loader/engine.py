@@ -1,4 +1,4 @@
-"""The engine: all that changes as a loader is used. It serves any torch DataLoader, and lives in one attribute."""
+"""The engine: a loader's run-time state. It works with any torch DataLoader, and is stored in one attribute of it."""
 
 import logging
 import os
@@ -27,7 +27,7 @@ log = logging.getLogger("flatload")
 
 
 def why_unserved(loader: DataLoader[Any], options: LoaderOptions) -> str | None:
-    """Why the loader must use torch's iterator, if it must. Raises if that would ignore an explicit option."""
+    """Return why the loader must use torch's iterator, or None. Raise if that would ignore an explicit option."""
     reason = None
     if not segment.SUPPORTED:
         reason = "flatload's engine needs Linux"
@@ -57,7 +57,7 @@ class Engine:
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> "Engine":
-        """A copy of the loader, in this process or another, gets a new engine with no workers."""
+        """Return a loader's engine. A copy of the loader, in any process, gets a new engine with no workers."""
         engine: Engine | None = vars(loader).get("_engine")
         if engine is None or engine._owner != (os.getpid(), id(loader)):
             inherited, engine = engine, cls(loader)
@@ -78,7 +78,7 @@ class Engine:
         return (type(None), ()) if self._loaded is None else (Engine, (), {"_loaded": self._loaded})
 
     def iterate(self, loader: DataLoader[Any], options: LoaderOptions, otherwise: Callable[[], Any]) -> Any:
-        """An iterator for the next epoch. `otherwise` makes torch's."""
+        """Return an iterator for the next epoch. If the engine can't run this loader, return `otherwise()`."""
         if reason := why_unserved(loader, options):
             self.history.warn_once("unserved", f"{reason}, so this loader runs on torch's own.")
             return otherwise()

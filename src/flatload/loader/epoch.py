@@ -22,14 +22,14 @@ class Epoch:
         self.held_back: deque[BatchTask] = deque()
         self.delivered = 0
         self.samples = 0
-        """Those in the batches that this process has delivered."""
+        """The number of samples in the batches that this process has delivered."""
         self.finished = False
         self._schedule = schedule
         self._depth, self._in_order = settings.depth, settings.in_order
         self._slots = max(settings.num_workers, 1)
         self._next_slot = 0
         self._ended: set[int] = set()
-        """The slots whose copies of an iterable dataset have run out."""
+        """The worker slots whose copies of an iterable dataset have run out."""
         self._load = [0] * self._slots
 
     @property
@@ -71,7 +71,7 @@ class Epoch:
         self._load[task.slot] -= 1
 
     def end_slot(self, slot: int) -> bool:
-        """Give a slot no more tasks. Returns False if it had ended already."""
+        """Give a worker slot no more tasks. Return False if it had ended already."""
         known = slot in self._ended
         self._ended.add(slot)
         return not known
@@ -83,7 +83,7 @@ class Epoch:
 
     def save(self) -> dict[str, Any]:
         """The epoch's part of a saved state, as of the last delivered batch."""
-        # A framework that knows the length never asks for the end, so having delivered everything counts as that.
+        # A framework that knows the length never reaches StopIteration, so the last delivery counts as the end.
         over = not self.pending and (self._schedule.exhausted or self._schedule.has_drawn_all())
         return {
             "finished": self.finished or over,
@@ -95,7 +95,7 @@ class Epoch:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Take up a saved state's tasks. The schedule is restored apart, before the workers start."""
+        """Restore a saved state's tasks. The schedule is restored separately, before the workers start."""
         self.delivered, self._next_slot, self._ended = state["delivered"], state["next_lane"], set(state["ended"])
         for slot, index in state["pending"]:
             self._add(BatchTask(slot, from_portable(index)))

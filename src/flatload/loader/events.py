@@ -1,4 +1,4 @@
-"""What the loader announces, for tools such as the doctor. This module must not import torch."""
+"""The events that the loader emits for tools such as the doctor. This module must not import torch."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -18,4 +18,4 @@ class LoaderListener(Protocol):
 
 
 listeners: list[LoaderListener] = []
-"""Forked workers inherit these. A spawned one has those that it adds itself."""
+"""Forked workers inherit these listeners. A spawned worker has only those that it adds itself."""

@@ -22,9 +22,9 @@ class LoaderHistory:
     crashes: int = 0
     waited: float = 0.0
     elapsed: float = 0.0
-    """From each `iter()` to that epoch's last `next()`, in seconds."""
+    """The total seconds from each `iter()` to that epoch's last `next()`."""
     samples_read: int | None = None
-    """In the latest epoch."""
+    """The number of samples delivered in the latest epoch."""
     shared: tuple[SharedPart, ...] = ()
     may_share: bool = True
     """False once sharing has made the dataset fail."""

@@ -23,7 +23,7 @@ class BatchIterator:
         self._history = history
         self._shutdown_workers = weakref.finalize(
             self, prefetcher.close
-        )  # The name that outside code knows from torch.
+        )  # torch's name for this, which outside code calls.
         self._began(started, reported_length)
 
     def _began(self, started: float, reported_length: int | None) -> None:
@@ -74,7 +74,7 @@ class BatchIterator:
         try:
             task = prefetcher.next()
         except BaseException:
-            # Ctrl-C nearly always strikes during the wait. Anywhere else, the bookkeeping can't be trusted after it.
+            # Ctrl-C nearly always arrives during the wait. Anywhere else, it may leave the bookkeeping inconsistent.
             if not prefetcher.workers.waiting:
                 prefetcher.close()
             prefetcher.workers.waiting = False

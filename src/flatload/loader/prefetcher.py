@@ -20,7 +20,7 @@ from flatload.objects.state import from_portable
 
 
 class Prefetcher:
-    """Joins one group of `workers` to the `epoch` that it is serving. Persistent workers serve several in turn."""
+    """Connects a group of `workers` to its current `epoch`. Persistent workers run several epochs in turn."""
 
     def __init__(self, settings: LoaderSettings, history: LoaderHistory, state: dict[str, Any] | None) -> None:
         """Start the workers and an epoch, from a saved state if there is one."""
@@ -34,7 +34,7 @@ class Prefetcher:
         self._pinner = BatchPinner.for_loader(settings)
         self.epoch = Epoch(settings, self._schedule)
         self.workers = WorkerGroup()
-        # Lightning calls iter() before set_epoch(), so the epoch that follows a finished state waits for next().
+        # Lightning calls iter() before set_epoch(), so after a finished state the new epoch starts only at next().
         self._deferred = state if state and state["finished"] and self._schedule.has_epochs else None
         try:
             if self._deferred is None:
@@ -59,7 +59,7 @@ class Prefetcher:
                 self._start_workers(state["base_seed"], state["lanes"], afresh=True)
                 self.restart()
             else:
-                # New worker processes would have started from the training process's dataset.
+                # New worker processes start from the training process's dataset, so they ignore the saved states.
                 self._start_afresh(state["lanes"] if self._inline or self.settings.options.threaded else [])
 
     def _start_afresh(self, slots: list[dict[str, Any]]) -> None:
@@ -70,7 +70,7 @@ class Prefetcher:
             self._fill()
 
     def _start_at_position(self, state: dict[str, Any]) -> None:
-        """Start from another rank's state, whose indices and RNGs are not ours."""
+        """Start at the position in another rank's state, without using that rank's indices or RNG states."""
         position = 0 if state["finished"] else state["delivered"]
         if not position or self.settings.spec.iterable:
             self._schedule.follow_epoch(state["schedule"], finished=state["finished"])
@@ -104,7 +104,7 @@ class Prefetcher:
         if self._deferred:
             return
         self._schedule.begin()
-        # torch's workers make the batches that were drawn, wanted or not, and their RNGs move on accordingly.
+        # Finish the pending batches: torch's workers make them even if they are unwanted, which advances their RNGs.
         while self.epoch.pending and not self._inline:
             if self._take() is None:
                 raise timed_out(self.settings.timeout)
@@ -113,7 +113,7 @@ class Prefetcher:
         self._fill()
 
     def next(self) -> BatchTask | None:
-        """The next batch or exception, or None at the end. If it raises, close it unless the workers are waiting."""
+        """Return the next task, or None at the end. If it raises, the caller must `close` unless `workers.waiting`."""
         if state := self._deferred:
             self._deferred = None
             self._start(state)
@@ -189,7 +189,7 @@ class Prefetcher:
         return task
 
     def position(self) -> dict[str, Any]:
-        """Where the epoch and the workers are, as of the last delivered batch. It still answers after `close`."""
+        """Return the state of the epoch and workers as of the last delivered batch. It also works after `close`."""
         if self._deferred:
             return {name: self._deferred[name] for name in POSITION}
         return {**self.epoch.save(), "base_seed": self._base_seed, "lanes": self.workers.save()}

@@ -1,4 +1,4 @@
-"""What the engine needs to know, read from any torch DataLoader at the moment that an iterator is built."""
+"""The settings that the engine reads from a torch DataLoader each time that an iterator is created."""
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Mapping
@@ -19,7 +19,7 @@ Cast = Mapping[Any, torch.dtype]
 
 @dataclass(frozen=True)
 class LoaderOptions:
-    """Our own arguments. They are checked as they are gathered."""
+    """The arguments that flatload adds to torch's. They are validated on construction."""
 
     memory_budget: int | float | str | None = AUTO
     auto_share: bool = True
@@ -40,7 +40,7 @@ class LoaderOptions:
             )
 
     def with_installed(self) -> Self:
-        """What `install()` was given takes the place of whatever is at its default."""
+        """Return these options, with each one that is at its default replaced by what `install()` was given."""
         wanted = {
             name: value
             for name, value in defaults.installed.items()
@@ -59,14 +59,14 @@ class LoaderOptions:
         return parse_size(self.memory_budget, "memory_budget")
 
     def asked_by_name(self) -> list[str]:
-        """The features that must work or fail, and not just switch off."""
+        """List the options that the user requested explicitly, which must raise an error if they can't work."""
         asked = {"memory_budget": self.budget_bytes(), "worker_method": self.threaded, "cast": self.cast}
         return [name for name, value in asked.items() if value]
 
 
 @dataclass
 class FetchSpec:
-    """What turns indices into a batch. Each worker process has its own copy."""
+    """Everything needed to turn indices into a batch. Each worker process has its own copy."""
 
     dataset: Any
     collate_fn: Callable[[Any], Any]
@@ -121,7 +121,7 @@ class LoaderSettings:
             generator=loader.generator,
             num_workers=workers,
             prefetch_factor=prefetch_factor,
-            # fastai's look-alike has the attribute, but builds a new iterator for each epoch whatever it says.
+            # fastai's loader has the attribute, but builds a new iterator for each epoch regardless.
             persistent=loader.persistent_workers and workers > 0 and isinstance(loader, DataLoader),
             in_order=loader.in_order,
             timeout=loader.timeout,

@@ -9,7 +9,7 @@ class BatchTask:
     """One batch, from the drawing of its indices to its delivery."""
 
     slot: int
-    """The id of the worker that torch would give it to."""
+    """The worker slot: the id of the worker that torch would give this task to."""
     index: Any
     number: int = 0
     done: bool = False

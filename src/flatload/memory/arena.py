@@ -14,10 +14,10 @@ _ALIGNMENT = 64
 
 
 class Arena:
-    """Bytes that are written once, by one process, and then read by any. Small ones stay on the heap."""
+    """Bytes that are written once, by one process, and then read by any. A small arena stays on the heap."""
 
     def __init__(self, *, copy_on_write: bool = False) -> None:
-        """With `copy_on_write`, readers may write to their views, and keep those writes to themselves."""
+        """With `copy_on_write`, a reader may write to its views, and other processes don't see those writes."""
         self.size = 0
         self._copy_on_write = copy_on_write
         self._store: bytearray | Segment = bytearray()
@@ -53,7 +53,7 @@ class Arena:
         return self._map(self._store, stop).array().data[start:stop]
 
     def discard(self, start: int, stop: int) -> None:
-        """Give back a range that nothing will read again."""
+        """Free a range that nothing will read again."""
         if isinstance(self._store, Segment):
             self._map(self._store, stop).discard(start, stop)
 

@@ -22,7 +22,7 @@ def trim() -> None:
 
 
 def reuse_freed_memory() -> None:
-    """For a worker, which frees a batch's samples only to allocate as much again.
+    """Make glibc keep freed memory. A worker frees a batch's samples only to allocate as much again.
 
     By default glibc hands those pages back each time, and they cost more to fault in than the samples cost to copy.
     """
@@ -32,7 +32,7 @@ def reuse_freed_memory() -> None:
 
 
 def is_shared(at_least: int) -> bool:
-    """Whether forked relatives share this many bytes of the heap, which a write here would therefore copy."""
+    """Whether more than `at_least` bytes of the heap are shared since a fork, so that writes would copy them."""
     if not multiprocessing.active_children() and multiprocessing.parent_process() is None:
         return False
     fields = kernel_fields(os.getpid(), "smaps_rollup")
@@ -48,7 +48,7 @@ class GcFreeze:
     """
 
     _collected_at: int | None = None
-    """The process's size when no garbage was being held back."""
+    """The process's size when no garbage was frozen."""
     _current: "weakref.ref[GcFreeze] | None" = None
 
     @classmethod
@@ -66,7 +66,7 @@ class GcFreeze:
 
     @classmethod
     def _collect(cls) -> None:
-        """Epochs follow each other so closely that the garbage of each would be frozen with the next, for ever.
+        """Collect before freezing. Otherwise back-to-back epochs would keep each other's garbage frozen for ever.
 
         Young garbage is cheap to find. A full collection waits until the process has grown.
         """

@@ -19,7 +19,7 @@ class Headroom:
 
 
 def headroom(pid: int | str = "self", root: str = "") -> Headroom:
-    """`root` is put before /proc and /sys."""
+    """Measure a process's memory limit and free memory. `root` is a prefix for /proc and /sys, for tests."""
     machine = psutil.virtual_memory()
     limit, available = machine.total, machine.available
     for folder in _cgroups("memory", pid, root):
@@ -32,7 +32,7 @@ def headroom(pid: int | str = "self", root: str = "") -> Headroom:
         if cap < machine.total:
             used = _number(folder, "memory.current") or _number(folder, "memory.usage_in_bytes")
             prefix = "total_" if "total_inactive_file" in stat else ""
-            # A dataset read twice is on the active list, and is as easy to drop. Shared memory is on neither.
+            # Active file cache, such as a dataset read twice, can be dropped too. Shared memory is on neither list.
             cache = sum(int(stat.get(f"{prefix}{age}_file", 0)) for age in ("inactive", "active"))
             limit, available = min(limit, cap), min(available, max(cap - used + cache, 0))
     return Headroom(limit, min(available, limit))
@@ -50,7 +50,7 @@ def usable_cores(root: str = "") -> int:
 
 
 def allow_more_files() -> bool:
-    """Raise the limit on open files as far as this process may. False if it was there already."""
+    """Raise the soft limit on open files to the hard limit. Return False if they were equal already."""
     process = psutil.Process()
     soft, hard = process.rlimit(psutil.RLIMIT_NOFILE)
     process.rlimit(psutil.RLIMIT_NOFILE, (hard, hard))

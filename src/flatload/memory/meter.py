@@ -13,10 +13,10 @@ _FEW_FAULTS = 256
 
 
 class PrivateMemoryMeter:
-    """Follows allocation through `statm`, which takes microseconds but can't see pages being copied after a fork.
+    """Tracks private memory through `statm`, which takes microseconds but can't see pages copied after a fork.
 
-    Only `smaps` shows those, and takes milliseconds. Each copy is a page fault, though, so the count of faults says
-    when `smaps` could have news.
+    Only `smaps` shows those, and it takes milliseconds. But each copy is a page fault, so `smaps` is read only when the
+    count of faults has risen.
     """
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class PrivateMemoryMeter:
         return max(self.anonymous() + self._unseen, 0) if self._affordable_at else self.exact()
 
     def measure(self, limit: float) -> int:
-        """Like `estimate`, but it includes copied pages, and is never far below the truth when that is near `limit`."""
+        """Like `estimate`, but include copied pages. It measures exactly whenever the result could exceed `limit`."""
         anonymous = self.anonymous()
         maybe_copied = (_faults() - self._faults) * mmap.PAGESIZE - max(anonymous - self._anonymous, 0)
         if maybe_copied > _FEW_FAULTS * mmap.PAGESIZE or not self._affordable_at:

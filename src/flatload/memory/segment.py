@@ -42,12 +42,12 @@ def round_up(size: int, multiple: int = mmap.PAGESIZE) -> int:
 
 
 def array_interface(address: int, size: int) -> dict[str, Any]:
-    """What `__array_interface__` must be for numpy to view raw bytes. The view keeps the object that offers it."""
+    """Return an `__array_interface__` that lets numpy view raw bytes. A view keeps the interface's owner alive."""
     return {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, False)}
 
 
 class SegmentMapping:
-    """A segment's bytes in this process, until the mapping and every array made from it are gone."""
+    """A segment mapped into this process. It is unmapped once this object and all arrays over it are gone."""
 
     address = 0
 
@@ -103,7 +103,7 @@ class FileDescriptor:
 
 
 class Segment(FileDescriptor):
-    """A memfd."""
+    """A piece of anonymous shared memory: a memfd."""
 
     @classmethod
     def create(cls, purpose: str, size: int = 0) -> Self:
@@ -136,7 +136,7 @@ class Segment(FileDescriptor):
         flags = (mmap.MAP_PRIVATE if private else mmap.MAP_SHARED) | (mmap.MAP_POPULATE if populate else 0)
         mapping = SegmentMapping(self.fd, self.size, flags)
         if private:
-            # For as long as the mapping lasts, so that what lies in it can be sent on as a handle.
+            # Keep the segment as long as the mapping, so that data in it can be sent on as a handle.
             private_mappings[mapping] = self
         return mapping
 

@@ -1,4 +1,4 @@
-"""What processes really use.
+"""Measuring the memory that processes really use.
 
 The footprint of a process tree is its `Pss_Anon` plus the allocated size of each shared segment, once. Summed RSS
 would count shared pages many times, and PSS alone misses shared memory that nobody has touched through a mapping.
@@ -44,7 +44,7 @@ def footprint(pid: int | None = None) -> Footprint:
     """Measure a process and its descendants. It costs about 7 ms per resident GiB, so never do it per batch."""
     root = pid or os.getpid()
     latest = process_tree(root)
-    # A process that forks or ends meanwhile changes everyone's share of the pages, so look again.
+    # A process that forks or exits meanwhile changes every other's share of the pages, so measure again.
     for _ in range(_ATTEMPTS):
         rollups = {pid: kernel_fields(pid, "smaps_rollup") for pid in latest}
         pids, latest = latest, process_tree(root)
@@ -58,10 +58,10 @@ def footprint(pid: int | None = None) -> Footprint:
 
 
 def read_text(path: str) -> str:
-    """One of the kernel's files. Empty if its process has gone or this kernel has no such file.
+    """Read one of the kernel's files. Return "" if its process has gone or this kernel has no such file.
 
-    Paths stay strings. pathlib interns each part of one, so that many readings make Python build its table of interned
-    strings anew, which adds megabytes to a process that shared the old table with its workers.
+    This avoids pathlib, which interns each part of a path. Many readings would make Python rebuild its table of
+    interned strings, which adds megabytes to a process that shared the old table with its workers.
     """
     try:
         with open(path, errors="replace") as file:
@@ -80,20 +80,20 @@ def kernel_fields(pid: int, file: str) -> dict[str, int]:
 
 
 def stat_fields(pid: int) -> list[str]:
-    """Those of /proc/PID/stat from the state on. The command's name, which comes before, may hold spaces."""
+    """Return the fields of /proc/PID/stat that follow the command's name, which may contain spaces."""
     return kernel_text(pid, "stat").rpartition(")")[2].split()
 
 
 def anonymous_bytes(pid: int) -> int:
-    """What allocating raises, and copying a shared page doesn't. gVisor offers only the whole resident size."""
+    """Return a process's anonymous memory, which copy-on-write doesn't raise. gVisor gives only the whole RSS."""
     status = kernel_fields(pid, "status")
     return status.get("RssAnon", status.get("VmRSS", 0)) + status.get("VmSwap", 0)
 
 
 def shared_segments(pids: Iterable[int]) -> dict[tuple[int, int], int]:
-    """The bytes in each piece of shared memory that these processes hold, by device and inode.
+    """Return the size of each piece of shared memory that these processes hold, by device and inode.
 
-    One that is mapped, but open nowhere, can't be asked for its allocated size and counts at its mapped length.
+    The allocated size needs an open descriptor, so a piece that is only mapped counts at its mapped length.
     """
     mapped: dict[tuple[int, int], int] = {}
     opened: dict[tuple[int, int], int] = {}
@@ -119,5 +119,5 @@ def has_copied_pages(address: int) -> bool:
 
 
 def private_bytes(pid: int) -> int:
-    """What ending a process would free, apart from shared segments: the pages that it allocated or copied."""
+    """Return the bytes that a process has allocated or copied, which its exit would free. Shared ones don't count."""
     return sum(map(int, _PRIVATE_DIRTY.findall(kernel_text(pid, "smaps")))) * 1024

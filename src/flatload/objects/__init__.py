@@ -1,1 +1,1 @@
-"""Looking at the objects that a program holds: one walk over them, and their random generators."""
+"""Inspecting the objects that a program holds: walking them, and saving their RNGs and state."""

@@ -20,7 +20,7 @@ _MOST_ENTERED = 4096
 
 
 def seed_worker(base_seed: int, worker_id: int) -> None:
-    """As torch seeds its workers."""
+    """Seed the three global RNGs as torch does in a worker."""
     random.seed(base_seed + worker_id)
     torch.manual_seed(base_seed + worker_id)
     np.random.seed(np.random.SeedSequence([worker_id, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]).generate_state(4))
@@ -93,7 +93,7 @@ def _make(kind: str, state: Any) -> Any:
 
 
 def _enter(node: ObjectNode) -> bool:
-    """Long containers of plain data hold no RNGs, and looking at them in a worker would copy them."""
+    """Whether to search a container for RNGs. Long ones of plain data hold none, and reading would copy them."""
     value = node.value
     if type(value) not in (list, tuple, dict):
         return issubclass(type(value), dict) and dict.__len__(value) <= _ALWAYS_ENTERED
@@ -107,7 +107,7 @@ class OwnedRngs:
     """The RNGs that some objects hold, at any depth, named by the path to them."""
 
     def __init__(self, roots: Mapping[str, Any], *, in_worker: bool = False, avoid: Any = None) -> None:
-        """A worker's module globals and class attributes are its own too. In the main process they are the caller's."""
+        """With `in_worker`, also include module globals and class attributes, of which a worker has its own copies."""
         self.nodes = walk.walk(roots, _enter, avoid=avoid)
         self._holders: dict[str, Any] = {node.path: node.value for node in self.nodes.values()}
         self._places: list[tuple[str, Any, str, Any]] = []
@@ -139,7 +139,7 @@ class OwnedRngs:
         for path, (kind, state, holder, key) in states.items():
             rng = present.get(path)
             if _kind(rng) != kind:
-                # It was made on first use, which this process hasn't reached.
+                # The dataset creates this RNG on first use, which hasn't happened in this process yet.
                 if holder not in self._holders or key is None:
                     continue
                 rng = _make(kind, state)
@@ -149,7 +149,7 @@ class OwnedRngs:
 
 
 def watch(owned: OwnedRngs, function: Callable[[], Any]) -> tuple[Any, str | None]:
-    """A function's result, and the name of an RNG that moved while it ran."""
+    """Call a function. Return its result, and the name of an RNG that it advanced, if any."""
 
     def states() -> dict[str, bytes]:
         named = dict(zip(("Python's random", "numpy.random", "torch's generator"), get_global_states(), strict=True))
@@ -164,7 +164,7 @@ def _is_global(rng: Any) -> bool:
 
 
 def _home(node: ObjectNode) -> tuple[str, Any]:
-    """The path of an RNG's holder, and its attribute or key there, if that can be saved."""
+    """Return the path of an RNG's holder, and its attribute or key there, if that can be saved."""
     for reference in node.references[:1]:
         if isinstance(reference.store, types.MemberDescriptorType):
             return reference.holder.path, reference.store.__name__

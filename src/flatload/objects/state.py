@@ -1,4 +1,4 @@
-"""Saved state in the types that `torch.load(weights_only=True)` accepts, and torchdata's protocol for having any."""
+"""torchdata's `state_dict` protocol, and converting states to types that `torch.load(weights_only=True)` accepts."""
 
 import copy
 from typing import Any
@@ -24,7 +24,7 @@ def load_into(value: Any, state: Any) -> None:
 
 
 def to_portable(value: Any) -> Any:
-    """A deep copy, with numpy's values spelled out. Objects of the user's own classes stay what they are."""
+    """Return a deep copy with numpy values encoded as plain types. Objects of other classes are just copied."""
     kind = type(value)
     if kind in _AS_THEY_ARE:
         return value

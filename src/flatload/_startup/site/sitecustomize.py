@@ -8,13 +8,13 @@ import sys
 _here = os.path.dirname(__file__)
 sys.path[:] = [path for path in sys.path if path != _here]
 
-# The installation's own sitecustomize, which this one hides, still gets its turn.
+# This module hides the installation's own sitecustomize, so import that too.
 _this = sys.modules.pop(__name__)
 if importlib.util.find_spec(__name__):
     importlib.import_module(__name__)
 else:
     sys.modules[__name__] = _this
 
-# The script may launch a Python of another environment.
+# The script may launch a Python from another environment, which has no flatload.
 if importlib.util.find_spec("flatload"):
     importlib.import_module("flatload._startup").call_requested()

@@ -40,7 +40,7 @@ def diagnose(record: RunRecord) -> Report:
 
 
 def _ranked(view: RecordView) -> tuple[Finding, ...]:
-    # Epoch after epoch, a loader's workers repeat a finding. Training processes, being side by side, add to it.
+    # A loader's workers repeat a finding in each epoch, so keep the largest. Trainers run together, so add theirs.
     in_turn = [*workers.findings(view), *copies.findings(view), *loaders.findings(view)]
     merged = _merge(in_turn, add=False) + _merge(training.findings(view), add=True)
     return tuple(sorted(merged, key=lambda finding: -finding.bytes))
@@ -65,7 +65,7 @@ def _rate(view: RecordView, verdict: Verdict) -> float | None:
     if len(points) < 2 or not view.trainers:
         return None
     recent = slope(points[len(points) // 2 :] if len(points) >= 12 else points)
-    # Where memory is freed at each epoch's end, the latest stretch may happen to fall.
+    # If memory is freed at the end of each epoch, the latest samples alone may show a fall.
     return max(recent, slope(points)) if verdict == "growing" else recent
 
 

@@ -1,4 +1,4 @@
-"""The same data, held several times: by forked workers, by spawned workers, and by ranks."""
+"""Diagnosing duplicated data: copies in forked workers, in spawned workers, and in ranks."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def _named_copying(view: RecordView, iterator: IteratorRecord, workers: dict[int
     exposed = sum(holding.size for holding, amount in shares if amount >= max(copied.values()) / 20)
     lead = max(workers.values(), key=lambda worker: sum(worker.copied.values()))
     growing = not trend([(lead.born, 0), *lead.copying]).levelled
-    # It ends when every worker has copied everything, so a small dataset is harmless.
+    # Copying stops once every worker has copied everything, so a small dataset is harmless.
     if not view.matters(size, growing=growing and not view.is_renewed(iterator)) or not view.matters(
         exposed * len(workers), growing=False
     ):
@@ -53,7 +53,7 @@ def _named_copying(view: RecordView, iterator: IteratorRecord, workers: dict[int
 
 
 def _copying(view: RecordView, key: int, worker: ProcessRecord) -> list[tuple[float, int]]:
-    """The part of its private memory that it didn't allocate."""
+    """Return the worker's copied memory over time: the part of its private memory that it didn't allocate."""
     samples = [sample for sample in view.samples if key in sample.usage]
     if not samples or not worker.forked:
         return []
@@ -64,7 +64,7 @@ def _copying(view: RecordView, key: int, worker: ProcessRecord) -> list[tuple[fl
 
 def _unnamed_copying(view: RecordView, workers: dict[int, ProcessRecord]) -> Finding | None:
     curves = [curve for key, worker in workers.items() if (curve := _copying(view, key, worker))]
-    # A lone worker also becomes the only holder of each page that its parent writes to.
+    # With one worker, pages that the parent writes to also become private to the worker, and look like its copies.
     if not view.record.sharing_visible or len(curves) < (2 if view.record.probed else 1):
         return None
     size = sum(max(amount for _, amount in curve) for curve in curves)
@@ -107,7 +107,7 @@ def _ranks(view: RecordView) -> Iterator[Finding]:
     copies: dict[tuple[str, str, int | None, int], dict[int, MemoryHolder]] = defaultdict(dict)
     for iterator in view.record.iterators.values():
         for holding in (iterator.holdings or ()) if iterator.trainer in moment else ():
-            # A forked rank may still share it with its parent. And equal sizes may be different shards.
+            # Skip data that a forked rank shares with its parent. Compare contents, since shards may match in size.
             if (holding.fingerprint or iterator.partial) and MIB <= _private(holding) <= iterator.private * 1.25:
                 content = 0 if iterator.partial and not holding.scope else holding.fingerprint
                 copies[holding.scope, holding.path, holding.length, content][iterator.trainer] = holding

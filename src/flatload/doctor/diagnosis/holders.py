@@ -1,4 +1,4 @@
-"""Following holdings from snapshot to snapshot, and naming them."""
+"""Tracking memory holders across heap snapshots, and naming them in findings."""
 
 import re
 from collections import Counter, defaultdict
@@ -15,7 +15,7 @@ _POSITION = re.compile(r"\[\d+\]")
 @dataclass(frozen=True)
 class GrowingHolder:
     first: MemoryHolder | None
-    """As it was in the first snapshot, if it was notable then."""
+    """The holder in the first snapshot, or None if it was too small to be listed there."""
     last: MemoryHolder
     trend: Trend
 
@@ -23,7 +23,7 @@ class GrowingHolder:
 def growers(
     snapshots: Sequence[HeapSnapshot], measure: Callable[[MemoryHolder], int], accept: Callable[[Trend], bool]
 ) -> list[GrowingHolder]:
-    """The innermost holdings that account for each accepted rise in a measure."""
+    """Return the innermost holders whose `measure` rose with a trend that `accept` approves."""
     if len(snapshots) < 2:
         return []
     by_name = [{(holding.scope, holding.path): holding for holding in snapshot.holdings} for snapshot in snapshots]
@@ -40,13 +40,13 @@ def growers(
     def within(position: int) -> list[GrowingHolder]:
         holding = fullest.holdings[position]
         inner = [grower for child in children[position] for grower in within(child)]
-        # The shortest way to an object changes as functions come and go.
+        # Also match by identity, because the shortest path to an object changes as functions start and return.
         history = [
             names.get((holding.scope, holding.path)) or identities.get((holding.identity, holding.kind))
             for names, identities in zip(by_name, by_identity, strict=True)
         ]
         points = [(snapshot.time, measure(h) if h else 0) for snapshot, h in zip(snapshots, history, strict=True)]
-        # A container that keeps gaining items rose in more steps than a few snapshots can show.
+        # If a container keeps gaining items, accept fewer rises: a few snapshots can't show them all.
         lengths = [h.length for h in history if h and h.length is not None]
         gaining = len(lengths) > 1 and lengths == sorted(lengths) and lengths[-1] >= lengths[0] + 2
         own = trend(points, least_rises=2 if gaining else 3)
@@ -60,7 +60,7 @@ def growers(
 
 
 def name(holding: MemoryHolder) -> str:
-    """Such as `trainer.outputs (list, in main() in train.py)`."""
+    """Describe a holder, as in `trainer.outputs (list, in main() in train.py)`."""
     details = [holding.kind]
     if holding.alias and holding.alias != holding.path:
         details.append(f"also the global {holding.alias}")
@@ -73,7 +73,7 @@ def name(holding: MemoryHolder) -> str:
 
 
 def largest(shares: Iterable[tuple[MemoryHolder, float]]) -> tuple[str, MemoryHolder]:
-    """A name for the few holdings that have most of a total, and the first of them."""
+    """Return the names of the few holders that account for most of a total, and the largest holder."""
     sizes: Counter[tuple[str, str]] = Counter()
     examples: dict[tuple[str, str], MemoryHolder] = {}
     for holding, size in sorted(shares, key=lambda share: -share[1]):
@@ -87,6 +87,6 @@ def largest(shares: Iterable[tuple[MemoryHolder, float]]) -> tuple[str, MemoryHo
 
 
 def attribute(holding: MemoryHolder) -> str:
-    """How the code that owns it would write it."""
+    """Return the holder's name as the code that owns it would write it, such as `self.outputs`."""
     local = holding.path.rpartition(".<")[2].removesuffix(">")  # A closure's variable is written `function.<name>`.
     return f"self.{holding.path.rpartition('.')[2]}" if holding.owner and not holding.path.endswith(">") else local

@@ -1,4 +1,4 @@
-"""What loaders themselves hold: queues, lists of indices, and workers that are no longer used."""
+"""Diagnosing what loaders themselves hold: queued batches, lists of indices, and unused workers."""
 
 import statistics
 from collections import defaultdict
@@ -30,7 +30,7 @@ def findings(view: RecordView) -> Iterator[Finding]:
 
 
 def _prefetch(view: RecordView, iterator: IteratorRecord, workers: dict[int, ProcessRecord]) -> Iterator[Finding]:
-    """The settings say how much could wait, but only a consumer slower than the workers lets it."""
+    """Report queued batches as measured. The settings give only a maximum, which needs a slow consumer."""
     during = [sample for sample in view.samples if sample.usage.keys() & workers and iterator.trainer in sample.usage]
     if not during:
         return
@@ -78,7 +78,7 @@ def _pileups(view: RecordView) -> Iterator[Finding]:
         elif process.role == "worker":
             groups[process.parent, ""][key] = process
     for (trainer, site), workers in groups.items():
-        # Workers that are known by their iterator count as one. Others count as one if they started together.
+        # Group workers by their iterator, or by their start time if the iterator is unknown.
         lives: dict[float, tuple[float, float]] = {}
         for worker in workers.values():
             group = worker.born if worker.iterator is None else worker.iterator

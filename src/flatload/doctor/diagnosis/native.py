@@ -1,4 +1,4 @@
-"""Growth that no snapshot accounts for, and the likeliest reason."""
+"""Diagnosing growth that no heap snapshot accounts for, and guessing its cause."""
 
 from collections.abc import Iterable, Iterator
 
@@ -35,14 +35,14 @@ def _library(libraries: Iterable[str]) -> str:
 
 
 def idle_gain(process: ProcessRecord) -> float:
-    """How much more of what has been freed the C allocator holds on to than it did."""
+    """Return the rise in memory that has been freed but that the C allocator still holds."""
     return trend([(snapshot.time, snapshot.idle_heap) for snapshot in process.snapshots]).rise
 
 
 def unexplained(
     view: RecordView, key: int, process: ProcessRecord, size: float, *, workers: int = 0
 ) -> Iterator[Finding]:
-    """`size` is the growth of one process, or of this many workers together."""
+    """Yield a finding for unexplained growth. `size` is that of one process, or of `workers` workers together."""
     each = size / max(workers, 1)
     who = f"{workers} workers, such as process" if workers > 1 else "process"
     who = f"the training process {process.pid}" if process.role == "trainer" else f"{who} {process.pid}"

@@ -1,4 +1,4 @@
-"""What is worth saying besides the findings: limits that are near, and what only looks like a leak."""
+"""The report's warnings about limits that are near, and its notes on things that only look like leaks."""
 
 import signal
 from collections.abc import Iterable, Iterator
@@ -79,7 +79,7 @@ def filling(view: RecordView) -> Iterator[tuple[str, float]]:
 
 
 def freed(view: RecordView) -> float:
-    """How much more the C allocator holds on to than it did, in the training processes and the largest group."""
+    """Return the rise in freed memory that the C allocator holds, in the trainers and the largest worker group."""
 
     def gain(processes: Iterable[ProcessRecord]) -> float:
         return sum(map(idle_gain, processes))
@@ -88,7 +88,7 @@ def freed(view: RecordView) -> float:
 
 
 def afterwards(view: RecordView) -> Trend:
-    """The footprint from the last batch on."""
+    """Return the footprint's trend after the last batch."""
     later = [sample for sample in view.record.samples if sample.time > view.end]
     return trend([(sample.time, sample.footprint) for sample in [*view.samples[-1:], *later]])
 

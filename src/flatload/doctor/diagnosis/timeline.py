@@ -13,7 +13,7 @@ def timeline(record: RunRecord) -> Timeline:
     apart = 1 < len(record.with_role("trainer")) <= _MOST_TRAINERS
 
     def band(key: int | None) -> str:
-        """Of the training process that this one is, or descends from."""
+        """Return the timeline label of the training process that this process is, or descends from."""
         while key in record.processes and key is not None:
             if (process := record.processes[key]).role == "trainer":
                 return f"training process {process.pid}" if apart else "training process"
@@ -24,7 +24,7 @@ def timeline(record: RunRecord) -> Timeline:
         for key, usage in sample.usage.items():
             process = record.processes[key]
             if process.role == "worker":
-                # A forked worker's share of what it still shares with its parent is the parent's data.
+                # Pages that a forked worker still shares with its parent count as the parent's.
                 own = min(usage.private, usage.proportional) if process.forked else usage.proportional
                 allocated = min(max(usage.anonymous - process.base, 0), own) if process.forked and process.base else own
                 parts[band(key)][position] += usage.proportional - own

@@ -1,4 +1,4 @@
-"""What piles up in a training process."""
+"""Diagnosing memory that accumulates in a training process."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +19,7 @@ def findings(view: RecordView) -> Iterator[Finding]:
     for key, process in view.record.processes.items():
         if key in view.trainers:
             yield from _trainer(view, key, process)
-        # A helper, such as a Manager's server. One that starts late is only importing.
+        # Another process, such as a Manager's server. Skip those that start late, whose growth is only imports.
         elif process.role == "other" and process.born <= view.start:
             helper = view.trend(process)
             if helper.growing and view.matters(helper.rise, growing=True):
@@ -29,7 +29,7 @@ def findings(view: RecordView) -> Iterator[Finding]:
 def _trainer(view: RecordView, key: int, process: ProcessRecord) -> Iterator[Finding]:
     anonymous = view.trend(process)
     mapped = trend(view.series(key, lambda usage: usage.mapped))
-    # An estimate counts only as far as the kernel saw the process grow.
+    # Estimated sizes are capped at the growth that the kernel reported.
     real = trend(view.curve(process)).rise + mapped.rise
     holders = growers(process.snapshots, lambda h: h.total, lambda t: t.steady and t.rise >= view.least_growth / 8)
     holders = _to_the_end(view, key, process, holders)
@@ -46,7 +46,7 @@ def _trainer(view: RecordView, key: int, process: ProcessRecord) -> Iterator[Fin
     graphs = growers(process.snapshots, lambda h: h.graph_nodes, lambda t: t.rise >= _LEAST_GRAPH_NODES)
     graphs = [graph for graph in graphs if _keeps_old_steps(graph)]
     nodes, outside = sum(graph.trend.rise for graph in graphs), left
-    # The tensors that a graph saves are out of a snapshot's sight, and so are its nodes. Some may be shared batches.
+    # A snapshot can't measure a graph's nodes or saved tensors, some of which may be batches in shared memory.
     unseen = max(real - held - litter, 0)
     for graph in graphs:
         size = unseen * graph.trend.rise / nodes
@@ -62,7 +62,7 @@ def _trainer(view: RecordView, key: int, process: ProcessRecord) -> Iterator[Fin
     settled = max(anonymous, mapped, key=lambda kind: kind.rise).levelled
     named = [_holder(view, holder, min(holder.trend.rise, real), settled=settled) for holder in holders]
     yield from filter(None, named)
-    if any(named):  # What is kept pins the freed memory around it, so that is no cause of its own.
+    if any(named):  # Kept objects pin the freed memory around them, so don't report that separately.
         left -= native.idle_gain(process)
 
     kept = trend([(snapshot.time, snapshot.kept) for snapshot in process.snapshots]) if view.record.probed else mapped
@@ -77,7 +77,7 @@ def _trainer(view: RecordView, key: int, process: ProcessRecord) -> Iterator[Fin
 def _to_the_end(
     view: RecordView, key: int, process: ProcessRecord, holders: list[GrowingHolder]
 ) -> list[GrowingHolder]:
-    """The last snapshot may be well before the end. What was growing then keeps its share of what came after."""
+    """Extrapolate growing holders from the last snapshot to the end of the run, in step with the process."""
     if not holders:
         return []
     curves = smoothed(view.curve(process)), view.series(key, lambda usage: usage.mapped)
@@ -90,7 +90,7 @@ def _to_the_end(
 
 
 def _keeps_old_steps(graph: GrowingHolder) -> bool:
-    """Counting stops at a limit, so a fast-growing graph may show as one jump from a small start."""
+    """Whether a graph spans many steps. The node count is capped, so fast growth may look like a single jump."""
     return graph.trend.steady or graph.last.graph_nodes > (20 * graph.first.graph_nodes if graph.first else 10_000)
 
 
@@ -103,7 +103,7 @@ def _graph(graph: GrowingHolder, size: float, *, growing: bool) -> Finding:
 
 
 def is_filling(holder: GrowingHolder) -> bool:
-    """Whether it was allocated whole at the start, and only becomes resident as it is written to."""
+    """Whether the holder was allocated in full at the start, and only becomes resident as it is written to."""
     return holder.first is not None and holder.first.reserved - holder.last.reserved >= holder.trend.rise / 2
 
 

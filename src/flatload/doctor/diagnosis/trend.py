@@ -15,7 +15,7 @@ _BINS = 10
 @dataclass(frozen=True)
 class Trend:
     rise: float = 0.0
-    """From the lowest value before the peak, to the peak."""
+    """The increase from the lowest value before the peak to the peak."""
     steady: bool = False
     """It rose several times, and far more often than it fell."""
     levelled: bool = False
@@ -58,7 +58,7 @@ def trend(points: Points, least_rises: int = 3) -> Trend:
 
 
 def smoothed(points: Points) -> list[tuple[float, float]]:
-    """The median of each of a few stretches, which leaves out what one step allocates and frees."""
+    """Return the median of each of a few time bins, which removes what one step allocates and frees."""
     if len(points) < 2 * _BINS:
         return list(points)
     edges = [round(i * len(points) / _BINS) for i in range(_BINS + 1)]
@@ -67,7 +67,7 @@ def smoothed(points: Points) -> list[tuple[float, float]]:
 
 
 def value_at(points: Points, time: float) -> float:
-    """By a straight line between the nearest two, and level beyond the ends."""
+    """Interpolate linearly between the two nearest points. Outside their range, return the nearest value."""
     for (before, low), (after, high) in itertools.pairwise(points):
         if time <= after and after > before:
             return low + (high - low) * max(time - before, 0) / (after - before)
@@ -75,7 +75,7 @@ def value_at(points: Points, time: float) -> float:
 
 
 def slope(points: Points) -> float:
-    """Per second, and unmoved by a few outliers."""
+    """Return the median slope per second, which a few outliers don't affect."""
     half = (len(points) + 1) // 2
     pairs = zip(points, points[half:], strict=False)
     slopes = [(later - earlier) / (then - now) for (now, earlier), (then, later) in pairs if then > now]

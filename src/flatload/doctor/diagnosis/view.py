@@ -14,9 +14,9 @@ class RecordView:
     def __init__(self, record: RunRecord) -> None:
         self.record = record
         self.peak = max((sample.footprint for sample in record.samples), default=0)
-        # A healthy job's allocator and caches wander by a few tens of MiB, and a large job's by more.
+        # A healthy job's allocator and caches vary by a few tens of MiB, and a large job's by more.
         self.least_growth = max(32 * MIB, self.peak // 100)
-        # What is level has to be worth changing code for.
+        # Memory that isn't growing is reported only if it is large enough to justify a code change.
         self.least_waste = max(96 * MIB, self.peak // 10)
         self.trainers = {key: p for key, p in record.processes.items() if p.role == "trainer" and p.began is not None}
         self.start = min((process.began or 0.0 for process in self.trainers.values()), default=0.0)
@@ -24,19 +24,19 @@ class RecordView:
 
     @staticmethod
     def _end_of(trainer: ProcessRecord) -> float:
-        """What follows the last batch counts only in a process that didn't live to finish."""
+        """Return when training ended: at the last batch, or when the process was last seen if it never finished."""
         if trainer.finished is None or trainer.began is None:
             return trainer.seen
         return min(trainer.began + trainer.looped, trainer.finished)
 
     @cached_property
     def samples(self) -> list[MemorySample]:
-        """Those from the first batch to the end of training."""
+        """The memory samples from the first batch to the end of training."""
         return [sample for sample in self.record.samples if self.start <= sample.time <= self.end]
 
     @cached_property
     def worker_groups(self) -> list[tuple[IteratorRecord | None, dict[int, ProcessRecord]]]:
-        """Workers that ran side by side, by key, with their iterator if it is known."""
+        """Each group of workers that ran at the same time, by key, with its iterator if that is known."""
         groups: dict[tuple[int | None, ...], dict[int, ProcessRecord]] = defaultdict(dict)
         for key, process in self.record.processes.items():
             if process.role == "worker" and process.curve:
@@ -44,7 +44,7 @@ class RecordView:
         worker_groups = []
         for name, workers in groups.items():
             iterator = None if name[0] is None else self.record.iterators.get(name[0])
-            # Of workers that replaced one another, those at the middle of the longest life.
+            # If workers were replaced, keep those that were alive halfway through the longest-lived one's life.
             longest = max(workers.values(), key=lambda worker: worker.seen - worker.born)
             moment = (longest.born + longest.seen) / 2
             if iterator is None or len(workers) > iterator.workers:
@@ -53,7 +53,7 @@ class RecordView:
         return worker_groups
 
     def is_renewed(self, iterator: IteratorRecord | None) -> bool:
-        """Whether its workers keep being replaced, epoch after epoch or by a budget, which bounds what they gain."""
+        """Whether an iterator's workers keep being replaced, by new epochs or a budget, which bounds their growth."""
         if iterator is None:
             return False
         workers = self._workers_by_site[iterator.trainer, iterator.site]
@@ -68,7 +68,7 @@ class RecordView:
         return workers
 
     def curve(self, process: ProcessRecord) -> list[tuple[float, int]]:
-        """Its anonymous memory while it was at work."""
+        """Return a process's anonymous memory over time, while it was loading or training."""
         start = self.start if process.began is None else process.began
         end = min(process.finished or self.end, self.end)
         return [point for point in process.curve if start <= point[0] <= end]

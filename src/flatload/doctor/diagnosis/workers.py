@@ -1,4 +1,4 @@
-"""What workers allocate and keep."""
+"""Diagnosing memory that workers allocate and keep."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ def growth(view: RecordView, worker: ProcessRecord) -> int:
 
 
 def _shares(iterator: IteratorRecord | None, worker: ProcessRecord) -> list[tuple[GrowingHolder, float]]:
-    """Each holding that grew, and its share of what the worker had gained by then."""
+    """Return each holder that grew, with its share of the worker's growth up to the last snapshots."""
     snapshots = worker.snapshots
     if not snapshots or worker.base is None:
         return []
@@ -46,7 +46,7 @@ def _group(view: RecordView, iterator: IteratorRecord | None, workers: dict[int,
     for grower, share in _shares(iterator, lead):
         explained += share
         size = share * total
-        # A cache that has filled is doing its job, unless its copies are a large part of the footprint.
+        # A cache that has stopped growing is fine, unless its copies are a large part of the footprint.
         if view.matters(size if growing else size * (count - 1) / count / 1.5, growing=growing):
             evidence = f"It grew by about {format_size(size)} in {where}, each of which has its own."
             fix = fixes.worker_growth(grower.last, grower.first)
@@ -55,7 +55,7 @@ def _group(view: RecordView, iterator: IteratorRecord | None, workers: dict[int,
     littered = [(worker.garbage.size, worker.garbage.share, worker) for worker in workers.values() if worker.garbage]
     if littered:
         found, share, worker = max(littered, key=lambda item: item[0])
-        # Only one worker is searched thoroughly, and not to the end, so the rest is taken to be alike.
+        # Only one worker is searched thoroughly, and not until the end, so extrapolate from it.
         share = (1 - explained) * share if share >= 0.4 else min(found / max(growth(view, worker), 1), 1 - explained)
         explained += share
         if view.matters(share * total, growing=growing):
@@ -64,7 +64,7 @@ def _group(view: RecordView, iterator: IteratorRecord | None, workers: dict[int,
     # Batches that aren't tensors wait inside the worker that made them.
     queued = iterator.depth * iterator.batch_bytes if iterator else 0
     left = sum(max(view.trend(worker).rise - queued, 0) for worker in workers.values()) * (1 - explained)
-    if explained >= 0.15:  # What is kept pins the freed memory around it, so that is no cause of its own.
+    if explained >= 0.15:  # Kept objects pin the freed memory around them, so don't report that separately.
         left -= sum(map(native.idle_gain, workers.values()))
     large = view.matters(left, growing=not view.is_renewed(iterator)) and left >= count * 8 * MIB
     if growing and large and explained < 0.4:

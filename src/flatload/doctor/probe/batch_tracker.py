@@ -1,4 +1,4 @@
-"""Telling which buffers a loader delivered, without keeping any."""
+"""Recognising the buffers that a loader delivered, without keeping them alive."""
 
 import weakref
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def _bytes(array: Any) -> int:
 
 
 class BatchTracker:
-    """Remembers, without keeping them, the buffers of some of the batches that were delivered."""
+    """Holds weak references to the buffers of a sample of the delivered batches."""
 
     def __init__(self) -> None:
         self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -43,7 +43,7 @@ class BatchTracker:
         self._marked = 0
 
     def mark(self, batch: Any) -> int:
-        """Returns the batch's size."""
+        """Start tracking a batch's buffers, and return its size in bytes."""
         arrays = {id(array): (array, weight) for array, weight in _arrays(batch)}
         if len(self._alive) < _MOST_MARKS:
             self._marked += 1
@@ -51,15 +51,15 @@ class BatchTracker:
         return int(sum(_bytes(array) * weight for array, weight in arrays.values()))
 
     def kept(self) -> int:
-        """About how much of what was delivered is still alive, whatever holds it."""
+        """Estimate the bytes of delivered batches that are still alive, whatever holds them."""
         alive = self._alive.valuerefs()
         sizes = [_bytes(array) for i in spread(len(alive), 256) if (array := alive[i]()) is not None]
-        # A few that are alive are the current batch, and stand for no others.
+        # If only a few buffers are alive they are the current batch's, so don't scale them up.
         return int(sum(sizes) * max(len(alive) / 256, 1) * (self._factor() if len(alive) > _MOST_PARTS else 1))
 
     def _factor(self) -> float:
         return max(self.delivered / self._marked, 1)
 
     def weight(self, value: Any) -> float:
-        """How many delivered buffers this one stands for: 0 if it isn't marked."""
+        """Return how many delivered buffers this one represents, or 0 if it isn't tracked."""
         return self._factor() if id(value) in self._alive else 0.0

@@ -14,7 +14,7 @@ _GOLDEN = 0.6180339887498949
 
 
 def spread(length: int, count: int, offset: float = 0.0) -> list[int]:
-    """Positions that cover a range evenly, and fall in step with no pattern in the data."""
+    """Return `count` positions that cover a range evenly, jittered so that they match no pattern in the data."""
     if length <= count:
         return list(range(length))
     return [int((i + (offset + i * _GOLDEN) % 1) * length / count) for i in range(count)]
@@ -26,7 +26,7 @@ class ArrayBuffer(NamedTuple):
     shared: bool = False
 
     def resident(self) -> tuple[int, list[int]]:
-        """How much has been written to, and addresses in that part. An untouched allocation costs nothing."""
+        """Return the bytes that have been written to, and some addresses among them. Untouched pages cost nothing."""
         if self.size < _WORTH_ASKING or self.shared or not self.address:
             return self.size, [self.address + self.size // 2]
         addresses = [self.address + position for position in spread(self.size, _PAGES_ASKED)]
@@ -38,7 +38,7 @@ class ArrayBuffer(NamedTuple):
 
 
 def storage_of(tensor: torch.Tensor) -> Any:
-    """None unless it is in this machine's memory. Its Python object lives as long as the storage does."""
+    """Return a tensor's storage, or None if it isn't in CPU memory. The object lives as long as the storage does."""
     try:
         return tensor.untyped_storage() if tensor.is_cpu else None
     except (RuntimeError, NotImplementedError):  # Sparse tensors, and wrappers with no data of their own.
@@ -46,7 +46,7 @@ def storage_of(tensor: torch.Tensor) -> Any:
 
 
 def buffer_of(value: Any) -> ArrayBuffer | None:
-    """The memory that this object owns, outside what the interpreter accounts for."""
+    """Return the data buffer that an array, storage or image owns, which the interpreter doesn't account for."""
     kind = type(value)
     try:
         if issubclass(kind, np.ndarray):
@@ -61,7 +61,7 @@ def buffer_of(value: Any) -> ArrayBuffer | None:
 
 
 def fingerprint(value: Any) -> int:
-    """A checksum of a few of an array's values, or of an atom."""
+    """Return a checksum of a few of an array's values, or of a number or string."""
     kind = type(value)
     if issubclass(kind, torch.UntypedStorage):
         return zlib.crc32(bytes(value[position] for position in spread(value.nbytes(), 16)))

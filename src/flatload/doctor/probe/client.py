@@ -1,4 +1,4 @@
-"""The line to the recorder, and the terms on which the probe may work."""
+"""The probe's connection to the recorder, and its budget of CPU time."""
 
 import contextlib
 import gc
@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-# Of the process's age. With the recorder's own share, this keeps the doctor well under a tenth of the run.
+# The probe's share of the process's lifetime. With the recorder's, it keeps the doctor well under a tenth of the run.
 _TIME_SHARE = 0.02
 _MOST_SAVED_SECONDS = 1.0
 
@@ -26,12 +26,12 @@ class RecorderClient:
         self.open = False
 
     def send(self, subject: str, *, patience: float = 0.5, **fields: Any) -> None:
-        """A note that can't be sent within `patience` seconds is dropped: the program matters more."""
+        """Send a note to the recorder. After `patience` seconds it is dropped, so as not to stall the program."""
         if not self.open:
             return
         note = json.dumps({"subject": subject, "time": time.monotonic(), **fields}, ensure_ascii=False)
         try:
-            # A socket for each note, since the program may close descriptors that it doesn't know, or count them.
+            # Open a socket for each note, since the program may close descriptors that it doesn't know, or count them.
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
                 sender.settimeout(patience)
                 sender.sendto(note.encode(errors="replace"), self._address)
@@ -41,7 +41,7 @@ class RecorderClient:
             pass
 
     def credit(self) -> float:
-        """The seconds that inspections may still take. It is negative after a long one."""
+        """Return the seconds left in the budget for inspections. It is negative after a long one."""
         now = time.monotonic()
         self._credit = min(self._credit + (now - self._counted) * _TIME_SHARE, _MOST_SAVED_SECONDS)
         self._counted = now
@@ -49,7 +49,7 @@ class RecorderClient:
 
     @contextlib.contextmanager
     def inspecting(self) -> Iterator[None]:
-        """Charges the time taken, holds off the collector, and keeps a failure from reaching the program."""
+        """Run an inspection: charge its time, pause the collector, and report any exception instead of raising it."""
         collecting, started = gc.isenabled(), time.thread_time()
         gc.disable()
         try:

@@ -1,6 +1,6 @@
-"""Finding the cycles that wait for the collector, without collecting them.
+"""Finding unreachable cycles that the garbage collector hasn't freed yet, without collecting them.
 
-It reasons as the collector does: a group of objects is garbage if all the references to its members come from members.
+It uses the collector's rule: a group of objects is garbage if all the references to its members come from members.
 """
 
 import gc
@@ -30,13 +30,13 @@ class GarbageFinder:
         self._deep_at = _WORTH_A_DEEP_LOOK
 
     def explain(self, growth: int, *, thorough: bool) -> None:
-        """Look for garbage that accounts for growth which no snapshot does."""
+        """Look for garbage that accounts for `growth`, the bytes that heap snapshots don't explain."""
         if growth < _WORTH_A_LOOK:
             return
         size, types = find_garbage(old=False)
         if thorough and size < growth / 2 and growth >= self._deep_at:
             self._deep_at = growth * 2
-            # Listing the oldest generation touches all of it, which copies what forked relatives share.
+            # Listing the oldest generation touches all of it, which copies pages that are shared since a fork.
             if not heap.is_shared(_WORTH_A_LOOK) or sys.getallocatedblocks() * _BYTES_PER_BLOCK < growth:
                 size, types = find_garbage(old=True)
         if size:
@@ -48,12 +48,12 @@ def _counts(objects: list[Any]) -> list[int]:
 
 
 def _referents(value: Any) -> list[Any]:
-    # Listing a long container's items would touch them all. They then seem to be referred to from outside.
+    # Skip long containers, since listing touches every item. Their items then count as reachable.
     return [] if type(value) in (list, tuple, dict, set) and len(value) > _LONG else gc.get_referents(value)
 
 
 def find_garbage(*, old: bool) -> tuple[int, list[str]]:
-    """The bytes that the newest garbage holds, and its commonest types."""
+    """Return the bytes that the newest garbage holds, and its commonest types."""
     objects: list[Any] = []
     for generation in (2, 1, 0) if old else (1, 0):
         objects += gc.get_objects(generation)[-_MOST_OBJECTS:]
@@ -69,7 +69,7 @@ def find_garbage(*, old: bool) -> tuple[int, list[str]]:
     while stack:
         stack += edges.pop(stack.pop(), ())
     garbage = [value for value in objects if id(value) in edges]
-    objects.clear()  # It lists itself.
+    objects.clear()  # The list contains itself, which is a cycle.
     if not garbage:
         return 0, []
     chosen = [garbage[position] for position in spread(len(garbage), _MOST_WEIGHED)]
@@ -86,7 +86,7 @@ def _name(value: Any) -> str:
 
 
 def _near(chosen: list[Any], sizes: list[float], edges: dict[int, list[int]], garbage: dict[int, Any]) -> list[Any]:
-    """The garbage that leads to the members which hold most of the bytes, rather than whatever else is waiting."""
+    """Return the largest pieces of garbage and the garbage that refers to them, leaving out unrelated cycles."""
     holders: dict[int, list[int]] = {}
     for key, parts in edges.items():
         for part in parts:

@@ -15,7 +15,7 @@ from flatload.objects import walk
 from flatload.packing.proxies import ContainerProxy
 
 _SMALL = 32
-"""A container up to this long is a set of named places. A longer one is data."""
+"""The items of a container up to this long are listed separately. A longer one is measured as a whole."""
 _MOST_ENTERED = 5000
 _NOTABLE = 128 << 10
 _MOST_HOLDINGS = 120
@@ -39,7 +39,7 @@ class _HolderNode:
 
 
 class HeapSnapshotBuilder:
-    """The objects reached from some roots. Where two stages reach the same one, the earlier names it."""
+    """Collects the objects reachable from some roots. An object keeps the name from the first `add` to reach it."""
 
     def __init__(self) -> None:
         self._places: dict[int, _HolderNode] = {}
@@ -77,7 +77,7 @@ class HeapSnapshotBuilder:
         )
 
     def holdings(self, tracker: BatchTracker | None = None) -> list[dict[str, Any]]:
-        """The fields of each `Holding`, holders first."""
+        """Return the fields of each `MemoryHolder`, with parents before their children."""
         estimator, places = self._estimator(tracker=tracker), list(self._places.values())
         with _torch.plain_tensors():
             for place in places:
@@ -91,7 +91,7 @@ class HeapSnapshotBuilder:
             if place.parent and place.importance():
                 for name, amount in place.totals.items():
                     place.parent.totals[name] += amount
-        # The sort is stable and a holder is at least as important as what it holds, so it stays ahead.
+        # The sort is stable and a parent is at least as important as its children, so it stays ahead of them.
         notable = sorted((p for p in places if p.importance() >= _NOTABLE), key=_HolderNode.importance, reverse=True)
         positions: dict[_HolderNode | None, int | None] = {None: None}
         holdings: list[dict[str, Any]] = []
@@ -102,9 +102,9 @@ class HeapSnapshotBuilder:
         return holdings
 
     def add_addresses(self, holdings: Sequence[dict[str, Any]]) -> None:
-        """Give the largest holdings a fingerprint, and addresses that stand for equal parts of `exposed` bytes.
+        """Give the largest holders a fingerprint, and addresses that each represent an equal part of `exposed` bytes.
 
-        These are of other items than a heap snapshot touches, or its own reading would pass for the workers' copying.
+        It samples other items than a heap snapshot does, or the probe's own reads would look like the workers' copying.
         """
         estimator = self._estimator(offset=0.5, detailed=True)
         for holding in sorted(holdings, key=lambda holding: -holding["size"])[:_MOST_ADDRESSED]:
@@ -146,7 +146,7 @@ def kind_name(kind: type) -> str:
 
 
 def _count_graphs(places: Sequence[_HolderNode]) -> None:
-    """Give each autograd node to the earliest tensor that leads to it: a running sum, not the mean made from it."""
+    """Credit each autograd node to the oldest tensor that reaches it, such as a running sum and not its mean."""
     tensors = [(node, count, place) for place in places for node, count in place.weight.graphs]
     seen: set[Any] = set()
     for first, count, place in sorted(tensors, key=lambda tensor: _torch.graph_order(tensor[0])):

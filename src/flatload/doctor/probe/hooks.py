@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from flatload.doctor.probe.worker import WorkerProbe
 
 ENTRY = f"{__name__}:ProbeHooks"
-"""What `_startup.environment` is to call, with the recorder's address."""
+"""The function for `_startup.environment` to call, with the recorder's address."""
 
 Method = Callable[..., Any]
 
 
 class ProbeHooks:
-    """A `LoaderListener` that passes events on to the trainer's probe or the worker's, whichever this process is."""
+    """A `LoaderListener` that forwards events to a TrainerProbe or a WorkerProbe, according to the process."""
 
     def __init__(self, address: str) -> None:
         self.client = RecorderClient(address)
@@ -39,7 +39,7 @@ class ProbeHooks:
         events.listeners.append(self)
         self._undo.append(lambda: events.listeners.remove(self))
         os.register_at_fork(after_in_child=self._forked)
-        # Importing `_torch` may be what imports torch, and then it is ready only later.
+        # `_torch` may itself be what imports torch, so wait until it has finished loading before using it.
         self._await("flatload._torch", self._wrap_torch)
         self._await("torch", lambda _: importlib.import_module("flatload._torch"))
 
@@ -59,7 +59,7 @@ class ProbeHooks:
         setattr(kind, name, wrapped)
 
         def undo() -> None:
-            # Under someone else's wrapper ours has to stay. With the client closed it only passes calls on.
+            # If other code has wrapped our wrapper, leave it. With the client closed it only forwards calls.
             if vars(kind).get(name) is wrapped:
                 setattr(kind, name, original)
 

@@ -13,7 +13,7 @@ _BARRIERS = (type, types.ModuleType, types.FunctionType, torch.utils.data.Datase
 
 
 def index_lists(start: Any, dataset: Any) -> tuple[int, int]:
-    """The length of the longest list of ints that a sampler or its iterator holds, and the bytes in all of them."""
+    """Return the length of the longest list of ints that a sampler or its iterator holds, and the bytes of all."""
     longest = size = 0
     queue, seen = [start], {id(start), id(dataset)}
     for value in queue:

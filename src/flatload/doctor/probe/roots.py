@@ -1,4 +1,4 @@
-"""Where a heap snapshot starts: the loader's arguments, the program's globals and running functions' variables."""
+"""The roots of a heap snapshot: the loader's arguments, the program's globals and running functions' variables."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ CACHED_FUNCTION: Any = type(functools.lru_cache(len))
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), _OURS, "<frozen")
-# They hold nothing of the program's, or a shell's view of all of it, and have tens of thousands of globals.
+# Packages to skip. They have tens of thousands of globals, and hold none of the program's data or (shells) all of it.
 _IGNORED = sys.stdlib_module_names | {"torch", "numpy", "sympy", "mpmath", "flatload", "typing_extensions", "psutil"}
 _SHELLS = frozenset({"IPython", "ipykernel", "_pytest", "pluggy", "tornado", "zmq", "traitlets"})
 _STORES = (list, dict, set, deque, CACHED_FUNCTION)
@@ -48,7 +48,7 @@ def _function(code: types.CodeType) -> str:
 
 
 def call_site() -> str:
-    """The innermost line of the program's own that is running, or else of a library other than torch."""
+    """Describe the innermost running line of the user's code, or failing that of a library other than torch."""
     frames = [frame for frame in _stack(sys._getframe()) if _package(frame.f_globals.get("__name__")) not in _IGNORED]
     for frame in [frame for frame in frames if not is_installed(frame.f_code.co_filename)] or frames:
         code = frame.f_code
@@ -58,10 +58,10 @@ def call_site() -> str:
 
 
 def variables() -> tuple[Roots, Roots]:
-    """Those of the running functions in all threads, outermost first: the program's own, and libraries'."""
+    """Return the local variables of all running functions, outermost first: the program's own, and libraries'."""
     own: Roots = {}
     others: Roots = {}
-    # Not this frame itself: held in its own variable it would be a cycle, and keep all that is found here alive.
+    # Skip this frame: held in its own variable it would form a cycle, and keep everything found here alive.
     for top in (sys._current_frames() | {threading.get_ident(): sys._getframe(1)}).values():
         for frame in reversed(list(_stack(top))):
             code, package = frame.f_code, _package(frame.f_globals.get("__name__"))
@@ -75,9 +75,9 @@ def variables() -> tuple[Roots, Roots]:
 def _locals(frame: types.FrameType) -> dict[str, Any]:
     snapshot = frame.f_locals
     copy = dict(snapshot)
-    # Before Python 3.13 the frame keeps this snapshot, which would keep alive what the function has since let go.
-    # More references than ours and the frame's mean that the function is using it, as `locals()`.
-    # And a debugger's hook writes the snapshot back into the variables.
+    # Before Python 3.13 the frame caches this dict, which would keep old values alive, so clear it. But not if the
+    # function holds it as `locals()`, which shows as an extra reference, or if a debugger is active, since its hook
+    # writes the dict back into the variables.
     traced = frame.f_trace or threading.getprofile()
     if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3 and not traced:
         snapshot.clear()
@@ -85,7 +85,7 @@ def _locals(frame: types.FrameType) -> dict[str, Any]:
 
 
 class ModuleGlobals:
-    """The globals that are worth a look. A worker inherits the list, so that it needn't touch every module."""
+    """The module globals worth inspecting. A worker inherits this list, so that it needn't touch every module."""
 
     def __init__(self) -> None:
         self._known = 0
@@ -143,7 +143,7 @@ class ModuleGlobals:
 
 
 def length(value: Any) -> int | None:
-    """Of a builtin container or a cached function, without running a subclass's code."""
+    """Return the length of a builtin container or cached function, without running a subclass's code."""
     kind = type(value)
     if kind in _SIZED:
         return len(value)
@@ -162,7 +162,7 @@ def _is_data(value: Any) -> bool:
 
 
 def class_attributes(kinds: Iterable[type]) -> Roots:
-    """What these classes hold themselves, such as a dict that all instances share, or a cached method."""
+    """Return the class attributes that hold data, such as a dict that all instances share, or a cached method."""
     roots: Roots = {}
     for base in dict.fromkeys(base for kind in kinds for base in kind.__mro__):
         members: Mapping[str, Any] = vars(base)

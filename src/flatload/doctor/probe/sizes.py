@@ -1,7 +1,7 @@
-"""Estimating what one object holds, from a sample of it.
+"""Estimating the memory that one object holds, from a sample of its contents.
 
-Below a sampled container, an object counts in proportion to the references that lead to it from there. So a record
-that three indexes share adds a third to each, and a string that every record shares adds nothing.
+Below a sampled container, an object counts in proportion to the references that lead to it from there. So a record that
+three indexes share adds a third to each, and a string that every record shares adds nothing.
 """
 
 import gc
@@ -25,11 +25,11 @@ from flatload.objects.walk import ATOMS
 _BARRIERS = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.CodeType)
 _NESTED_SAMPLES = 16
 _DEEPEST = 12
-# Stepping through a dict or set touches every item, so a longer one is judged by its ends.
+# Iterating over a dict or set touches every item, so one longer than this is sampled only at its ends.
 _STEPPABLE = 2048
 _BULK = 2048
 _HEADER = 160
-# A buffer with a few holders is likely shared within one cycle, and one with many is the program's live data.
+# A buffer with a few holders is probably shared within one cycle. One with many is the program's live data.
 _LEAST_SHARE = 0.25
 
 
@@ -43,9 +43,9 @@ class SizeEstimate:
     loaders: float = 0.0
     fingerprint: int = 0
     graphs: list[tuple[Any, float]] = field(default_factory=list)
-    """Autograd nodes, each with the number of tensors that it stands for."""
+    """Autograd nodes, each with the number of tensors that it represents."""
     addresses: list[tuple[int, float]] = field(default_factory=list)
-    """Places in memory, each with the bytes that it stands for."""
+    """Sampled addresses, each with the bytes that it represents."""
 
 
 @dataclass
@@ -54,19 +54,19 @@ class SizeEstimator:
     """The ids of objects that are counted elsewhere."""
     samples: int = 128
     offset: float = 0.0
-    """Scales with different offsets touch different items."""
+    """Estimators with different offsets sample different items."""
     tracker: BatchTracker | None = None
     detailed: bool = False
     """Whether to take addresses and a fingerprint."""
     counted: set[int] = field(default_factory=set)
     _viewed: set[int] = field(default_factory=set)
-    """Storages reached through a view, whose hidden base tensor is one more user of each."""
+    """The ids of storages reached through a view. The view's hidden base tensor is one more user of each."""
 
     def estimate(self, root: Any, *, alone: bool = False) -> SizeEstimate:
-        """With `alone`, leave out what many others refer to, and which freeing the object wouldn't free."""
+        """Estimate what `root` holds. With `alone`, leave out widely shared objects, which would outlive it."""
         weight = SizeEstimate()
         seen = {id(root)}
-        # Each entry is an object, how many it stands for, and whether a sample led to it.
+        # Each entry is an object, the number of objects that it represents, and whether it was reached by sampling.
         level: list[list[Any]] = [[root, 1.0, alone]]
         for depth in range(_DEEPEST):
             below: dict[int, list[Any]] = {}
@@ -156,8 +156,8 @@ def _shallow_size(value: Any) -> int:
     if kind in ATOMS:
         return (sys.getsizeof(value) + 15) & -16  # As the allocator rounds it.
     if issubclass(kind, torch.Tensor):
-        return 400  # With its C++ half.
-    # One written in Python is the program's code, and may visit every item, as a DataFrame's does.
+        return 400  # Includes the C++ object.
+    # Don't call a `__sizeof__` written in Python: it may visit every item, as a DataFrame's does.
     if isinstance(kind.__sizeof__, types.FunctionType):
         return kind.__basicsize__
     try:
@@ -167,7 +167,7 @@ def _shallow_size(value: Any) -> int:
 
 
 def _parts(value: Any, samples: int, offset: float) -> tuple[Sequence[Any], float]:
-    """Some of what an object refers to, and how many each stands for."""
+    """Return a sample of the objects that a value refers to, and how many objects each one represents."""
     kind = type(value)
     if issubclass(kind, torch.Tensor):
         return ([] if (storage := storage_of(value)) is None else [storage]), 1.0

@@ -1,4 +1,4 @@
-"""What the whole process uses, to set against what a heap snapshot found."""
+"""The memory use of the whole process, to compare with what a heap snapshot found."""
 
 import ctypes
 import os
@@ -21,12 +21,12 @@ if _heap_figures:
 
 
 def process_figures() -> dict[str, int]:
-    """The fields of a `Census`, other than its time and holdings."""
+    """Return the process-wide fields of a `HeapSnapshot`."""
     idle = _heap_figures().free if _heap_figures else 0
     return {"anonymous": anonymous_bytes(os.getpid()), "blocks": sys.getallocatedblocks(), "idle_heap": idle}
 
 
 def unexplained(holdings: Sequence[dict[str, Any]], figures: dict[str, int]) -> int:
-    """The anonymous memory in use that no holding accounts for."""
+    """Return the anonymous memory in use that no holder accounts for."""
     held = sum(holding["total"] for holding in holdings if holding["parent"] is None)
     return int(figures["anonymous"] - figures["idle_heap"] - held + sum(holding["shared"] for holding in holdings))

@@ -44,7 +44,7 @@ class IteratorStart:
 
 
 def _sampler(loader: Any) -> Any:
-    batcher = getattr(loader, "batch_sampler", None)  # fastai's look-alike has neither.
+    batcher = getattr(loader, "batch_sampler", None)  # fastai's loader has neither attribute.
     if batcher is None:
         return getattr(loader, "sampler", None)
     return batcher.sampler if type(batcher) is BatchSampler else batcher
@@ -53,12 +53,12 @@ def _sampler(loader: Any) -> Any:
 def _start_method(loader: Any) -> str:
     if context := loader.multiprocessing_context:
         return str(context.get_start_method())
-    # Asking plainly would fix the method, and the program may yet set it.
+    # Without allow_none this call would fix the start method, which the program may still want to set.
     return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
 
 
 def _reads_a_part(loader: Any) -> bool:
-    """Whether it divides the dataset between ranks, which shows that each rank has the whole of it."""
+    """Whether the loader's sampler divides the dataset between ranks, which shows that each rank has all of it."""
     replicas = instance_dict(_sampler(loader)).get("num_replicas")
     return isinstance(replicas, int) and replicas > 1
 
@@ -84,11 +84,11 @@ class TrainerProbe:
             self._sites[loader] = roots.call_site()
 
     def starting(self, loader: Any) -> IteratorStart:
-        """Before the workers exist, so that looking at the dataset copies nothing."""
+        """Inspect a loader before its workers exist, when touching the dataset copies no pages."""
         self.loading = True
         now = monotonic()
         start = IteratorStart(next(self._numbers), time=now, ready=now)
-        # A loop that calls iter() for every batch can't afford more, and without workers there is little to miss.
+        # Skip the inspection if iter() is called too often to afford it. Without workers there is little to miss.
         if (
             not loader.num_workers
             and self._first
@@ -118,7 +118,7 @@ class TrainerProbe:
 
     def _holdings_of(self, loader: Any) -> list[dict[str, Any]] | None:
         key = id(loader.dataset)
-        # Many short epochs make do with an earlier snapshot. A dataset that is new deserves one, even on credit.
+        # Reuse an earlier snapshot when epochs are short. Inspect a new dataset even if that overdraws the budget.
         if self._client.credit() > (_SPARE_SECONDS if key in self._dataset_holdings else -1):
             builder = heap_snapshot.HeapSnapshotBuilder()
             builder.add(loader_roots(loader.dataset, loader.collate_fn))
@@ -128,7 +128,7 @@ class TrainerProbe:
             if len(self._dataset_holdings) >= _MOST_DATASETS:
                 del self._dataset_holdings[next(iter(self._dataset_holdings))]
             if key not in self._dataset_holdings:
-                with contextlib.suppress(TypeError):  # A plain list can't be watched for its end.
+                with contextlib.suppress(TypeError):  # A plain list can't be weakly referenced.
                     weakref.finalize(loader.dataset, self._dataset_holdings.pop, key, None)
             self._dataset_holdings[key] = holdings
         return self._dataset_holdings.get(key)
@@ -176,7 +176,7 @@ class TrainerProbe:
         if now >= self._report_due:
             self._report_due = now + _SECONDS_BETWEEN_REPORTS
             self.report_progress()
-            # By the third batch a training step has been through once, and has made its gradients and optimizer state.
+            # Wait for the third batch, by when the first training step has made its gradients and optimizer state.
             if self._tracker.delivered < 3:
                 self._report_due = now
             elif now >= self._snapshot_due:
@@ -191,7 +191,7 @@ class TrainerProbe:
         if change < _LEAST_CHANGE:
             self._client.send("unchanged", patience=0)
             return
-        # A short run that is growing needs several snapshots, well apart, sooner than it could save up for them.
+        # A short run that is growing needs several well-spaced snapshots, so let it overdraw the time budget.
         on_credit = change >= 4 * _LEAST_CHANGE and age >= self._snapshot_age * 1.7 + 0.5
         allowed = self._client.credit() > (-_MOST_BORROWED_SECONDS if on_credit else 0)
         if allowed or self._taken < (_LEAST_SNAPSHOTS if on_credit else 1):

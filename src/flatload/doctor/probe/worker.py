@@ -49,7 +49,7 @@ class WorkerProbe:
         with self._client.inspecting():
             unexplained = self._take_snapshot(info.dataset, collate_fn, stream)
             if self._baseline is None:
-                # What it gained before this first snapshot may be garbage too.
+                # Its growth before this first snapshot may be garbage too.
                 self._baseline = unexplained - (anonymous - self._first)
             self._garbage.explain(unexplained - self._baseline, thorough=info.id == 0)
 

@@ -1,1 +1,1 @@
-"""Keeping the record, from outside the watched processes."""
+"""The recorder, which builds a run's record from outside the watched processes."""

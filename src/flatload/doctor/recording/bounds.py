@@ -27,7 +27,7 @@ def add_point(curve: list[tuple[float, int]], time: float, value: int) -> None:
 
 
 def prune(record: RunRecord, alive: Container[int]) -> None:
-    """Of the processes that have ended, keep details for the latest and the longest-lived, which show the most."""
+    """Drop the details of ended processes, except for the latest and the longest-lived, which show the most."""
     processes = record.processes
     ended = [key for key in processes if key not in alive]
     longest = sorted(ended, key=lambda key: processes[key].seen - processes[key].born)

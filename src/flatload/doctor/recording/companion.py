@@ -19,7 +19,7 @@ def main(parent: int) -> None:
     with contextlib.closing(NoteSocket()) as note_socket:
         recorder = Recorder(record, note_socket)
         print(note_socket.address, flush=True)
-        # Forked workers inherit the pipe, so its closing is no sign of anything.
+        # Forked workers inherit the pipe, so it may stay open after the parent has died.
         recorder.follow(parent, lambda: os.getppid() != parent or bool(select.select([0], [], [], 0)[0]))
         if os.getppid() == parent and os.read(0, 1):
             recorder.take_last_reading()

@@ -22,12 +22,12 @@ _EXTENSION = re.compile(r"-packages/([^/.\n]+)[^\n]*\.so|/(libhdf5|libnetcdf|lib
 class ProcessIdentity:
     parent: int
     started: int
-    """In clock ticks. With the pid, it tells a process from any other."""
+    """The start time in clock ticks. Together with the pid, it identifies the process."""
     forked: bool
 
 
 def identify(pid: int) -> ProcessIdentity | None:
-    """None if it has ended, even if nobody has waited for it yet."""
+    """Return a process's identity, or None if it has ended or is a zombie."""
     fields = stat_fields(pid)
     if not fields or fields[0] in "ZX":
         return None
@@ -40,7 +40,7 @@ def is_running(pid: int, known: ProcessIdentity) -> bool:
 
 
 def is_spawned(pid: int) -> bool:
-    """Whether multiprocessing started it afresh to run a function."""
+    """Whether multiprocessing started this process with the spawn method."""
     return "--multiprocessing-fork" in kernel_text(pid, "cmdline").split("\0")
 
 
@@ -49,7 +49,7 @@ def shows_sharing(pid: int) -> bool:
 
 
 def read_usage(pid: int, *, forked: bool) -> tuple[ProcessUsage, dict[str, int], str]:
-    """Also gives the kernel's own figures, and its list of mappings."""
+    """Return a process's memory use, the kernel's fields that it came from, and the text of its `maps`."""
     fields, maps = kernel_fields(pid, "smaps_rollup") or kernel_fields(pid, "status"), kernel_text(pid, "maps")
     anonymous = fields["Anonymous"] if "Anonymous" in fields else anonymous_bytes(pid)
     dirty, mapped = fields.get("Private_Dirty", 0), fields.get("Pss_Shmem", 0)
@@ -75,7 +75,7 @@ def libraries(maps: str) -> tuple[str, ...]:
 
 
 def open_files(pid: int) -> tuple[int, int]:
-    """How many it has, and may have."""
+    """Return a process's number of open files, and its limit."""
     with contextlib.suppress(OSError, psutil.Error):
         return len(os.listdir(f"/proc/{pid}/fd")), psutil.Process(pid).rlimit(psutil.RLIMIT_NOFILE)[0]
     return 0, 0

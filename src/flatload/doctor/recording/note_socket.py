@@ -1,4 +1,4 @@
-"""Where the probes' notes arrive. The socket is abstract, so nothing is left behind when the doctor is killed."""
+"""The socket that receives the probes' notes. It is abstract, so nothing is left behind if the doctor is killed."""
 
 import os
 import secrets
@@ -21,7 +21,7 @@ class NoteSocket:
         self._socket.setblocking(False)
 
     def notes(self, seconds: float) -> Iterator[tuple[int, bytes]]:
-        """Each waiting note, with its sender's pid. If there is none, this waits so long for one."""
+        """Yield each waiting note with its sender's pid, after waiting up to `seconds` for the first."""
         select.select([self._socket], [], [], max(seconds, 0))
         for _ in range(_MOST_AT_ONCE):
             try:

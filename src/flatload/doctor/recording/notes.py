@@ -12,12 +12,12 @@ from flatload.doctor.recording import bounds
 _MOST_FAULTS = 5
 
 Spots = dict[int, tuple[int, list[int]]]
-"""For some holdings, by position: how many bytes reading could copy, and addresses among them."""
+"""For some holders, by position: the bytes that reading could copy, and sampled addresses within them."""
 
 
 class NoteReader:
     def __init__(self, record: RunRecord, origin: float, find: Callable[[int], int | None]) -> None:
-        """`find` gives the key of the process that has a pid, and `origin` is the monotonic time of the start."""
+        """`find` maps a pid to its key in the record, and `origin` is the monotonic time at which recording began."""
         self._record, self._origin, self._find = record, origin, find
         self._keys = itertools.count()
         self._iterators: dict[tuple[int, int], int] = {}
@@ -57,7 +57,7 @@ class NoteReader:
             bounds.append(process.snapshots, snapshot, bounds.MOST_SNAPSHOTS, lambda snapshot: snapshot.time)
         elif subject == "unchanged" and process.snapshots:
             last = process.snapshots[-1]
-            # Two entries are enough to say that a stretch was level.
+            # Two entries, the first and the latest, are enough to show that nothing changed.
             if len(process.snapshots) > 1 and process.snapshots[-2].holdings is last.holdings:
                 process.snapshots.pop()
             bounds.append(

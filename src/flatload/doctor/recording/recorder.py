@@ -1,4 +1,4 @@
-"""Watching a process tree: a cheap look at each process several times a second, and a full reading when affordable."""
+"""Watching a process tree: a cheap check of each process several times a second, and a full reading less often."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ from flatload.memory.usage import anonymous_bytes, process_tree, shared_segments
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_BETWEEN_READINGS = 0.4
-# Of one core, for each kind of work. A reading costs about 7 ms for each resident GiB of each process.
+# The share of one core for each kind of work. A reading costs about 7 ms for each resident GiB of each process.
 _LOOK_SHARE, _COPIES_SHARE, _READING_SHARE = 0.015, 0.005, 0.04
 _SECONDS_BETWEEN_EARLY_READINGS = 1.0
 _MOST_SECONDS_BETWEEN_READINGS = 2.0
@@ -43,7 +43,7 @@ class Recorder:
         return time.monotonic() - self._origin
 
     def ran_out(self) -> bool:
-        """Whether the kernel has just killed a process for memory. It counts these only for the whole machine."""
+        """Whether there was a recent out-of-memory kill. The kernel counts those only for the whole machine."""
         if (kills := kernel.oom_kills()) > self._kills:
             self._kills, self._killed_at = kills, self.now()
         return self.now() - self._killed_at < _SECONDS_TO_DIE
@@ -71,19 +71,19 @@ class Recorder:
         self.record.seconds = self.now()
 
     def take_last_reading(self) -> None:
-        """For a process that is still running."""
+        """Measure once more at the end of a recording, while the watched process is still running."""
         self._torn = True
         self._look()
         self._read_copies()
         self._read()
 
     def _consider_reading(self) -> None:
-        """Little happens before the first batch. After it, one reading is due however much it costs."""
+        """Take a full reading if one is due. One is always due just after the first batch, whatever it costs."""
         began = [process.began for process in self.record.with_role("trainer") if process.began is not None]
         first = bool(began) and self._last_reading < min(began) <= self.now() - _SECONDS_BETWEEN_READINGS
         if first or self.now() >= self._reading_due:
             self._last_reading = self.now()
-            # A reading also holds up the process's own allocations, so they thin out as the run goes on.
+            # A reading also delays the process's own allocations, so take fewer as the run goes on.
             least = _SECONDS_BETWEEN_EARLY_READINGS
             if began:
                 least = min(
@@ -92,7 +92,7 @@ class Recorder:
             self._reading_due = self._paced(self._read, least, _READING_SHARE)
 
     def _paced(self, work: Callable[[], None], least: float, share: float) -> float:
-        """Does the work, and says when it is due again."""
+        """Do the work, and return when it is next due, given a least interval and a share of the CPU."""
         started = time.thread_time()
         work()
         return self.now() + max(least, (time.thread_time() - started) / share)
@@ -114,7 +114,7 @@ class Recorder:
         self._alive[pid] = key, identity
         self.record.processes[key] = process = ProcessRecord(pid, parent, now, now, forked=identity.forked)
         if not self.record.probed:
-            # Without notes, a worker is what multiprocessing starts, and a trainer what it starts them from.
+            # Without the probe, a forked or spawned child counts as a worker, and its parent as a trainer.
             process.began = now
             if parent is None:
                 process.role = "trainer"
@@ -123,7 +123,7 @@ class Recorder:
         return key
 
     def _tree(self) -> list[int]:
-        """`watch()` starts this process from the one that it watches."""
+        """List the watched pids, without the recorder's own: under `watch()` it is a child of the watched process."""
         return [pid for pid in process_tree(self._root) if pid != os.getpid()]
 
     def _look(self) -> None:
@@ -164,7 +164,7 @@ class Recorder:
                 if process.role != "other" and (not process.libraries or len(record.samples) % 8 == 0):
                     process.libraries = kernel.libraries(maps)
         sample = MemorySample(now, usages, sum(shared_segments(pids).values()), file_cache, summed_rss)
-        # The shares don't add up if a process ended meanwhile. But where that never stops, they must do.
+        # Drop a sample if a process ended during it, since the shares don't add up. But never drop two in a row.
         self._torn = not self._torn and len(usages) < len(pids)
         if usages and not self._torn:
             bounds.append(record.samples, sample, bounds.MOST_SAMPLES, lambda sample: sample.time)

@@ -26,7 +26,7 @@ _ECHO_SECONDS = 1.0
 def _caught_signals() -> Iterator[list[tuple[int, float]]]:
     """Collects the signals that would end this process, so that it lives to report."""
     caught: list[tuple[int, float]] = []
-    # One that is ignored, as under nohup, has to stay so for the script to inherit that.
+    # Leave an ignored signal ignored, as under nohup, so that the script inherits that.
     numbers = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
     before = {n: signal.signal(n, lambda number, _: caught.append((number, time.monotonic()))) for n in numbers}
     try:
@@ -53,7 +53,7 @@ def record_command(command: Sequence[str], seconds: float | None) -> RunRecord:
             if caught:
                 record.ending = "interrupted"
                 number, moment = caught[0]
-                # Ctrl-C reaches the script by itself, and a second would cut its cleaning up short.
+                # The terminal sends Ctrl-C to the script too, and a second one would interrupt its cleanup.
                 if number != signal.SIGINT or time.monotonic() > moment + _ECHO_SECONDS:
                     del caught[0]
                     if number != signal.SIGINT or not _in_foreground():
@@ -75,7 +75,7 @@ def record_command(command: Sequence[str], seconds: float | None) -> RunRecord:
 
 
 def _stop(script: "subprocess.Popen[bytes]", recorder: Recorder) -> None:
-    """The script goes first, or it would complain of losing its workers."""
+    """Stop the job, starting with the script, which would otherwise report that its workers had died."""
     script.terminate()
     try:
         script.wait(_GRACE_SECONDS)

@@ -1,4 +1,4 @@
-"""Footprints over time, drawn in text. The demo draws its own with this too."""
+"""A text chart of footprints over time, for the doctor's report and the demo."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ class Curve(NamedTuple):
     seconds: Sequence[float]
     sizes: Sequence[int]
     style: tuple[str, str] | None = None
-    """A symbol and a colour, to tell it from others."""
+    """The symbol and colour that distinguish this curve from others."""
 
 
 def chart(curves: Sequence[Curve], caption: str, width: int, height: int) -> Text:

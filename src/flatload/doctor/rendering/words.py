@@ -1,4 +1,4 @@
-"""What the terminal and the page say alike."""
+"""The text that the terminal report and the HTML report have in common."""
 
 from flatload.doctor.diagnosis.remarks import duration
 from flatload.doctor.report import Report
@@ -6,12 +6,12 @@ from flatload.memory.sizes import format_size
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that a name can't move the cursor or reorder a line."""
+    """Escape control characters, so that a name can't move the cursor or reorder a line."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def fix_lines(fix: str) -> list[tuple[bool, str]]:
-    """Each line, and whether it is one to paste."""
+    """Split a fix into lines, each with whether it is code to paste."""
     return [(line.startswith("    "), printable(line.strip())) for line in fix.split("\n")]
 
 

@@ -1,1 +1,1 @@
-"""Holding `memory_budget`: how much to prefetch, which worker to replace and how many to start."""
+"""Enforcing `memory_budget`: how much to prefetch, which worker to replace and how many to start."""

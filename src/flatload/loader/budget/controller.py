@@ -22,9 +22,9 @@ _MOST_READINGS = 256
 
 class MemoryController:
     def __init__(self, settings: LoaderSettings, history: LoaderHistory, *, workers: int) -> None:
-        """`workers` is how many will really run."""
+        """`workers` is the number that will really run, which may be 0 whatever `num_workers` says."""
         self.batch = 0
-        """The size to expect of a batch: the largest of late."""
+        """The expected size of a batch in bytes: the largest recent one."""
         self._depth = max(settings.depth, 1)
         self._history = history
         self._explicit = settings.options.budget_bytes() if workers else None
@@ -34,7 +34,7 @@ class MemoryController:
         self._short = False
         self._next_look = 0.0
         self._next_update = 0.0
-        # Until a batch has been seen, nothing is known of their size.
+        # The size of a batch is unknown until the first one arrives, so start with a small window.
         window = self._depth
         if self._explicit:
             window = 1
@@ -43,7 +43,7 @@ class MemoryController:
         self.limits = MemoryLimits(window, (math.inf,) * workers, math.inf)
 
     def limit(self, slot: int) -> float | None:
-        """What to tell a worker. None spares it the measuring."""
+        """Return the memory limit to send to a worker slot, or None if its worker needn't measure."""
         return self.limits.per_worker[slot] if self._explicit or self._short else None
 
     def memory(self, slot: int) -> int | None:
@@ -51,7 +51,7 @@ class MemoryController:
         return use.current if use else None
 
     def note(self, task: BatchTask, memory: int | None, *, first: bool) -> None:
-        """A task is done. `first` says that its worker is new, and so `memory` is what any worker needs."""
+        """Record a finished task. If it is its worker's `first`, then `memory` is that worker's baseline."""
         larger = task.size > self.batch * 1.05
         self.batch = max(task.size, self.batch - self.batch // 64)
         use = self._uses[task.slot]
@@ -60,7 +60,7 @@ class MemoryController:
         if self._explicit:
             if larger or first:
                 self._check(task)
-            # Small batches come too fast to reconsider after each.
+            # Small batches arrive too fast to recompute the limits after each one.
             if larger or first or time.monotonic() >= self._next_update:
                 self._update_limits(self._explicit)
         elif larger or use is None:
@@ -71,7 +71,7 @@ class MemoryController:
             self._uses[slot] = WorkerMemory(use.baseline, use.baseline)
 
     def _workers(self) -> list[WorkerMemory]:
-        """Those that haven't reported are taken to be like the largest that has."""
+        """Return each worker's memory. One that hasn't reported yet is given the largest known baseline."""
         baseline = max((use.baseline for use in self._uses if use), default=0)
         return [use or WorkerMemory(baseline, baseline) for use in self._uses]
 
@@ -97,7 +97,7 @@ class MemoryController:
         )
 
     def watch(self, now: float, under_way: int) -> None:
-        """For "auto": follow the free memory. `under_way` counts the batches that are dispatched but not delivered."""
+        """Under "auto", adapt the limits to the free memory. `under_way` counts dispatched, undelivered batches."""
         if now < self._next_look or not self._automatic:
             return
         memory = headroom()
@@ -116,7 +116,7 @@ class MemoryController:
     def _take_reading(self, now: float, in_workers: int) -> None:
         readings = self._history.readings
         readings.append(MemoryReading(now, anonymous_bytes(os.getpid()), in_workers))
-        # The older ones thin out, so that a slow leak shows as well as a fast one.
+        # Thin out the older readings, so that a slow leak shows as well as a fast one.
         if len(readings) > _MOST_READINGS:
             del readings[1 : _MOST_READINGS // 2 : 2]
 

@@ -10,11 +10,11 @@ from flatload.memory.limits import Headroom
 MIB = 1024 * 1024
 # A worker needs some room to grow, or it would be replaced after every batch.
 _LEAST_SLACK = 4 * MIB
-# The consumer's current batch and the one before. They don't count, but room is left for them where there is any.
+# The consumer's current and previous batches. They are outside the budget, but it leaves room for them if it can.
 _HELD_BATCHES = 2
 _SHORT = 0.3
 _RESERVE = 0.1
-_FASTEST_GROWTH = 8192 * MIB  # A second.
+_FASTEST_GROWTH = 8192 * MIB  # Bytes per second.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class MemoryLimits:
     per_worker: tuple[float, ...]
     """The private memory at which each worker is replaced."""
     spare: float
-    """What blocks that wait to be reused may take."""
+    """The bytes that idle blocks may take while they wait to be reused."""
 
 
 def least_budget(batch: int, workers: Sequence[WorkerMemory]) -> int:
@@ -39,7 +39,7 @@ def least_budget(batch: int, workers: Sequence[WorkerMemory]) -> int:
 
 
 def divide_budget(budget: int, batch: int, workers: Sequence[WorkerMemory], depth: int) -> MemoryLimits:
-    """Prefetch gives way first, down to one batch for each worker. What is left then is the workers' to grow into."""
+    """Split a budget. Prefetch shrinks first, down to one batch per worker, and workers may grow into the rest."""
     batch = max(batch, 1)
 
     def window_within(room: int, most: int) -> int:
@@ -47,7 +47,7 @@ def divide_budget(budget: int, batch: int, workers: Sequence[WorkerMemory], dept
 
     room_at_first = budget - sum(worker.baseline + _LEAST_SLACK for worker in workers)
     floor = window_within(room_at_first, min(len(workers), depth))
-    # A healthy worker's heap settles a little above its first batch's, and that comes before room for held batches.
+    # A healthy worker settles a little above its baseline. Room for that takes priority over room for held batches.
     settling = min(room_at_first - floor * batch, sum(worker.baseline for worker in workers) // 2)
     slack = _LEAST_SLACK + max(room_at_first - (floor + _HELD_BATCHES) * batch, settling, 0) // len(workers)
     room = budget - sum(max(worker.current, worker.baseline) + _LEAST_SLACK for worker in workers)
@@ -61,12 +61,12 @@ def is_short(memory: Headroom) -> bool:
 
 
 def seconds_until_next_look(memory: Headroom) -> float:
-    """A look takes a millisecond of the training loop's time, so look no sooner than memory could have run short."""
+    """Return the soonest that memory could run short. Checking costs the training loop a millisecond."""
     return min(max((memory.available - _SHORT * memory.limit) / _FASTEST_GROWTH, 0.1), 1.0)
 
 
 def automatic_budget(memory: Headroom, in_use: int, workers: Sequence[WorkerMemory], ranks: int) -> int:
-    """What the loader has, plus its part of what is free beyond a reserve, which may be less than nothing.
+    """Return the loader's current use plus its share of the free memory beyond a reserve, which may be negative.
 
     There is a floor: on a machine that others have filled, starving the loader would cost much and save little.
     """
@@ -76,7 +76,7 @@ def automatic_budget(memory: Headroom, in_use: int, workers: Sequence[WorkerMemo
 
 
 def growth(history: Sequence[MemoryReading], limit: int) -> tuple[str, float] | None:
-    """The part that has been growing steadily, "main" or "workers", and its bytes per second."""
+    """Return the part that has been growing steadily, "main" or "workers", and its bytes per second."""
     if len(history) < 5:
         return None
     first, middle, last = history[0], history[len(history) // 2], history[-1]
@@ -89,11 +89,11 @@ def growth(history: Sequence[MemoryReading], limit: int) -> tuple[str, float] | 
 
 
 def recent_growth(history: Sequence[MemoryReading], limit: int) -> tuple[str, float] | None:
-    """The same, over the shortest stretch up to now that shows any."""
+    """Return `growth` over the shortest recent period that shows any."""
     stretches = (history[-(5 << power) :] for power in range(len(history).bit_length()))
     return next(filter(None, (growth(stretch, limit) for stretch in stretches)), None)
 
 
 def suggest(needed: int) -> int:
-    """A round figure with a margin, since workers never need quite the same twice."""
+    """Return a round budget to suggest, with a margin, since workers' needs vary between runs."""
     return math.ceil(needed * 1.3 / (16 * MIB)) * 16 * MIB

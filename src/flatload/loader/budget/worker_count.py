@@ -5,12 +5,12 @@ from flatload.distributed.ranks import local_ranks
 from flatload.memory.limits import usable_cores
 
 _MOST_WORKERS = 16
-_BUDGET_PER_WORKER = 256 * 1024 * 1024  # A spawned worker's own copy of torch, or a forked one with large batches.
+_BUDGET_PER_WORKER = 256 * 1024 * 1024  # Enough for a spawned worker's torch, or a forked one's large batches.
 
 
 @stable
 class AutoWorkerCount(int):
-    """A `num_workers` that was "auto". Frameworks see an int, and it survives their rebuilding of the loader."""
+    """A `num_workers` chosen by "auto". As an int subclass, it survives a framework's rebuilding of the loader."""
 
 
 def choose_workers(budget: int | None) -> AutoWorkerCount:

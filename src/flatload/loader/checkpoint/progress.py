@@ -9,13 +9,13 @@ from flatload.objects.state import from_portable, to_portable
 
 @dataclass
 class WorkerProgress:
-    """Where one worker is: its last snapshot, and the batches that it has made since."""
+    """One worker's position: its last snapshot, and the batches that it has made since."""
 
     snapshot: bytes | None = None
-    """Pickled, and None for a worker as it starts."""
+    """The pickled snapshot, or None if the worker has taken none yet."""
     count: int = 0
     indices: list[Any] = field(default_factory=list)
-    """One for each of those batches. An iterable dataset's are all alike, so only the first is kept."""
+    """The indices of each batch since the snapshot. An iterable dataset's are all alike, so only one is kept."""
     _saved: dict[str, Any] | None = None
 
     def advance(self, index: Any, snapshot: bytes | None, *, iterable: bool) -> None:
@@ -30,7 +30,7 @@ class WorkerProgress:
         return type(self)(self.snapshot, self.count, list(self.indices))
 
     def save(self) -> dict[str, Any]:
-        """Frameworks ask after every batch, so nothing is converted twice."""
+        """Return the progress as plain data. Conversions are cached, since frameworks save after every batch."""
         if self._saved is None:
             self._saved = {"snapshot": self.snapshot and to_portable(pickle.loads(self.snapshot)), "indices": []}
         converted = self._saved["indices"]

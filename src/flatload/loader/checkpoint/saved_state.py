@@ -13,7 +13,7 @@ POSITION = ("finished", "delivered", "base_seed", "schedule", "pending", "next_l
 
 
 def describe(settings: LoaderSettings) -> dict[str, Any]:
-    """What must be equal for a position to mean the same thing."""
+    """Return the settings that must match for a saved position to apply to a loader."""
     spec = settings.spec
     sampler: Any = settings.index_sampler
     batcher, inner = (sampler, getattr(sampler, "sampler", None)) if spec.batched else (None, sampler)

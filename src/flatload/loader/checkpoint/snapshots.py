@@ -1,4 +1,4 @@
-"""Snapshots: the RNG and dataset states from which another worker can go on to make the same batches."""
+"""Snapshots: the RNG and dataset states that another worker needs to continue with the same batches."""
 
 import time
 from typing import Any
@@ -8,7 +8,7 @@ from flatload.loader.settings import FetchSpec
 from flatload.objects import rngs
 from flatload.objects.state import is_stateful, load_into, state_of
 
-# A snapshot costs more than a tiny batch, so it is taken this often, and the batches since are fetched again.
+# A snapshot costs more than a tiny batch, so it is taken only this often. A restore fetches the later batches again.
 _SECONDS = 0.2
 _BATCHES = 64
 _OVERHEAD = 0.03
@@ -30,7 +30,7 @@ class Snapshotter:
         return not self._spec.iterable or is_stateful(self._spec.dataset) or is_stateful(self._fetcher.iterator)
 
     def due(self, seconds: float) -> bool:
-        """Count a batch that took this long."""
+        """Count a batch that took `seconds`, and return whether a snapshot is due."""
         self._busy += seconds
         self._batches += 1
         # A stream may not give the same items twice, so its state is saved as often as can be afforded.
@@ -38,7 +38,7 @@ class Snapshotter:
         return wanted and self._busy * _OVERHEAD >= self._cost and self.resumable
 
     def _find_rngs(self, *, afresh: bool) -> rngs.OwnedRngs:
-        """A dataset may make one on first use, so look again as often as can be afforded."""
+        """Find the dataset's RNGs. It may create one on first use, so search again as often as is affordable."""
         started = time.monotonic()
         if self._owned is None or afresh or started > self._look_again:
             self._owned = rngs.OwnedRngs({"loader": self._spec}, in_worker=self._in_worker)
@@ -46,7 +46,7 @@ class Snapshotter:
         return self._owned
 
     def take(self, *, begun: bool = True, last: bool = False, with_dataset: bool = True) -> dict[str, Any]:
-        """`begun` is False before an epoch's `iter(dataset)`. `last` says that this worker will take no other."""
+        """Take a snapshot. `begun` is False before an epoch's `iter(dataset)`, and `last` marks a worker's last."""
         owned, started = self._find_rngs(afresh=last), time.monotonic()
         dataset, iterator = self._spec.dataset, self._fetcher.iterator
         snapshot = {
@@ -61,7 +61,7 @@ class Snapshotter:
         return snapshot
 
     def restore(self, snapshot: dict[str, Any] | None) -> None:
-        """Begin an epoch, or go on with the snapshot's. Call it after `worker_init_fn`."""
+        """Continue a snapshot's epoch, or begin a new one if it is None. Call it after `worker_init_fn`."""
         if snapshot is None:
             self._fetcher.begin()
             return

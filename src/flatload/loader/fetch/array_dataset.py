@@ -96,14 +96,14 @@ def why_not_indexable(array: Any) -> str | None:
 
 
 def is_mapped(array: Any) -> bool:
-    """Whether reading it may wait for a disk."""
+    """Whether an array is memory-mapped, so that reading it may wait for a disk."""
     while isinstance(array, np.ndarray):
         array = array.base
     return isinstance(array, mmap.mmap)
 
 
 def take_rows(arrays: Iterable[Array], rows: Rows) -> list[torch.Tensor]:
-    """One vectorised call for each array. Plain `array[rows]` is under half as fast."""
+    """Gather rows with one vectorised call per array. Plain `array[rows]` is less than half as fast."""
     index = torch.from_numpy(rows)
     taken = []
     for array in arrays:
@@ -116,7 +116,7 @@ def take_rows(arrays: Iterable[Array], rows: Rows) -> list[torch.Tensor]:
         else:
             try:
                 taken.append(array.index_select(0, index).contiguous())
-            except (IndexError, RuntimeError):  # Plain indexing takes negative rows, and names one that is too large.
+            except (IndexError, RuntimeError):  # Plain indexing accepts negative rows, and has a clearer error.
                 taken.append(array[index].contiguous())
     return taken
 

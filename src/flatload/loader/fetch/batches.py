@@ -1,4 +1,4 @@
-"""Looking into a batch: its size, and casting its fields."""
+"""Walking a batch's structure: finding its arrays, describing it and casting its fields."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -15,7 +15,7 @@ Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 
 
 def map_children(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """The same kind of mapping or sequence, with converted items. Anything else comes back as it is."""
+    """Return the same kind of mapping or sequence with converted items. Any other value is returned unchanged."""
     if isinstance(value, Mapping):
         return _with_items(value, {key: convert(item) for key, item in value.items()})
     if isinstance(value, list | tuple):
@@ -45,7 +45,7 @@ def arrays_in(value: Any, depth: int = 8) -> Iterator[Any]:
 
 
 def describe(batch: Any) -> str:
-    """Its largest array, as in "64 x 3x896x896 float32"."""
+    """Describe a batch's largest array, as in "64 x 3x896x896 float32"."""
     largest = max(arrays_in(batch), key=lambda array: array.nbytes, default=None)
     if largest is None or not largest.ndim:
         return ""
@@ -86,5 +86,5 @@ def _cast(value: Any, dtype: torch.dtype, allocate: Allocate | None) -> Any:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its dtype, shape, strides and bytes say all that there is to say."""
+    """Whether a tensor is fully described by its dtype, shape, strides and bytes."""
     return is_dense(tensor) and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())

@@ -18,7 +18,7 @@ _form = operator.attrgetter("dtype", "shape", "strides")
 
 
 def serve_default_collate(allocate: Allocate) -> None:
-    """Have `default_collate` stack into tensors from `allocate`, whoever calls it. Its other rules stay torch's."""
+    """Patch `default_collate` in this process to stack into tensors from `allocate`. Its other rules are unchanged."""
 
     @functools.wraps(_torch.stack_tensors)
     def stack(batch: Any, **options: Any) -> Any:
@@ -28,7 +28,7 @@ def serve_default_collate(allocate: Allocate) -> None:
         return torch.stack(batch, 0, out=allocate((len(batch), *first.shape), first.dtype))
 
     def stack_arrays(batch: Any, **options: Any) -> Any:
-        """torch first makes a tensor of each array, which costs more than the copying does when they are small."""
+        """Stack numpy arrays directly. torch converts each to a tensor first, which is slow for small ones."""
         first = batch[0]
         ordinary = first.ndim and first.dtype in _ARRAY_DTYPES and first.flags.c_contiguous and not _in_a_mode()
         if not ordinary or set(map(type, batch)) != {np.ndarray} or len(set(map(_form, batch))) > 1:
@@ -46,12 +46,12 @@ def serve_default_collate(allocate: Allocate) -> None:
 
 
 def _in_a_mode() -> bool:
-    """Whether something such as a default device has a say in how torch makes tensors."""
+    """Whether a torch function mode, such as a default device, affects how tensors are created."""
     return bool(torch.overrides.has_torch_function((None,)))
 
 
 def _serve_numbers(kind: type, code: str, dtype: torch.dtype, theirs: Callable[..., Any]) -> None:
-    """`torch.tensor` looks at each number several times, and takes up to three times as long as `array` does."""
+    """Collate Python numbers through `array.array`, which is up to three times as fast as `torch.tensor`."""
 
     @functools.wraps(theirs)
     def collate(batch: Any, **options: Any) -> Any:

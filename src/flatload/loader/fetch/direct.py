@@ -18,7 +18,7 @@ from flatload.loader.settings import FetchSpec
 class DirectIndexer:
     base: Any
     subsets: tuple[Subset[Any], ...]
-    """Outermost first."""
+    """The Subsets that wrap `base`, outermost first."""
 
     @classmethod
     def of(cls, spec: FetchSpec) -> Self | None:
@@ -46,7 +46,7 @@ class DirectIndexer:
         )
 
     def rows(self, index: Any) -> Rows | None:
-        """The rows of the arrays, or None if the keys aren't all integers."""
+        """Map a batch's indices to rows of the base arrays. Return None if they aren't all integers."""
         rows = _as_rows(index)
         for subset in self.subsets:
             if rows is None:
@@ -68,7 +68,7 @@ class DirectIndexer:
 
 
 def _reads_as(dataset: Any, kind: type[Any]) -> bool:
-    """A subclass that reads samples in its own way takes the ordinary path."""
+    """Whether a dataset is a `kind` that doesn't override how samples are read."""
     methods = ("__getitem__", "__getitems__")
     same = (getattr(type(dataset), name, None) is getattr(kind, name, None) for name in methods)
     return isinstance(dataset, kind) and all(same) and "__getitems__" not in vars(dataset)
@@ -89,7 +89,7 @@ def _as_rows(index: Any) -> Rows | None:
 
 
 def _as_collated(batch: Any) -> Any:
-    """What collating the rows of a transformed batch would give: tensors for arrays, and lists for tuples."""
+    """Convert a transformed batch to what collating its rows would give: arrays to tensors, and tuples to lists."""
     if isinstance(batch, np.ndarray):
         return torch.from_numpy(np.require(batch, requirements=["C", "W"]))
     if isinstance(batch, torch.Tensor):

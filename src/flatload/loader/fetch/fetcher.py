@@ -19,7 +19,7 @@ class BatchFetcher:
     def __init__(self, spec: FetchSpec, allocate: batches.Allocate | None = None) -> None:
         self.iterator: Iterator[Any] | None = None
         self.ended = False
-        """An iterable dataset has run out."""
+        """True once an iterable dataset has run out."""
         self.before_collate: Callable[[], None] | None = None
         self._spec = spec
         self._allocate = allocate
@@ -30,7 +30,7 @@ class BatchFetcher:
             self.iterator, self.ended = iter(self._spec.dataset), False
 
     def fetch(self, index: Any) -> Any:
-        """The batch, or ENDED."""
+        """Return the batch for these indices, or ENDED if an iterable dataset has run out."""
         spec = self._spec
         for listener in events.listeners:
             listener.fetch_starting(spec.collate_fn, self.iterator)
@@ -52,7 +52,7 @@ class BatchFetcher:
         return batches.cast_fields(batch, spec.cast, self._allocate) if spec.cast else batch
 
     def _read(self, key: Any = None, *, many: bool = False) -> Any:
-        """Every sample is read here: a stream's next (or ENDED), the one with a key, or `many` by a list of keys."""
+        """Read from the dataset: a stream's next sample (or ENDED), one sample by key, or `many` by a list of keys."""
         if self.iterator is not None:
             return next(self.iterator, ENDED)
         return self._spec.dataset.__getitems__(key) if many else self._spec.dataset[key]

@@ -1,4 +1,4 @@
-"""torch's own samplers, in their exact order and with their exact draws, but without a Python int for each row."""
+"""Reproducing the order and RNG use of torch's own samplers, without a Python int for each row."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -16,7 +16,7 @@ _BLOCK = 1 << 16
 
 
 class SamplerPass:
-    """One pass over an index sampler. Making it is torch's `iter()`, and `batches` draws what torch's would."""
+    """One pass over an index sampler. Creating it matches torch's `iter(sampler)`, and `batches` yields the same."""
 
     def __init__(self, index_sampler: Iterable[Any], *, as_arrays: bool) -> None:
         """With `as_arrays`, a batch may be an integer array in place of a list."""
@@ -33,7 +33,7 @@ class SamplerPass:
             self._made.append(self.batches)
 
     def iterator(self, *, make: bool = False) -> Iterator[Any] | None:
-        """That of the user's sampler, which may have state. Under a BatchSampler it comes with the first batch."""
+        """Return the user's sampler's iterator, if any. Under a BatchSampler it is created with the first batch."""
         if make and not self._made:
             self._made.append(iter(self._batched))
         return self._made[0] if self._made else None
@@ -82,7 +82,7 @@ def _shuffles(sampler: RandomSampler) -> Iterator[Block]:
     whole, rest = divmod(sampler.num_samples, length)
     for _ in range(whole):
         yield _permutation(length, generator)
-    # torch shuffles once more even if it needs none of it, and the user's generator must end up where it would.
+    # torch shuffles once more even if it uses none of the result, and the user's RNG must advance just as far.
     if rest or sampler.generator is not None:
         yield _permutation(length, generator)[:rest]
 
@@ -100,9 +100,9 @@ def _shard(sampler: DistributedSampler[Any]) -> Iterator[Block]:
 
 
 def _regroup(blocks: Iterator[Block], size: int, *, exact: bool = True) -> Iterator[Block]:
-    """Cut blocks into batches, asking for the next block only when a batch needs it, since that may draw numbers.
+    """Cut blocks into batches. The next block is requested only when needed, since making it may use an RNG.
 
-    Batches are copies, so that a spent permutation is freed before the next is made.
+    Batches are copies, so that a finished permutation is freed before the next is made.
     """
     carried = np.empty(0, np.int64)
     for block in blocks:

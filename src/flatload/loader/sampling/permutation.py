@@ -17,8 +17,8 @@ Indices = npt.NDArray[np.int64]
 class Permutation:
     """A Feistel network over rows x columns, a rectangle that only just covers the length.
 
-    A result that falls in the few spare places is put through again. So unlike a network over a power of two, it is as
-    fast at any length.
+    A result beyond the length is enciphered again (cycle walking). Few are, so unlike a network over a power of two it
+    is equally fast at any length.
     """
 
     def __init__(self, length: int, seed: int, epoch: int) -> None:

@@ -1,4 +1,4 @@
-"""Drawing indices as torch's loader would, and finding the same place again in another process."""
+"""Drawing indices as torch's loader would, and saving and restoring the sampler's position."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ EXHAUSTED = object()
 
 
 class IndexSchedule:
-    """The sampler's side of a loader. Its state is that of the prefetch front, and not of the last delivered batch."""
+    """Draws a loader's indices. Its state is that of the latest prefetched batch, not the last delivered one."""
 
     def __init__(self, settings: LoaderSettings, *, as_arrays: bool) -> None:
         self.drawn = 0
@@ -44,7 +44,7 @@ class IndexSchedule:
         return bool(self._counters)
 
     def begin(self) -> None:
-        """The counterpart of `iter(sampler)`."""
+        """Begin a pass, as `iter(sampler)` does in torch's loader."""
         self._marks = [to_portable(self._mark())]
         self._open()
 
@@ -60,7 +60,7 @@ class IndexSchedule:
         if self.exhausted:
             return EXHAUSTED
         if len(self._marks) == 1:
-            # Samplers do their shuffling either in iter() or for their first index, with the model running between.
+            # A sampler shuffles either in iter() or at its first index, and the model may use the RNGs in between.
             self._marks.append(to_portable(self._mark()))
         index = next(self._batches, EXHAUSTED)
         if index is EXHAUSTED:
@@ -70,7 +70,7 @@ class IndexSchedule:
         return index
 
     def close(self) -> None:
-        """Let go of the permutation, or of whatever the user's iterator holds."""
+        """Release the permutation, or whatever the user's iterator holds."""
         if self._indices is not None:
             iterator = self._indices.iterator()
             self._iterator = iterator if is_stateful(iterator) else None
@@ -103,7 +103,7 @@ class IndexSchedule:
         return {"drawn": self.drawn, "exhausted": self.exhausted, "marks": list(self._marks), "now": to_portable(now)}
 
     def resume(self, state: dict[str, Any]) -> None:
-        """Go on from the middle of a pass. The global generators are the caller's, and end as they began."""
+        """Continue from the middle of a pass. The global RNGs belong to the caller, and are left unchanged."""
         now, marks = state["now"], state["marks"]
         stateful = now["sampler"] is not None or now["iterator"] is not None
         with rngs.globals_preserved():
@@ -129,7 +129,7 @@ class IndexSchedule:
             self._use_up(now)
 
     def _use_up(self, now: dict[str, Any]) -> None:
-        # At the end of a pass some samplers save "nothing left", which must be used up, and others "start afresh".
+        # At the end of a pass, some samplers save a state that must still be exhausted, and others a fresh start.
         if next(self._batches, EXHAUSTED) is not EXHAUSTED:
             self.close()
             load_into(self._sampler, now["sampler"])
@@ -161,11 +161,11 @@ class IndexSchedule:
         self.drawn = position
 
     def known_samples(self) -> int | None:
-        """The samples in a pass, if the sampler says so."""
+        """Return the number of samples in a pass, if the sampler has a length."""
         return _length(self._settings.sampler) if self._settings.batch_size else None
 
     def has_drawn_all(self) -> bool:
-        """Without workers, a sampler hears that the pass is over only after its last batch has been delivered."""
+        """Whether a loader without workers has drawn its last batch, though its sampler hasn't been exhausted yet."""
         if self._settings.depth or self._settings.spec.iterable:
             return False
         if self._length is None:
@@ -181,5 +181,5 @@ class IndexSchedule:
 def _length(sampler: Any) -> int | None:
     try:
         return len(sampler)
-    except Exception:  # torch's loader runs without ever asking.
+    except Exception:  # torch's loader never needs the length.
         return None

@@ -14,7 +14,7 @@ from flatload.distributed import ranks
 from flatload.loader.sampling.permutation import LONGEST, Permutation
 
 _FORMAT = 1
-_BLOCK = 1 << 14  # Its temporaries stay in the processor's cache.
+_BLOCK = 1 << 14  # Small enough for the temporaries to stay in the processor's cache.
 
 
 @public
@@ -91,7 +91,7 @@ class ShuffleSampler(Sampler[int]):
         epoch = _whole(epoch, "epoch")
         if epoch != self.epoch:
             self._resume_at = 0
-        # Lightning names a pass's epoch after the loader has begun it.
+        # Lightning calls set_epoch after the loader has begun the pass.
         if self._pass and self._pass[0] != epoch:
             self._pass = None
         self.epoch = epoch
@@ -103,7 +103,7 @@ class ShuffleSampler(Sampler[int]):
                 yield index
 
     def _batches(self, size: int, drop_last: bool) -> Iterator[npt.NDArray[np.int64]]:
-        """What BatchSampler would make of it, as arrays."""
+        """Yield the batches that a BatchSampler over this sampler would, as arrays."""
         for block, progress in self._blocks(size * max(_BLOCK // size, 1)):
             for start in range(0, len(block), size):
                 batch = block[start : start + size]
@@ -112,7 +112,7 @@ class ShuffleSampler(Sampler[int]):
                     yield batch
 
     def _blocks(self, size: int) -> Iterator[tuple[npt.NDArray[np.int64], list[int]]]:
-        # A generator, so that a pass begins at its first index: torch's loader makes an iterator that it never uses.
+        # This is lazy, so that a pass begins at its first index: torch's loader makes an iterator that it never uses.
         progress = self._pass = [self.epoch, self._resume_at]
         permutation = Permutation(self.length, self.seed, self.epoch)
         self.epoch, self._resume_at = self.epoch + 1, 0

@@ -1,1 +1,1 @@
-"""A batch's way from a worker to the consumer: shared blocks, encoding and pinning."""
+"""Moving a batch from a worker to the consumer: shared blocks, encoding and pinning."""

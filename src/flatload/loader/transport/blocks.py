@@ -24,8 +24,8 @@ import torch
 from flatload.loader.transport.layout import CPU, LARGE
 from flatload.memory.segment import Segment, SegmentMapping, array_interface, round_up
 
-_MOST_NEW = 200  # Their descriptors must fit in one packet.
-# An open descriptor lets tools outside see a block's size. Nothing else needs one once the block has been sent.
+_MOST_NEW = 200  # The most blocks created for one batch, since their descriptors must fit in one packet.
+# The most blocks whose descriptors stay open. After sending, a descriptor only lets outside tools see the size.
 _MOST_OPEN = 128
 _UNUSED_BATCHES = 8
 _IDLE_BATCHES = 8
@@ -36,7 +36,7 @@ Bytes = npt.NDArray[np.uint8]
 
 
 class _BlockView:
-    """The owner of the first bytes of a mapping, as numpy sees it."""
+    """Exposes the first `size` bytes of a mapping to numpy, and lives as long as any array over them."""
 
     def __init__(self, mapping: SegmentMapping, size: int) -> None:
         self.mapping = mapping
@@ -50,7 +50,7 @@ class SharedBlock:
     mapping: SegmentMapping
     used_in: int
     view: "weakref.ref[_BlockView] | None" = None
-    """The worker's own tensors, which its dataset or collate function may keep."""
+    """The owner of the worker's own tensors over this block, which its dataset or collate function may keep."""
     sent: bool = False
 
     def is_viewed(self) -> bool:
@@ -62,7 +62,7 @@ class BlockPool:
 
     def __init__(self) -> None:
         self._at_hand: dict[int, SharedBlock] = {}
-        """By address."""
+        """The blocks that are not lent out, by address."""
         self._lent: dict[int, SharedBlock] = {}
         self._numbers = itertools.count()
         self._thread = threading.get_ident()
@@ -72,7 +72,7 @@ class BlockPool:
         self._just_lent: list[SharedBlock] = []
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """An empty tensor that will be sent without a copy."""
+        """Return an empty tensor. A large one is placed in a block, so that it can be sent without a copy."""
         size = math.prod(shape) * dtype.itemsize
         # The dataset's own threads may collate too, and the pool has no lock.
         memory = self.take(size) if size >= LARGE and threading.get_ident() == self._thread else None
@@ -81,7 +81,7 @@ class BlockPool:
         return torch.empty(0, dtype=dtype, device=CPU).set_(torch.from_numpy(memory).untyped_storage()).resize_(shape)
 
     def take(self, size: int) -> Bytes | None:
-        """Memory that is the caller's while it holds any view. None if too many blocks are new at once."""
+        """Return block memory, reserved while any view of it lives, or None if too many blocks are still unsent."""
         free = [block for block in self._at_hand.values() if not block.is_viewed()]
         fitting = [block for block in free if size <= block.mapping.size <= round_up(size * 7 // 4)]
         if fitting:
@@ -89,7 +89,7 @@ class BlockPool:
         elif self._unsent >= _MOST_NEW:
             return None
         else:
-            # A block that was nearly right says that shapes vary. Its successor gets room to spare.
+            # A free block that is slightly too small shows that shapes vary, so replace it with a roomier one.
             near = next((block for block in free if size // 2 < block.mapping.size < size), None)
             if near:
                 self._forget(near)
@@ -102,7 +102,7 @@ class BlockPool:
         return np.asarray(view)
 
     def lend(self, address: int, new: dict[int, Segment]) -> int | None:
-        """The number of the block that starts here, if one does. A block that was never sent is added to `new`."""
+        """Lend the block at an address, if there is one, and return its number. One never sent is added to `new`."""
         block = self._at_hand.pop(address, None)
         if block is None:
             return None
@@ -128,11 +128,11 @@ class BlockPool:
         return [block.number for block in blocks if block.is_viewed()]
 
     def scratch_bytes(self) -> int:
-        """What collating has used on the way to a batch, and never sent."""
+        """Return the size of the blocks that collating used for temporaries, and that were never sent."""
         return sum(block.mapping.size for block in self._at_hand.values() if not block.sent)
 
     def end_batch(self, new: Iterable[Segment], patience: int) -> None:
-        """Forget the blocks that have gone unused for longer than `patience` batches beyond the usual."""
+        """Finish a batch, and free the blocks that have been unused for `_UNUSED_BATCHES + patience` batches."""
         if len(self._lent) > _MOST_OPEN:
             for segment in new:
                 segment.close()
@@ -172,8 +172,8 @@ class BlockLease(_BlockView):
         _leases.add(self)
 
     def __del__(self) -> None:
-        # The consumer may hold a view of this block anywhere, so only this finalizer may give it up. And a process
-        # that was forked in the meantime has those views too, for all we know.
+        # The consumer may hold a view of this block anywhere, so only this finalizer may release it. A process that was
+        # forked during the lease may hold views too, and then the block can't be reused.
         self._borrowed.release(self._number, reusable=self._forks == _forks)
 
 
@@ -182,9 +182,9 @@ class BorrowedBlocks:
 
     def __init__(self) -> None:
         self.leased: dict[int, int] = {}
-        """Sizes, by block number."""
+        """The sizes of the blocks that the consumer has views of, by block number."""
         self.kept: set[int] = set()
-        """The worker has views of these too."""
+        """The numbers of the blocks that the worker also has views of."""
         self._mappings: dict[int, SegmentMapping] = {}
         self._idle: deque[tuple[int, SegmentMapping]] = deque()
         self._forgotten: deque[int] = deque()
@@ -221,7 +221,7 @@ class BorrowedBlocks:
         self._forgotten.append(number)
 
     def hand_back(self, size: int) -> tuple[list[int], list[int]]:
-        """Idle blocks for a batch of about this size, and the numbers that the worker should forget."""
+        """Return the numbers of idle blocks for a batch of about this size, and of those the worker should forget."""
         returned = []
         while size > 0 and self._idle:
             number, mapping = self._idle.popleft()
@@ -234,7 +234,7 @@ class BorrowedBlocks:
         return sum(mapping.size for _, mapping in self._idle.copy())
 
     def free_idle(self) -> None:
-        """Give the memory back now, although the worker hears of it only with its next task."""
+        """Free the idle blocks now. The worker is told with its next task."""
         while self._idle:
             self._forget(self._idle.popleft()[0], wipe=True)
 

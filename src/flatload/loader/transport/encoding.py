@@ -1,7 +1,7 @@
-"""A batch's way from a worker to the training process.
+"""Encoding a batch in a worker, and decoding it in the training process.
 
 The batch is pickled with its tensors and large arrays left out. Their memory is cut into *parts*, each sent once
-however many views it has. A large part is a block, which the consumer gets as it is. Small parts travel together with
+however many views it has. A large part is a block, which the consumer gets without a copy. Small parts are sent with
 the pickle, in the message or in one block, and are copied out.
 """
 
@@ -23,7 +23,7 @@ from flatload.loader.transport.layout import ARRAY, CPU, LARGE, SMALL_TENSOR, ST
 from flatload.memory.segment import Segment
 
 _IN_MESSAGE = 32 * 1024
-_MOST_COPIED = 150  # Into new blocks. A packet holds 253 descriptors, and collating may have made blocks too.
+_MOST_COPIED = 150  # Parts copied to new blocks. A packet holds 253 descriptors, and collating adds some.
 _DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
 _decoding = threading.local()
 
@@ -33,17 +33,17 @@ def _leaf(position: int) -> Any:
 
 
 class EncodedBatch(NamedTuple):
-    """What the message says of a batch. It is sent as a plain tuple, which pickles faster."""
+    """A batch as it appears in a reply. It is sent as a plain tuple, which pickles faster."""
 
     rest: Any
     """The pickle and the small parts: a bytearray, or the number of the block that has them."""
     rest_size: int
     pickle_size: int
     parts: list[tuple[int | None, int, int]]
-    """Block number (None if it is in the rest), offset and size."""
+    """For each part: its block number (None if it is in `rest`), offset and size."""
     leaves: list[tuple[Any, ...]]
     new_blocks: dict[int, Segment]
-    """Those that the training process hasn't seen, by number."""
+    """The blocks that the training process hasn't seen yet, by number."""
 
     @property
     def size(self) -> int:
@@ -56,7 +56,7 @@ class BatchEncoder:
     def __init__(self, pool: BlockPool) -> None:
         self._pool = pool
         self._found: list[Any] = []
-        # torch's own reducers still serve sparse and CUDA tensors and the like, and hand their storages to ours.
+        # torch's reducers still handle sparse, CUDA and other special tensors, and pass their storages to ours.
         table = dict(ForkingPickler(io.BytesIO()).dispatch_table)
         self._reduce_other_tensor = table[torch.Tensor]
         self._table: dict[type, Any] = table | {
@@ -125,7 +125,7 @@ class BatchEncoder:
 
 
 def decode(encoded: EncodedBatch, borrowed: BorrowedBlocks) -> Any:
-    """The batch, in the training process."""
+    """Rebuild a batch in the training process."""
     for number, segment in encoded.new_blocks.items():
         borrowed.add(number, segment)
     rest: Any = borrowed.lease(encoded.rest, encoded.rest_size) if type(encoded.rest) is int else encoded.rest
@@ -134,7 +134,7 @@ def decode(encoded: EncodedBatch, borrowed: BorrowedBlocks) -> Any:
     leaves: list[Any] = []
     for kind, number, *layout in encoded.leaves:
         block, offset, size = encoded.parts[number]
-        if kind == SMALL_TENSOR:  # It is all of its part, and needs just one call to torch.
+        if kind == SMALL_TENSOR:  # It fills its whole part, so one call to torch is enough.
             leaves.append(torch.empty_strided(layout[1], layout[2], dtype=_DTYPES[layout[0]], device=CPU))
             ctypes.memmove(leaves[-1].data_ptr(), start + offset, size)
             continue

@@ -1,4 +1,4 @@
-"""Which stretches of memory a batch's tensors and arrays cover, so that each is sent once however many views it has."""
+"""Finding the memory ranges that a batch's tensors and arrays cover, so that each range is sent only once."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ CPU = torch.device("cpu")
 
 
 def lay_out(found: list[Any]) -> tuple[list[tuple[int, int]], list[Any]]:
-    """Each part's address and size, and how to make each leaf from its part. The addresses hold while `found` does."""
+    """Return each part's address and size, and each leaf's layout. The addresses are valid while `found` lives."""
     spans: list[tuple[int, int]] = []
     leaves: list[Any] = [None] * len(found)
     sharing: dict[int, tuple[Any, list[int]]] = {}
@@ -60,7 +60,7 @@ def _size(view: Any) -> int:
 
 
 def _runs(found: list[Any], positions: list[int]) -> list[tuple[int, int, list[int]]]:
-    """The stretches of a storage that tensors cover, such as a few rows of the dataset's one big tensor."""
+    """Return the ranges of a storage that tensors cover, such as a few rows of the dataset's one big tensor."""
     runs: list[tuple[int, int, list[int]]] = []
     for position in sorted(positions, key=lambda position: found[position].storage_offset() * found[position].itemsize):
         view = found[position]

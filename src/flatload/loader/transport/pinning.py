@@ -24,7 +24,7 @@ class BatchPinner:
 
     @classmethod
     def for_loader(cls, settings: LoaderSettings) -> Self | None:
-        """None if there is nothing to do. The warnings are the plain kind, as torch's are."""
+        """Return a pinner, or None if batches aren't to be pinned. Like torch, it warns with a plain UserWarning."""
         if not settings.pin_memory:
             return None
         if settings.pin_memory_device:
@@ -39,7 +39,7 @@ class BatchPinner:
         return cls(in_thread=settings.num_workers > 0)
 
     def start(self, batch: Any) -> Any:
-        """Pass the result to `finish`."""
+        """Start pinning a batch. Pass the result to `finish`."""
         return self._thread.submit(self._pin, batch) if self._thread else batch
 
     def _pin(self, batch: Any) -> tuple[Any, Any]:
@@ -64,5 +64,5 @@ class BatchPinner:
 
 
 def _set_up_thread(device: int) -> None:
-    torch.set_num_threads(1)  # It holds for this thread only, and keeps the copies from taking every core.
+    torch.set_num_threads(1)  # This affects only this thread, and keeps the copies from taking every core.
     torch.accelerator.set_device_index(device)

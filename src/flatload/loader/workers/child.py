@@ -29,7 +29,7 @@ class ChildHandle:
         self.far_ends = [channel_end, lifeline_end]
 
     def close_far_ends(self) -> None:
-        """Call it once the child has its own copies."""
+        """Close this process's copies of the child's ends. Call it once the child has its own."""
         for end in self.far_ends:
             end.close()
 
@@ -40,7 +40,7 @@ class ChildHandle:
 
 
 def connect(ends: Sequence[FileDescriptor]) -> Channel:
-    """In the child: tie its life to the training process, and return the channel to that."""
+    """In the child: arrange to die with the training process, and return the channel to it."""
     die_with(ends[1])
     # The training process decides what Ctrl-C means. Unlike SIG_IGN, a handler isn't passed on to programs that we run.
     signal.signal(signal.SIGINT, lambda *_: None)

@@ -44,7 +44,7 @@ class ForkServer(ChildHandle):
         return self._ask(_EXIT_CODE, pid, seconds)  # type: ignore[no-any-return]
 
     def make_update(self) -> Any:
-        """The result of `DatasetSource.make_update`, called on the dataset as the workers first saw it."""
+        """Call `DatasetSource.make_update` in the server, on the dataset as the workers first saw it."""
         return self._ask(_MAKE_UPDATE)
 
 
@@ -69,7 +69,7 @@ class ForkServerChild:
 def _serve(context: Any, source: DatasetSource, ends: Sequence[FileDescriptor]) -> None:
     gc.freeze()
     channel = connect(ends)
-    multiprocessing.current_process().daemon = False  # Or it could have no children.
+    multiprocessing.current_process().daemon = False  # A daemon process may not have children.
     children: dict[int, Any] = {}
 
     def fork(setup: WorkerSetup, worker_ends: Sequence[FileDescriptor]) -> int | OSError:

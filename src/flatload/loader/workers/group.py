@@ -1,4 +1,4 @@
-"""What every kind of worker offers: processes, threads, or the consumer itself."""
+"""The interface that all kinds of worker group share: processes, threads, or the consumer itself."""
 
 from typing import Any
 
@@ -9,22 +9,22 @@ from flatload.loader.tasks import BatchTask
 class WorkerGroup:
     """The workers that are alive, for one epoch or, if they are persistent, for many.
 
-    A group has a *slot* for each of torch's worker ids, and does each slot's tasks in the order of their submission.
+    A group has a *worker slot* for each of torch's worker ids, and runs each slot's tasks in the order of submission.
     This base class is a group that hasn't started.
     """
 
     waiting = False
-    """True while `collect` only waits. An exception that a signal raises then leaves everything in order."""
+    """True while `collect` is only waiting, when an exception from a signal handler leaves the state consistent."""
 
     def submit(self, task: BatchTask) -> None:
         raise NotImplementedError
 
     def collect(self, seconds: float | None) -> list[BatchTask]:
-        """The tasks that have become done. It returns none only if `seconds` pass first."""
+        """Wait for tasks to finish, and return them. The list is empty only if `seconds` pass first."""
         raise NotImplementedError
 
     def delivered(self, task: BatchTask) -> None:
-        """Note that the consumer has had a task, so that `save` counts it."""
+        """Record that a task has been delivered to the consumer, so that `save` counts it."""
 
     def end_epoch(self) -> None:
         """Note that the epoch's last task has been delivered."""
@@ -36,7 +36,7 @@ class WorkerGroup:
         """Stop the workers."""
 
     def save(self) -> list[dict[str, Any]]:
-        """Each slot's state, as of its last delivered task. It still answers after `close`."""
+        """Return each worker slot's state, as of its last delivered task. It also works after `close`."""
         return []
 
     def processes(self) -> list[Any]:
@@ -46,7 +46,7 @@ class WorkerGroup:
         return 0
 
     def block_bytes(self) -> tuple[int, int]:
-        """Shared memory in batches that anyone holds, and in blocks that wait to be reused."""
+        """Return the bytes of shared blocks that hold live batches, and of those that wait to be reused."""
         return 0, 0
 
 

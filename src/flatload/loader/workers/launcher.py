@@ -45,7 +45,7 @@ class WorkerLauncher:
         self._handles: list[WorkerHandle] = []
         self._leaving: list[WorkerHandle] = []
         self._pid = os.getpid()
-        # It starts first, so that memory which the training process frees from now on is never one worker's alone.
+        # Start the server first, so that memory which the training process frees later is never one worker's alone.
         self.fork_server = ForkServer(context, source) if source.forked else None
 
     def start(self, setup: WorkerSetup, *, replacement: bool) -> WorkerHandle:
@@ -73,14 +73,14 @@ class WorkerLauncher:
             )
             self.fork_server.kill()
             self.fork_server.process.join()
-            # This worker starts first, or the new server would inherit its ends.
+            # Start this worker first, or the new server would inherit its descriptors.
             process = self._start_child(setup, handle)
             handle.close_far_ends()
             self.fork_server = ForkServer(self._context, self._source)
             return process
 
     def dismiss(self, handle: WorkerHandle) -> None:
-        """Let go of a worker that has died or is leaving by itself. Its replacement needn't wait for it."""
+        """Release a worker that has died or is exiting by itself, without making its replacement wait for it."""
         handle.close()
         self._handles.remove(handle)
         for earlier in self._leaving:
@@ -100,7 +100,7 @@ class WorkerLauncher:
             for child in children:
                 child.channel.close()
             wind_down([handle.process for handle in handles if not isinstance(handle.process, ForkServerChild)])
-            if server:  # It does the same for its own children.
+            if server:  # The server winds down its own children.
                 server.process.join(max(deadline - time.monotonic(), 0))
                 server.kill()
                 server.process.join(GRACE_SECONDS)

@@ -1,4 +1,4 @@
-"""Fetching without worker processes: in the consumer's own thread, or in a thread for each slot."""
+"""Fetching without worker processes: in the consumer's own thread, or in a thread for each worker slot."""
 
 import math
 import pickle
@@ -22,7 +22,7 @@ from flatload.objects.state import from_portable, is_stateful, to_portable
 
 
 class LocalWorkers(WorkerGroup):
-    """The dataset is the user's own object, so its state is read when it is asked for."""
+    """Workers in this process. They use the user's own dataset object, so `save` reads its state directly."""
 
     def __init__(self, settings: LoaderSettings) -> None:
         self._spec = settings.spec
@@ -30,7 +30,7 @@ class LocalWorkers(WorkerGroup):
         self._snapshots = Snapshotter(settings.spec, self._fetcher, in_worker=False)
 
     def _run(self, task: BatchTask, where: str | None) -> None:
-        """`where` names the worker to blame for an exception. Without one it is passed on as it is."""
+        """Run a task. An exception is wrapped as torch does if `where` names a worker, and otherwise kept as it is."""
         try:
             task.batch = self._fetcher.fetch(task.index)
             task.ended = task.batch is ENDED
@@ -104,7 +104,7 @@ class InlineWorkers(LocalWorkers):
 
 
 class ThreadWorkers(LocalWorkers):
-    """A thread for each slot, all sharing one dataset and the global generators."""
+    """A thread for each worker slot, all sharing one dataset and the global RNGs."""
 
     def __init__(self, settings: LoaderSettings, saved: list[dict[str, Any]], controller: MemoryController) -> None:
         super().__init__(settings)

@@ -37,14 +37,14 @@ from flatload.loader.workers.protocol import WorkerReply, WorkerRequest, WorkerS
 from flatload.memory.sizes import format_size
 from flatload.sharing.source import SHARING_STOPPED, DatasetSource
 
-# A death normally closes the socket. This finds one whose socket lives on in a process that it started.
+# A dead worker's socket normally closes. Check this often in case a process that it started holds the socket open.
 _CHECK_SECONDS = 1.0
 _RESTART = object()
 
 
 @dataclass(eq=False)
 class _WorkerSlot:
-    """One of torch's worker ids, with the process that has it now and all that a replacement would need."""
+    """One of torch's worker ids, with its current process and everything that a replacement would need."""
 
     id: int
     progress: WorkerProgress
@@ -100,7 +100,7 @@ class ProcessWorkers(WorkerGroup):
             slot.id, settings.num_workers, self._base_seed, settings.prefetch_factor, progress, self._history.may_share
         )
         slot.handle = self._launcher.start(setup, replacement=replacement)
-        # What a worker has after fetching batches again is more than any worker needs.
+        # A worker that replays batches may grow meanwhile, so its first report is not used as a baseline.
         slot.is_new = not progress.count
         self._by_fd[slot.handle.channel.fd] = slot
         self._poller.register(slot.handle.channel.fd, select.POLLIN)
@@ -137,7 +137,7 @@ class ProcessWorkers(WorkerGroup):
     def _update_datasets(self) -> None:
         assert self._launcher.fork_server is not None
         self._source.update_after = None
-        with contextlib.suppress(ChannelClosedError):  # The workers can do without it.
+        with contextlib.suppress(ChannelClosedError):  # The workers can run without the update.
             update = self._launcher.fork_server.make_update()
             self._source.apply_update(update)
             self._history.shared = self._source.parts()
@@ -152,7 +152,7 @@ class ProcessWorkers(WorkerGroup):
             self.waiting = True
             events = self._poller.poll(wait * 1000)
             self.waiting = False
-            if self._closed:  # By a signal handler or another thread.
+            if self._closed:  # A signal handler or another thread closed it.
                 raise closed_early()
             # Replacing one worker may give its descriptor's number to the next, so look them all up first.
             for slot, event in [(self._by_fd[fd], event) for fd, event in events]:
@@ -186,7 +186,7 @@ class ProcessWorkers(WorkerGroup):
         return not self._iterable or slot.resumable or not self._front(slot).count
 
     def _stop_sharing(self, slot: _WorkerSlot) -> None:
-        """Have a worker whose dataset isn't shared make the batch again."""
+        """Replace the worker with one whose dataset isn't shared, which makes the batch again."""
         self._history.may_share = False
         self._replace(slot)
         self._history.warn_once("unshared", SHARING_STOPPED)

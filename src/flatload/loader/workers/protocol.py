@@ -12,7 +12,7 @@ from flatload.loader.checkpoint.progress import WorkerProgress
 FETCH, RESTART, UPDATE = range(3)
 # The kinds of reply. SHARING_FAILED is an exception that the dataset might not have raised if it weren't shared.
 BATCH, FAILED, SHARING_FAILED, FINISHED, RESTARTED = range(5)
-# What a worker's status says when it isn't the number of the task in hand.
+# The values of a worker's status other than the number of its current task.
 STARTING, IDLE = 0, -1
 
 
@@ -38,7 +38,7 @@ class WorkerRequest(NamedTuple):
     forgotten: Any = ()
     """The numbers of the blocks that the training process has freed."""
     limit: float | None = None
-    """The private memory that the worker must not outgrow. None spares it the measuring."""
+    """The private memory that the worker must not outgrow, or None if it needn't measure."""
 
 
 class WorkerReply(NamedTuple):

@@ -14,7 +14,7 @@ from flatload.memory.sizes import format_size
 from flatload.objects import rngs
 
 _STRIKES = 3
-# A worker that is killed while it starts or waits is probably the victim of something else, such as a shortage.
+# A worker that is killed while it starts or waits is probably not at fault, so allow it more deaths.
 _INNOCENT_STRIKES = 20
 _LOCK_SECONDS = 10.0
 
@@ -30,7 +30,7 @@ class WorkerDeath:
     pid: int
     exit_code: int | None
     status: int
-    """The number of the task in hand, or STARTING or IDLE."""
+    """The number of the worker's current task, or STARTING or IDLE."""
     index: Any
     memory: int | None
 

@@ -41,7 +41,7 @@ def run(source: DatasetSource, setup: WorkerSetup, ends: Sequence[FileDescriptor
         gc.freeze()  # A collection would copy every inherited container, and finalise the parent's garbage.
     channel = connect(ends)
     if not faulthandler.is_enabled():
-        with contextlib.suppress(RuntimeError, OSError, ValueError, AttributeError):  # There is no real stderr.
+        with contextlib.suppress(RuntimeError, OSError, ValueError, AttributeError):  # stderr may have no descriptor.
             faulthandler.enable(sys.__stderr__ or 2)
     with contextlib.suppress(ChannelClosedError), unwindable():
         _WorkerLoop(source, setup, channel, Segment(ends[2].detach())).serve()
@@ -89,18 +89,18 @@ class _WorkerLoop:
         self._snapshots.restore(pickle.loads(progress.snapshot) if progress.snapshot else None)
         for index in itertools.islice(itertools.cycle(progress.indices), progress.count):
             started = time.monotonic()
-            with contextlib.suppress(Exception):  # The consumer has had that exception.
+            with contextlib.suppress(Exception):  # The consumer has already received that exception.
                 self._fetcher.fetch(index)
             self._dataset.end_batch()
             self._snapshots.due(time.monotonic() - started)
 
     def _capture(self, error: Exception) -> tuple[int, bytes]:
-        """The kind of reply, and its content."""
+        """Return the kind and content of the reply that reports an exception."""
         kind = protocol.SHARING_FAILED if self._dataset.is_to_blame(error) else protocol.FAILED
         captured = _torch.capture_error(f"in DataLoader worker process {self._setup.id}")
         try:
             return kind, pickle.dumps(captured)
-        except Exception:  # Its class was defined inside a function.
+        except Exception:  # Its class may be defined inside a function.
             try:
                 raise RuntimeError(f"{type(error).__name__}: {error}") from error
             except RuntimeError as substitute:
@@ -119,7 +119,7 @@ class _WorkerLoop:
                 return
 
     def _next_request(self) -> WorkerRequest:
-        """Waking a sleeping process costs the consumer more than a tiny batch does, so stay up while they come fast."""
+        """Wait for a request. Spin briefly if they come fast, since waking a process costs more than a tiny batch."""
         started = time.monotonic()
         while self._in_demand and not self._channel.readable() and time.monotonic() - started < _ALERT_SECONDS:
             os.sched_yield()
@@ -154,20 +154,20 @@ class _WorkerLoop:
         if self._limit is not None:
             memory = self._meter.measure(self._limit)
             if self._would_outgrow(memory):
-                heap.trim()  # What the allocator merely holds on to is no reason to be replaced.
+                heap.trim()  # Freed memory that the allocator holds is no reason to replace a worker.
                 memory = self._meter.exact()
             self._peak = max(self._peak, memory)
         elif self._last_peak is None:
             self._peak = max(self._peak, self._meter.estimate())
 
     def _would_outgrow(self, memory: int) -> bool:
-        """It must stop one batch early. A first batch shows no growth, and a replacement would do no better."""
+        """Whether the next batch would pass the limit. Never for a first batch, where a replacement is no better."""
         if self._limit is None or self._last_peak is None:
             return False
         return memory + max(memory - self._last_peak, 0) > self._limit
 
     def _answer(self, request: WorkerRequest) -> bool:
-        """Returns False if this worker is retiring."""
+        """Make a batch and send the reply. Return False if this worker must now exit, to be replaced."""
         started = time.monotonic()
         self._blocks.take_back(request.returned, request.forgotten)
         self._limit, self._peak = request.limit, 0
@@ -192,7 +192,7 @@ class _WorkerLoop:
         return not (outgrown and reply.resumable)
 
     def _make_batch(self, index: Any) -> tuple[int, Any, Iterable[Segment]]:
-        """The kind of reply, its content, and the blocks that it is the first to use."""
+        """Return the kind of reply, its content, and the segments of any new blocks."""
         if self._failure is not None:
             return *self._failure, []
         try:
