@@ -81,7 +81,7 @@ class CachedFunction(Generic[R]):
         return self.__qualname__ if self._is_importable() else (CachedFunction, (self.__wrapped__, self._cache))
 
 
-def _with_its_cache(function: CachedFunction[Any]) -> Any:
+def _reduce_with_cache(function: CachedFunction[Any]) -> Any:
     if not (function._is_importable() and function._cache.pool.is_shared):
         return function.__reduce__()
     return _join_by_name, (function.__module__, function.__qualname__, function._cache)
@@ -95,7 +95,7 @@ def _join_by_name(module: str, name: str, cache: Cache) -> Any:
     return function
 
 
-reduction.register(CachedFunction, _with_its_cache)
+reduction.register(CachedFunction, _reduce_with_cache)
 
 
 @overload
@@ -139,7 +139,7 @@ def shared_cache(max_bytes: Any = "auto") -> Any:
         _check(function)
         cached = CachedFunction(function, Cache.create(limit))
         # A worker that imports the function again would count the cache's own contents against the free memory.
-        if not definitions.enrol(cached):
+        if not definitions.register(cached):
             warn_if_short(limit)
         return cached
 

@@ -22,7 +22,7 @@ from flatload.containers.chunks import SCALAR_TYPES
 
 DefinitionSite = tuple[str, int, str, bytes]
 """A module, a line in it, the function's name, and a digest of the values that the function holds."""
-Place = tuple[DefinitionSite, int]
+DefinitionKey = tuple[DefinitionSite, int]
 """The number distinguishes functions from one loop that have the same DefinitionSite."""
 _DEEPEST = 3
 _MOST_PARTS = 64
@@ -33,17 +33,17 @@ class DecoratedFunction(Protocol):
     __wrapped__: Any
 
 
-_defined: "weakref.WeakValueDictionary[Place, DecoratedFunction]" = weakref.WeakValueDictionary()
+_defined: "weakref.WeakValueDictionary[DefinitionKey, DecoratedFunction]" = weakref.WeakValueDictionary()
 _last_at: dict[DefinitionSite, tuple[CodeType, int]] = {}
-_inherited: dict[Place, Cache] = {}
+_inherited: dict[DefinitionKey, Cache] = {}
 
 
-def enrol(definition: DecoratedFunction) -> bool:
+def register(definition: DecoratedFunction) -> bool:
     """Register a function as it is decorated. Return True if a parent process has decorated it already."""
     inherited = None
-    if definition._cache.pool.is_shared and (place := _place(definition.__wrapped__)):
-        _defined[place] = definition
-        inherited = _inherited.pop(place, None)
+    if definition._cache.pool.is_shared and (key := _definition_key(definition.__wrapped__)):
+        _defined[key] = definition
+        inherited = _inherited.pop(key, None)
         definition._cache = inherited or definition._cache
         _config()["flatload.cache"] = _INHERITED_CACHES
     return inherited is not None or hasattr(multiprocessing.current_process(), "_inheriting")
@@ -53,7 +53,7 @@ def _config() -> dict[str, Any]:
     return multiprocessing.current_process()._config  # type: ignore[attr-defined,no-any-return]
 
 
-def _place(function: Any) -> Place | None:
+def _definition_key(function: Any) -> DefinitionKey | None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
@@ -62,11 +62,11 @@ def _place(function: Any) -> Place | None:
         return None
     module = frame.f_globals.get("__name__", "").replace("__mp_main__", "__main__")
     settings = hashlib.blake2b(ascii(_settings(function, _DEEPEST)).encode()).digest()
-    line = module, frame.f_lineno, getattr(function, "__qualname__", ""), settings
-    code, number = _last_at.get(line, (None, 0))
+    site = module, frame.f_lineno, getattr(function, "__qualname__", ""), settings
+    code, number = _last_at.get(site, (None, 0))
     number = number + 1 if code is frame.f_code else 0  # A reloaded module starts again.
-    _last_at[line] = frame.f_code, number
-    return line, number
+    _last_at[site] = frame.f_code, number
+    return site, number
 
 
 def _settings(value: Any, depth: int) -> Any:
@@ -97,20 +97,20 @@ class _InheritedCaches:
     def __reduce__(self) -> tuple[Any, ...]:
         starting: Any = context.get_spawning_popen()
         if starting is None:
-            return _deliver, ([],)
-        caches = _inherited | {place: definition._cache for place, definition in list(_defined.items())}
+            return _attach_inherited, ([],)
+        caches = _inherited | {key: definition._cache for key, definition in list(_defined.items())}
         # Spawn passes descriptors by number, so a collection must not close one before the process has started.
         starting.flatload_pools = [cache.pool for cache in caches.values()]
-        return _deliver, ([(place, cache.pool, cache.owner) for place, cache in caches.items()],)
+        return _attach_inherited, ([(key, cache.pool, cache.owner) for key, cache in caches.items()],)
 
 
-def _deliver(caches: list[tuple[Place, Any, int]]) -> _InheritedCaches:
+def _attach_inherited(caches: list[tuple[DefinitionKey, Any, int]]) -> _InheritedCaches:
     """Attach the parent's caches in a new process. Those of modules not yet imported wait in `_inherited`."""
-    for place, pool, owner in caches:
-        if definition := _defined.get(place):
+    for key, pool, owner in caches:
+        if definition := _defined.get(key):
             definition._cache = Cache(pool, owner)
         else:
-            _inherited[place] = Cache(pool, owner)
+            _inherited[key] = Cache(pool, owner)
     return _INHERITED_CACHES
 
 

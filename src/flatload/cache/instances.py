@@ -29,10 +29,10 @@ _sendable: "weakref.WeakSet[type]" = weakref.WeakSet()
 def name_instances(cls: type, method: CachedMethod) -> None:
     """From now on, name every instance of a class and of its subclasses."""
     new = vars(cls).get("__new__")
-    if not isinstance(new, _NamingNew):
-        new = _NamingNew(cls, new)
+    if not isinstance(new, _InstanceNamer):
+        new = _InstanceNamer(cls, new)
     elif new.owner is not cls:  # `dataclass(slots=True)` makes a second class from the first one's namespace.
-        new = _NamingNew(cls, new.own)
+        new = _InstanceNamer(cls, new.own)
     if issubclass(cls, tuple) and hasattr(cls, "_make") and not new.methods:
         _name_what_is_made(cls)
     new.methods.append(method)
@@ -68,7 +68,7 @@ def _give_name(instance: Any, name: int) -> None:
         ForkingPickler.register(cls, functools.partial(_reduce, earlier))
 
 
-class _NamingNew:
+class _InstanceNamer:
     """A `__new__` that names each instance. As a descriptor, it keeps the signature that `inspect` shows."""
 
     def __init__(self, owner: Any, own: Any) -> None:
@@ -106,7 +106,7 @@ def _methods_to_send(cls: type) -> list[CachedMethod]:
     if context.get_spawning_popen() is None:
         return []
     news = (vars(base).get("__new__") for base in cls.__mro__)
-    return [one for new in news if isinstance(new, _NamingNew) for one in new.methods if one._is_importable()]
+    return [one for new in news if isinstance(new, _InstanceNamer) for one in new.methods if one._is_importable()]
 
 
 def _rebuild(name: int, make: Callable[..., Any], args: tuple[Any, ...], _methods: list[CachedMethod]) -> Any:

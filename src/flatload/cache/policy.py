@@ -67,8 +67,8 @@ class MissHistory:
             # Each proof replaces the last, so that the many old proofs of an epoch don't add to a recent one's credit.
             words[_HORIZON] = before_last
             # A sampled key also counts for the unsampled ones, but only if another key gave proof at about this time.
-            voices = stride if words[_PROVED_BY] != key[0] and words[_PROVED_AT] > before_last else 1
-            words[_CREDIT] = _EVICTIONS_PER_PROOF * voices
+            weight = stride if words[_PROVED_BY] != key[0] and words[_PROVED_AT] > before_last else 1
+            words[_CREDIT] = _EVICTIONS_PER_PROOF * weight
             words[_PROVED_BY], words[_PROVED_AT] = key[0], now
 
 

@@ -108,9 +108,9 @@ class CachePool:
             return locks.reading(self._store.read, key, spans, counter_key(owner, locks.thread_number), final, False)
         except StoreNotReadyError:
             pass
-        return self._change(self._enrol_and_read, owner, locks.thread_number, key, spans, final)
+        return self._change(self._add_counter_and_read, owner, locks.thread_number, key, spans, final)
 
-    def _enrol_and_read(
+    def _add_counter_and_read(
         self, owner: int, thread_number: int, key: Key, spans: Spans | None, final: bool
     ) -> Bytes | None:
         self._store.add_counter(owner, thread_number, self._limit())

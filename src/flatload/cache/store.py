@@ -73,7 +73,7 @@ class CacheStore:
         self.spare = self._header[_SPARE:_HEAP]
         """Header words that the store leaves for its caller to use."""
         self._heap = heap.ValueHeap(space, self._header[_HEAP:_POLICY])
-        self._evidence = policy.MissHistory(self._header[_POLICY:])
+        self._misses = policy.MissHistory(self._header[_POLICY:])
         self._mapped: tuple[int, CacheIndex] = 0, CacheIndex(memoryview(bytes(SLOT_BYTES)).cast("q"))
 
     @property
@@ -151,7 +151,7 @@ class CacheStore:
             return
         now = time.monotonic_ns()
         if self._settled_share(size, limit) > 1 - policy.WINDOW:
-            self._evidence.note_miss(key, now, self._header[_SLOTS])
+            self._misses.note_miss(key, now, self._header[_SLOTS])
         self._drop_stale(size, limit)
         if not self._make_room(size, limit):
             return
@@ -189,9 +189,9 @@ class CacheStore:
 
     def _drop_stale(self, size: int, limit: int) -> None:
         """Evict stale settled values, if there are any, until a new value has room to settle."""
-        while self._evidence.horizon and self._settled_share(size, limit) > 1 - policy.WINDOW:
-            self._evidence.spend()
-            if not self._evict(_SAMPLED_SLOTS, SETTLED, self._evidence.horizon):
+        while self._misses.horizon and self._settled_share(size, limit) > 1 - policy.WINDOW:
+            self._misses.spend()
+            if not self._evict(_SAMPLED_SLOTS, SETTLED, self._misses.horizon):
                 return
 
     def _make_room(self, size: int | None, limit: int) -> bool:

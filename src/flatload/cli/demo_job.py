@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 import flatload
 
 
-class Boxes(Dataset[Any]):
+class BoxDataset(Dataset[Any]):
     """Annotations held the usual way, as a list of dicts. The label says which quadrant the box is in."""
 
     def __init__(self, count: int) -> None:
@@ -40,7 +40,7 @@ def train(loader_name: str, records: int, workers: int) -> dict[str, Any]:
     warnings.filterwarnings("ignore", "This DataLoader will create")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    dataset = Boxes(records)
+    dataset = BoxDataset(records)
     model = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 4))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     loader_class = flatload.DataLoader if loader_name == "flatload" else torch.utils.data.DataLoader

@@ -59,8 +59,8 @@ class SharedPickle:
     ) -> "SharedPickle":
         body, collector = Segment.create("pickle"), _DescriptorCollector()
         starting: Any = context.get_spawning_popen()
-        poser: Any = collector
-        context.set_spawning_popen(poser)
+        fake_popen: Any = collector
+        context.set_spawning_popen(fake_popen)
         try:
             with open(body.fd, "wb", closefd=False) as file:
                 pickler(file).dump(value)

@@ -21,9 +21,7 @@ class BatchIterator:
     ) -> None:
         self.prefetcher = prefetcher
         self._history = history
-        self._shutdown_workers = weakref.finalize(
-            self, prefetcher.close
-        )  # torch's name for this, which outside code calls.
+        self._shutdown_workers = weakref.finalize(self, prefetcher.close)  # Outside code calls torch's name for it.
         self._began(started, reported_length)
 
     def _began(self, started: float, reported_length: int | None) -> None:

@@ -76,7 +76,7 @@ def _judge(view: RecordView, findings: tuple[Finding, ...]) -> tuple[Verdict, st
         largest = f"The largest cause is {top.cause}, with {format_size(top.bytes)}: {top.culprit}."
         if any(finding.growing for finding in findings):
             return "growing", f"Memory is growing. {largest}"
-        return "wasteful", f"Memory is higher than it need be. {largest}"
+        return "wasteful", f"Memory is higher than it needs to be. {largest}"
     if not view.trainers:
         return "inconclusive", (
             "No DataLoader delivered a batch, so there was no data loading to examine. The footprint peaked at "

@@ -109,6 +109,6 @@ def _pileup(view: RecordView, trainer: int | None, site: str, size: int, amount:
         culprit = f"the workers of process {process.pid}" if process else "workers"
         return Finding("worker-pileup", culprit, size, fix, evidence, growing)
     culprit = f"the loaders made at {site}"
-    if keepers := growers(process.snapshots, lambda holding: holding.loaders, lambda trend: trend.rise >= 3):
-        culprit += f", kept by {name(max(keepers, key=lambda keeper: keeper.trend.rise).last)}"
+    if holders := growers(process.snapshots, lambda holding: holding.loaders, lambda trend: trend.rise >= 3):
+        culprit += f", kept by {name(max(holders, key=lambda holder: holder.trend.rise).last)}"
     return Finding("worker-pileup", culprit, size, fixes.worker_pileup(), evidence, growing)

@@ -59,7 +59,7 @@ def unexplained(
     blocks = trend([(snapshot.time, snapshot.blocks) for snapshot in process.snapshots]).rise
     if not view.record.probed or process.role == "other" or blocks * _BYTES_PER_BLOCK >= each / 2:
         if blocks:
-            evidence = f"{rose}, with {blocks:,.0f} more Python objects, which no variable in reach leads to."
+            evidence = f"{rose}, with {blocks:,.0f} more Python objects, which no inspected variable leads to."
         else:
             evidence = f"{rose}. From outside, Python's objects and native memory look alike."
         fix = "\n".join(filter(None, [recycle, fixes.profile() if view.record.probed else fixes.LOOK_INSIDE]))
@@ -67,7 +67,7 @@ def unexplained(
         yield Finding(cause, f"something in {who}", int(size), fix, evidence, True, True)
         return
 
-    evidence = f"{rose}, and no Python object in reach accounts for it."
+    evidence = f"{rose}, and no inspected Python object accounts for it."
     if (idle := idle_gain(process)) >= each / 2:
         # Any job that allocates large tensors fragments its heap for a while.
         if size < max(2 * view.least_waste, view.peak / 4):

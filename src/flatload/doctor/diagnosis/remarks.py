@@ -52,7 +52,7 @@ def warnings(view: RecordView) -> Iterator[str]:
             "process, and copy-on-write can't be seen. Run the doctor on an ordinary Linux kernel to check for it."
         )
     for fault in record.faults:
-        yield f"A look inside the program failed, so a culprit may be missing: {fault}"
+        yield f"An inspection of the program failed, so a culprit may be missing: {fault}"
 
 
 def ending(record: RunRecord) -> str | None:

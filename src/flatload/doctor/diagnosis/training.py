@@ -32,22 +32,22 @@ def _trainer(view: RecordView, key: int, process: ProcessRecord) -> Iterator[Fin
     # Estimated sizes are capped at the growth that the kernel reported.
     real = trend(view.curve(process)).rise + mapped.rise
     holders = growers(process.snapshots, lambda h: h.total, lambda t: t.steady and t.rise >= view.least_growth / 8)
-    holders = _to_the_end(view, key, process, holders)
+    holders = _extrapolated(view, key, process, holders)
     held = sum(holder.trend.rise for holder in holders)
     left = max(anonymous.rise - max(held - mapped.rise, 0), 0)
 
-    litter = 0.0
+    garbage_bytes = 0.0
     if process.garbage:
-        litter = max(min(process.garbage.size, real), process.garbage.share * left)
-        left = max(left - litter, 0)
-        if view.matters(litter, growing=anonymous.growing):
-            yield cycles(process, litter, "the training process", growing=anonymous.growing)
+        garbage_bytes = max(min(process.garbage.size, real), process.garbage.share * left)
+        left = max(left - garbage_bytes, 0)
+        if view.matters(garbage_bytes, growing=anonymous.growing):
+            yield cycles(process, garbage_bytes, "the training process", growing=anonymous.growing)
 
     graphs = growers(process.snapshots, lambda h: h.graph_nodes, lambda t: t.rise >= _LEAST_GRAPH_NODES)
     graphs = [graph for graph in graphs if _keeps_old_steps(graph)]
     nodes, outside = sum(graph.trend.rise for graph in graphs), left
     # A snapshot can't measure a graph's nodes or saved tensors, some of which may be batches in shared memory.
-    unseen = max(real - held - litter, 0)
+    unseen = max(real - held - garbage_bytes, 0)
     for graph in graphs:
         size = unseen * graph.trend.rise / nodes
         same = [h for h in holders if (h.last.scope, h.last.path) == (graph.last.scope, graph.last.path)]
@@ -67,14 +67,14 @@ def _trainer(view: RecordView, key: int, process: ProcessRecord) -> Iterator[Fin
 
     kept = trend([(snapshot.time, snapshot.kept) for snapshot in process.snapshots]) if view.record.probed else mapped
     size = min(kept.rise, real)
-    if kept.steady and not graphs and held + litter < size / 3 and view.matters(size, growing=not settled):
+    if kept.steady and not graphs and held + garbage_bytes < size / 3 and view.matters(size, growing=not settled):
         left -= max(size - mapped.rise, 0)
         yield _unnamed_batches(view, process, size, growing=not settled)
     if anonymous.growing and left >= anonymous.rise * 0.6 and view.matters(left, growing=True):
         yield from native.unexplained(view, key, process, left)
 
 
-def _to_the_end(
+def _extrapolated(
     view: RecordView, key: int, process: ProcessRecord, holders: list[GrowingHolder]
 ) -> list[GrowingHolder]:
     """Extrapolate growing holders from the last snapshot to the end of the run, in step with the process."""

@@ -52,9 +52,11 @@ def _group(view: RecordView, iterator: IteratorRecord | None, workers: dict[int,
             fix = fixes.worker_growth(grower.last, grower.first)
             yield Finding("worker-growth", name(grower.last), int(size), fix, evidence, growing)
 
-    littered = [(worker.garbage.size, worker.garbage.share, worker) for worker in workers.values() if worker.garbage]
-    if littered:
-        found, share, worker = max(littered, key=lambda item: item[0])
+    with_garbage = [
+        (worker.garbage.size, worker.garbage.share, worker) for worker in workers.values() if worker.garbage
+    ]
+    if with_garbage:
+        found, share, worker = max(with_garbage, key=lambda item: item[0])
         # Only one worker is searched thoroughly, and not until the end, so extrapolate from it.
         share = (1 - explained) * share if share >= 0.4 else min(found / max(growth(view, worker), 1), 1 - explained)
         explained += share

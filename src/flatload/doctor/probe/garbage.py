@@ -16,7 +16,7 @@ from flatload.doctor.probe.sizes import SizeEstimator
 from flatload.memory import heap
 
 _MOST_OBJECTS = 20_000
-_MOST_WEIGHED = 2000
+_MOST_ESTIMATED = 2000
 _LONG = 10_000
 _WORTH_A_LOOK = 16 << 20
 _WORTH_A_DEEP_LOOK = 96 << 20
@@ -72,7 +72,7 @@ def find_garbage(*, old: bool) -> tuple[int, list[str]]:
     objects.clear()  # The list contains itself, which is a cycle.
     if not garbage:
         return 0, []
-    chosen = [garbage[position] for position in spread(len(garbage), _MOST_WEIGHED)]
+    chosen = [garbage[position] for position in spread(len(garbage), _MOST_ESTIMATED)]
     estimator = SizeEstimator(outside, samples=16)
     with _torch.plain_tensors():
         sizes = [estimator.estimate(value, alone=True).size for value in chosen]

@@ -31,7 +31,7 @@ class _HolderNode:
     node: walk.ObjectNode
     parent: "_HolderNode | None"
     alias: str = ""
-    weight: SizeEstimate = field(default_factory=SizeEstimate)
+    estimate: SizeEstimate = field(default_factory=SizeEstimate)
     totals: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_TOTALS, 0.0))
 
     def importance(self) -> float:
@@ -82,10 +82,8 @@ class HeapSnapshotBuilder:
         with _torch.plain_tensors():
             for place in places:
                 if length(place.node.value) != 0:
-                    place.weight = weight = estimator.estimate(place.node.value)
-                    place.totals.update(
-                        total=weight.size, reserved=weight.reserved, batches=weight.batches, loaders=weight.loaders
-                    )
+                    place.estimate = own = estimator.estimate(place.node.value)
+                    place.totals.update(total=own.size, reserved=own.reserved, batches=own.batches, loaders=own.loaders)
         _count_graphs(places)
         for place in reversed(places):
             if place.parent and place.importance():
@@ -110,30 +108,30 @@ class HeapSnapshotBuilder:
         for holding in sorted(holdings, key=lambda holding: -holding["size"])[:_MOST_ADDRESSED]:
             if holding["size"] >= _WORTH_ADDRESSES:
                 with _torch.plain_tensors():
-                    weight = estimator.estimate(self._places[holding["identity"]].node.value)
-                ends = list(itertools.accumulate(size for _, size in weight.addresses))
+                    estimate = estimator.estimate(self._places[holding["identity"]].node.value)
+                ends = list(itertools.accumulate(size for _, size in estimate.addresses))
                 exposed = int(ends[-1]) if ends else 0
-                chosen = [weight.addresses[bisect.bisect(ends, point)][0] for point in spread(exposed, _ADDRESSES)]
-                holding.update(fingerprint=weight.fingerprint, addresses=chosen, exposed=exposed)
+                chosen = [estimate.addresses[bisect.bisect(ends, point)][0] for point in spread(exposed, _ADDRESSES)]
+                holding.update(fingerprint=estimate.fingerprint, addresses=chosen, exposed=exposed)
 
 
 def _describe(place: _HolderNode, parent: int | None) -> dict[str, Any]:
-    value, weight = place.node.value, place.weight
+    value, estimate = place.node.value, place.estimate
     scope, _, path = place.node.path.partition("\0")
-    stands_in = issubclass(type(value), ContainerProxy)
+    is_proxy = issubclass(type(value), ContainerProxy)
     holder = place.parent.node.value if place.parent else None
     return {
         "path": path[:200],
         "scope": scope[:200],
         "parent": parent,
         "identity": id(value),
-        "kind": kind_name(value.__class__ if stands_in else type(value)),
+        "kind": kind_name(value.__class__ if is_proxy else type(value)),
         "owner": "" if holder is None or type(holder) in walk.CONTAINERS else type(holder).__name__,
         "alias": place.alias,
-        "length": len(value) if stands_in else length(value),
-        "size": int(weight.size),
-        "shared": int(weight.shared),
-        "buffers": int(weight.buffers),
+        "length": len(value) if is_proxy else length(value),
+        "size": int(estimate.size),
+        "shared": int(estimate.shared),
+        "buffers": int(estimate.buffers),
         **{name: round(amount) for name, amount in place.totals.items()},
     }
 
@@ -147,11 +145,11 @@ def kind_name(kind: type) -> str:
 
 def _count_graphs(places: Sequence[_HolderNode]) -> None:
     """Credit each autograd node to the oldest tensor that reaches it, such as a running sum and not its mean."""
-    tensors = [(node, count, place) for place in places for node, count in place.weight.graphs]
+    tensors = [(node, count, place) for place in places for node, count in place.estimate.graphs]
     seen: set[Any] = set()
     for first, count, place in sorted(tensors, key=lambda tensor: _torch.graph_order(tensor[0])):
         place.totals["graph_nodes"] += count * sum(_new_nodes(first, seen))
-        place.weight.graphs.clear()
+        place.estimate.graphs.clear()
 
 
 def _new_nodes(first: Any, seen: set[Any]) -> Iterator[int]:

@@ -64,14 +64,14 @@ class SizeEstimator:
 
     def estimate(self, root: Any, *, alone: bool = False) -> SizeEstimate:
         """Estimate what `root` holds. With `alone`, leave out widely shared objects, which would outlive it."""
-        weight = SizeEstimate()
+        result = SizeEstimate()
         seen = {id(root)}
         # Each entry is an object, the number of objects that it represents, and whether it was reached by sampling.
         level: list[list[Any]] = [[root, 1.0, alone]]
         for depth in range(_DEEPEST):
             below: dict[int, list[Any]] = {}
             for entry in level:
-                self._visit(entry, self.samples if depth < 3 and len(level) < 16 else _NESTED_SAMPLES, weight, below)
+                self._visit(entry, self.samples if depth < 3 and len(level) < 16 else _NESTED_SAMPLES, result, below)
             level = [entry for key, entry in below.items() if key not in seen]
             if not level:
                 break
@@ -84,14 +84,14 @@ class SizeEstimator:
             if len(level) > (most := self.samples * 4):
                 factor = len(level) / most
                 level = [[level[i][0], level[i][1] * factor, True] for i in spread(len(level), most, self.offset)]
-        return weight
+        return result
 
-    def _visit(self, entry: list[Any], samples: int, weight: SizeEstimate, below: dict[int, list[Any]]) -> None:
+    def _visit(self, entry: list[Any], samples: int, result: SizeEstimate, below: dict[int, list[Any]]) -> None:
         value, count, sampled = entry
         if type(value) in ATOMS and not self.detailed:
-            weight.size += _shallow_size(value) * count
+            result.size += _shallow_size(value) * count
             return
-        self._add(value, count, weight)
+        self._add(value, count, result)
         parts, factor = _parts(value, samples, self.offset)
         if parts and issubclass(type(value), torch.Tensor) and _torch.is_view(value):
             self._viewed.add(id(parts[0]))
@@ -105,7 +105,7 @@ class SizeEstimator:
                 self.counted.add(key)
                 below[key] = [part, 1.0, False]
 
-    def _add(self, value: Any, count: float, weight: SizeEstimate) -> None:
+    def _add(self, value: Any, count: float, result: SizeEstimate) -> None:
         kind = type(value)
         buffer = buffer_of(value)
         size = _shallow_size(value)
@@ -113,29 +113,29 @@ class SizeEstimator:
         if buffer:
             # A batch in a shared block takes memory whether or not this process has touched it.
             size, addresses = (buffer.size, []) if marked else buffer.resident()
-            weight.reserved += (buffer.size - size) * count
-            weight.shared += size * count * buffer.shared
+            result.reserved += (buffer.size - size) * count
+            result.shared += size * count * buffer.shared
         else:
             addresses = []
-        weight.size += (size + _HEADER * bool(buffer)) * count
+        result.size += (size + _HEADER * bool(buffer)) * count
         if buffer and size > _BULK:
-            weight.buffers += size * count
+            result.buffers += size * count
         if marked:
             if not buffer:  # An array over a shared block, which has no other owner to count it.
                 size = value.nbytes
-                weight.size += size * count
-            weight.batches += size * count * marked
+                result.size += size * count
+            result.batches += size * count * marked
         if issubclass(kind, torch.Tensor):
             if (node := value.grad_fn) is not None:
-                weight.graphs.append((node, count))
+                result.graphs.append((node, count))
         elif issubclass(kind, (torch.utils.data.DataLoader, _torch.BaseIterator)) or kind.__name__ == "BatchIterator":
-            weight.loaders += count
+            result.loaders += count
         if self.detailed:
-            weight.fingerprint = (weight.fingerprint + fingerprint(value)) % 2**32
+            result.fingerprint = (result.fingerprint + fingerprint(value)) % 2**32
             # Reading a long string or an array writes only to the page that its header is in.
-            weight.addresses.append((id(value), (_HEADER if buffer else min(size, PAGE)) * count))
+            result.addresses.append((id(value), (_HEADER if buffer else min(size, PAGE)) * count))
             if buffer and buffer.address and not buffer.shared:
-                weight.addresses += [(address, size * count / len(addresses)) for address in addresses]
+                result.addresses += [(address, size * count / len(addresses)) for address in addresses]
 
 
 def _references(entry: list[Any]) -> int:

@@ -9,20 +9,20 @@ from typing import Any
 from flatload.memory.usage import anonymous_bytes
 
 
-class _HeapFigures(ctypes.Structure):
+class _MallocInfo(ctypes.Structure):
     """glibc's `struct mallinfo2`."""
 
     _fields_ = (("_before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("_after", ctypes.c_size_t))
 
 
-_heap_figures = getattr(ctypes.CDLL(None), "mallinfo2", None)
-if _heap_figures:
-    _heap_figures.restype = _HeapFigures
+_mallinfo2 = getattr(ctypes.CDLL(None), "mallinfo2", None)
+if _mallinfo2:
+    _mallinfo2.restype = _MallocInfo
 
 
 def process_figures() -> dict[str, int]:
     """Return the process-wide fields of a `HeapSnapshot`."""
-    idle = _heap_figures().free if _heap_figures else 0
+    idle = _mallinfo2().free if _mallinfo2 else 0
     return {"anonymous": anonymous_bytes(os.getpid()), "blocks": sys.getallocatedblocks(), "idle_heap": idle}
 
 

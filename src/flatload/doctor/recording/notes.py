@@ -11,7 +11,7 @@ from flatload.doctor.recording import bounds
 
 _MOST_FAULTS = 5
 
-Spots = dict[int, tuple[int, list[int]]]
+SampledAddresses = dict[int, tuple[int, list[int]]]
 """For some holders, by position: the bytes that reading could copy, and sampled addresses within them."""
 
 
@@ -21,7 +21,7 @@ class NoteReader:
         self._record, self._origin, self._find = record, origin, find
         self._keys = itertools.count()
         self._iterators: dict[tuple[int, int], int] = {}
-        self.spots: dict[int, Spots] = {}
+        self.addresses: dict[int, SampledAddresses] = {}
 
     def receive(self, pid: int, note: bytes) -> None:
         try:
@@ -75,7 +75,7 @@ class NoteReader:
     def _add_iterator(self, trainer: int, time: float, note: dict[str, Any]) -> None:
         key = self._iterators[trainer, note.pop("number")] = next(self._keys)
         holdings = note.pop("holdings")
-        self.spots[key] = {
+        self.addresses[key] = {
             position: (fields.pop("exposed"), fields.pop("addresses"))
             for position, fields in enumerate(holdings or ())
             if "addresses" in fields
@@ -89,4 +89,4 @@ class NoteReader:
     def prune(self) -> None:
         iterators = self._record.iterators
         self._iterators = {name: key for name, key in self._iterators.items() if key in iterators}
-        self.spots = {key: spots for key, spots in self.spots.items() if key in iterators and iterators[key].holdings}
+        self.addresses = {key: v for key, v in self.addresses.items() if key in iterators and iterators[key].holdings}

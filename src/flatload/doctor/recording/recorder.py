@@ -141,9 +141,7 @@ class Recorder:
                 process.seen = now
                 bounds.add_point(process.curve, now, size)
             if process.iterator is None and process.role == "worker" and process.parent in record.processes:
-                process.iterator = record.processes[
-                    process.parent
-                ].iterator  # A replacement, forked from the fork server.
+                process.iterator = record.processes[process.parent].iterator  # A child of the fork server.
             files.append(kernel.open_files(pid))
         _note(record.files, now, *max(files, key=lambda use: use[0] / max(use[1], 1), default=(0, 0)))
         _note(record.shm, now, *kernel.shm_space(self._root))
@@ -184,7 +182,7 @@ class Recorder:
         if all(key != iterator.trainer for key, _ in self._alive.values()):
             return
         copied = 0.0
-        for position, (exposed, addresses) in self._notes.spots.get(process.iterator, {}).items():
+        for position, (exposed, addresses) in self._notes.addresses.get(process.iterator, {}).items():
             if not (flags := pages.page_flags(process.pid, addresses)):
                 return
             size = sum(bool(flag & pages.EXCLUSIVE) for flag in flags) / len(flags) * exposed

@@ -61,7 +61,7 @@ class BlockPool:
     """The blocks that one worker owns."""
 
     def __init__(self) -> None:
-        self._at_hand: dict[int, SharedBlock] = {}
+        self._not_lent: dict[int, SharedBlock] = {}
         """The blocks that are not lent out, by address."""
         self._lent: dict[int, SharedBlock] = {}
         self._numbers = itertools.count()
@@ -82,7 +82,7 @@ class BlockPool:
 
     def take(self, size: int) -> Bytes | None:
         """Return block memory, reserved while any view of it lives, or None if too many blocks are still unsent."""
-        free = [block for block in self._at_hand.values() if not block.is_viewed()]
+        free = [block for block in self._not_lent.values() if not block.is_viewed()]
         fitting = [block for block in free if size <= block.mapping.size <= round_up(size * 7 // 4)]
         if fitting:
             block = min(fitting, key=lambda block: block.mapping.size)
@@ -95,7 +95,7 @@ class BlockPool:
                 self._forget(near)
             segment = Segment.create("batch", round_up(size * 5 // 4 if near else size))
             block = SharedBlock(next(self._numbers), segment, segment.map(populate=not near), self._batch)
-            self._at_hand[block.mapping.address] = block
+            self._not_lent[block.mapping.address] = block
             self._unsent += 1
         view = _BlockView(block.mapping, size)
         block.view, block.used_in = weakref.ref(view), self._batch
@@ -103,7 +103,7 @@ class BlockPool:
 
     def lend(self, address: int, new: dict[int, Segment]) -> int | None:
         """Lend the block at an address, if there is one, and return its number. One never sent is added to `new`."""
-        block = self._at_hand.pop(address, None)
+        block = self._not_lent.pop(address, None)
         if block is None:
             return None
         self._lent[block.number] = block
@@ -118,7 +118,7 @@ class BlockPool:
         for number in returned:
             block = self._lent.pop(number)
             block.used_in = self._batch
-            self._at_hand[block.mapping.address] = block
+            self._not_lent[block.mapping.address] = block
         for number in forgotten:
             del self._lent[number]
 
@@ -129,7 +129,7 @@ class BlockPool:
 
     def scratch_bytes(self) -> int:
         """Return the size of the blocks that collating used for temporaries, and that were never sent."""
-        return sum(block.mapping.size for block in self._at_hand.values() if not block.sent)
+        return sum(block.mapping.size for block in self._not_lent.values() if not block.sent)
 
     def end_batch(self, new: Iterable[Segment], patience: int) -> None:
         """Finish a batch, and free the blocks that have been unused for `_UNUSED_BATCHES + patience` batches."""
@@ -137,11 +137,11 @@ class BlockPool:
             for segment in new:
                 segment.close()
         self._batch += 1
-        for block in [b for b in self._at_hand.values() if self._batch - b.used_in > _UNUSED_BATCHES + patience]:
+        for block in [b for b in self._not_lent.values() if self._batch - b.used_in > _UNUSED_BATCHES + patience]:
             self._forget(block)
 
     def _forget(self, block: SharedBlock) -> None:
-        del self._at_hand[block.mapping.address]
+        del self._not_lent[block.mapping.address]
         block.segment.close()
         if block.sent:
             self._forgotten.append(block.number)

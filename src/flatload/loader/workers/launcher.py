@@ -68,8 +68,8 @@ class WorkerLauncher:
             return self.fork_server.fork(setup, handle.far_ends)
         except ChannelClosedError:
             warn(
-                "The process that kept the dataset as the workers first saw it was killed. Replacement workers see "
-                "the dataset as it is now, so if you changed it during this epoch, their batches show that."
+                "The fork server, which keeps the dataset as the workers first saw it, was killed. Replacement workers "
+                "see the dataset as it is now, so if you changed it during this epoch, their batches show that."
             )
             self.fork_server.kill()
             self.fork_server.process.join()

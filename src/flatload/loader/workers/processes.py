@@ -156,7 +156,7 @@ class ProcessWorkers(WorkerGroup):
                 raise closed_early()
             # Replacing one worker may give its descriptor's number to the next, so look them all up first.
             for slot, event in [(self._by_fd[fd], event) for fd, event in events]:
-                self._attend(slot, event, done)
+                self._handle_event(slot, event, done)
             if not events and wait:
                 for slot in self._slots:
                     if not slot.handle.process.is_alive() and not slot.handle.channel.readable():
@@ -164,7 +164,7 @@ class ProcessWorkers(WorkerGroup):
             if done or (deadline is not None and time.monotonic() >= deadline):
                 return done
 
-    def _attend(self, slot: _WorkerSlot, event: int, done: list[BatchTask]) -> None:
+    def _handle_event(self, slot: _WorkerSlot, event: int, done: list[BatchTask]) -> None:
         channel = slot.handle.channel
         if event & select.POLLOUT:
             channel.flush()
@@ -183,7 +183,7 @@ class ProcessWorkers(WorkerGroup):
             done.append(self._accept(slot, reply))
 
     def _is_replayable(self, slot: _WorkerSlot) -> bool:
-        return not self._iterable or slot.resumable or not self._front(slot).count
+        return not self._iterable or slot.resumable or not self._answered_progress(slot).count
 
     def _stop_sharing(self, slot: _WorkerSlot) -> None:
         """Replace the worker with one whose dataset isn't shared, which makes the batch again."""
@@ -247,7 +247,7 @@ class ProcessWorkers(WorkerGroup):
             "crashed", f"{death} It was replaced, and its batches are fetched again. {recovery.FORGETS}"
         )
 
-    def _front(self, slot: _WorkerSlot) -> WorkerProgress:
+    def _answered_progress(self, slot: _WorkerSlot) -> WorkerProgress:
         progress = slot.progress.copy()
         for task in slot.answered:
             self._advance(progress, task)
@@ -262,7 +262,7 @@ class ProcessWorkers(WorkerGroup):
         del self._by_fd[slot.handle.channel.fd]
         self._launcher.dismiss(slot.handle)
         self._controller.replaced(slot.id)
-        self._start(slot, self._front(slot), replacement=True)
+        self._start(slot, self._answered_progress(slot), replacement=True)
         for task in slot.unanswered:
             self._send(slot, task)
 

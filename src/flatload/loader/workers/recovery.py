@@ -19,7 +19,7 @@ _INNOCENT_STRIKES = 20
 _LOCK_SECONDS = 10.0
 
 FORGETS = (
-    "A replacement gets the old worker's random generators and the dataset's state_dict(), but forgets anything else "
+    "A replacement gets the old worker's RNG states and the dataset's state_dict(), but forgets anything else "
     "that the old one had changed, such as a counter or a cache."
 )
 

@@ -32,7 +32,7 @@ from flatload.memory.segment import FileDescriptor, Segment
 from flatload.objects import rngs
 from flatload.sharing.source import DatasetSource
 
-_ALERT_SECONDS = 0.0005
+_SPIN_SECONDS = 0.0005
 _REPORT_SECONDS = 0.05
 
 
@@ -121,10 +121,10 @@ class _WorkerLoop:
     def _next_request(self) -> WorkerRequest:
         """Wait for a request. Spin briefly if they come fast, since waking a process costs more than a tiny batch."""
         started = time.monotonic()
-        while self._in_demand and not self._channel.readable() and time.monotonic() - started < _ALERT_SECONDS:
+        while self._in_demand and not self._channel.readable() and time.monotonic() - started < _SPIN_SECONDS:
             os.sched_yield()
         request = WorkerRequest._make(self._channel.receive())
-        self._in_demand = time.monotonic() - started < _ALERT_SECONDS
+        self._in_demand = time.monotonic() - started < _SPIN_SECONDS
         return request
 
     def _restart(self) -> None:
