@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Iterable, Iterator
 
-import humanfriendly
+import humanize
 
 from flatload.doctor.diagnosis.holders import growers, name
 from flatload.doctor.diagnosis.native import idle_gain
@@ -13,12 +13,13 @@ from flatload.doctor.diagnosis.view import RecordView
 from flatload.doctor.record import ProcessRecord, ResourceGauge, RunRecord
 from flatload.memory.sizes import format_size
 
+_LONGEST_SECONDS = 1e12  # A timedelta can't hold much more.
 _NEARLY_FULL = 0.8
 _SOON_SECONDS = 600
 
 
 def duration(seconds: float) -> str:
-    return str(humanfriendly.format_timespan(max(round(seconds), 1), max_units=2 if seconds >= 3600 else 1))
+    return humanize.naturaldelta(min(max(round(seconds), 1), _LONGEST_SECONDS))
 
 
 def _outlook(view: RecordView, gauge: ResourceGauge) -> str | None:
