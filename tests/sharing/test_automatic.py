@@ -202,7 +202,7 @@ def container_of(kind):
 
 
 @pytest.mark.parametrize("kind", list(OPERATIONS))
-def test_a_stand_in_behaves_as_the_container(kind):
+def test_a_proxy_behaves_as_the_container(kind):
     def read(dataset, index):
         return isinstance(dataset.records, kind), OPERATIONS[kind](dataset.records)
 

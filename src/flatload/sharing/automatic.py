@@ -1,7 +1,4 @@
-"""Automatic sharing as the loader sees it: what to pack for one set of workers, and how they get it.
-
-The user's own objects never change. Proxies are put in place inside each worker.
-"""
+"""Automatic sharing: what to pack for one group of workers, and how they get it."""
 
 from collections.abc import Sized
 from dataclasses import dataclass
@@ -34,7 +31,19 @@ _SAMPLES_PER_READ = 100
 @stable
 @dataclass(frozen=True)
 class SharedPart:
-    """A container that workers read from shared memory."""
+    """A container that workers read from shared memory, as `DataLoader.stats().shared` lists it.
+
+    Attributes:
+        path: Where the loader found it, such as "dataset.records".
+        items: Its length.
+
+    Example:
+        >>> records = [{"name": f"row {number}"} for number in range(10_000)]
+        >>> loader = flatload.DataLoader(records, batch_size=10_000, num_workers=1)
+        >>> batches = list(loader)
+        >>> loader.stats().shared
+        (SharedPart(path='dataset', items=10000),)
+    """
 
     path: str
     items: int

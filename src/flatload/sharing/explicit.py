@@ -40,6 +40,20 @@ def share(dataset: T) -> T:
     Lists, tuples, dicts, sets, object arrays and DataFrames' object columns become read-only, and each read gives a
     fresh copy of the item. If anything fails, the dataset is untouched. The "flatload" logger says, at level INFO,
     what was converted and what was left alone.
+
+    Args:
+        dataset: A dataset, or any other object that holds containers. It should be complete.
+
+    Returns:
+        The same object.
+
+    Raises:
+        TypeError: If `dataset` is itself a container, an array or a DataFrame.
+
+    Example:
+        >>> dataset = torch.utils.data.Subset([{"label": number} for number in range(1000)], [3, 4])
+        >>> flatload.share(dataset).dataset
+        SharedList([{'label': 0}, {'label': 1}, {'label': 2}, {'label': 3}, ... 1,000 in all])
     """
     if _is_table(dataset) or (isinstance(dataset, (*walk.CONTAINERS, np.ndarray)) and not isinstance(dataset, Dataset)):
         raise BadTypeError(
@@ -52,7 +66,7 @@ def share(dataset: T) -> T:
 
 def convert_in_place(root: Any, name: str) -> None:
     if _convert(root, name):
-        # The survey's nodes refer to each other, and to the originals.
+        # The walk's nodes refer to each other, and to the originals.
         gc.collect()
         heap.trim()
 
@@ -121,7 +135,7 @@ def _convert_arrays(found: FoundContainers) -> Iterator[tuple[ObjectNode, Any]]:
 
 
 def _holds_machinery(source: LargeContainer) -> bool:
-    """Datasets, transforms and generators have state of their own, which a fresh copy for each read would lose."""
+    """Datasets, transforms and RNGs have state of their own, which a fresh copy for each read would lose."""
     stateful = (Dataset, SharedContainer, np.random.Generator, np.random.RandomState, torch.Generator)
     if any(callable(item) or isinstance(item, stateful) for item in source.sample):
         return True
