@@ -54,6 +54,15 @@ def test_a_consumer_that_holds_every_batch_never_stalls(method):
     assert [batch[0, 0, 0] for batch in list(loader)] == list(range(40))
 
 
+def test_blocks_that_the_consumer_drops_all_at_once_are_not_kept_beyond_the_budget():
+    loader = flatload.DataLoader(Computed(60, large), num_workers=2, memory_budget="100MiB")
+    batches = iter(loader)
+    held = [next(batches) for _ in range(30)]
+    del held
+    next(batches), next(batches)
+    assert loader.stats().prefetched_bytes < 100 * MIB
+
+
 def test_a_budget_that_cannot_be_met_names_one_that_can():
     def epoch(memory_budget):
         return sum(1 for _ in flatload.DataLoader(Computed(24, large), 4, num_workers=2, memory_budget=memory_budget))
