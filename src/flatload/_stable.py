@@ -6,8 +6,9 @@ and saved as `flatload.NAME`, or `@stable`, and saved as a name in this module. 
 
 import functools
 import importlib
+import importlib.util
 import sys
-from types import ModuleType
+from importlib.machinery import ModuleSpec
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -98,5 +99,5 @@ def _moved(module: str, old_name: str) -> Any:
 
 # Importing any of our modules imports the package first, so this runs before pickle looks for a removed module.
 for _module in _REMOVED_MODULES:
-    sys.modules[_module] = ModuleType(_module)
+    sys.modules[_module] = importlib.util.module_from_spec(ModuleSpec(_module, None))
     vars(sys.modules[_module])["__getattr__"] = functools.partial(_moved, _module)

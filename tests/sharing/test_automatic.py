@@ -224,6 +224,15 @@ def test_the_datasets_own_type_error_is_not_blamed_on_sharing():
         list(flatload.DataLoader(Holder(N, lambda self, i: self.records["x"], records=records(N)), num_workers=1))
 
 
+class ArrayProxy:
+    pass
+
+
+def test_another_librarys_proxy_is_not_taken_for_ours():
+    with pytest.raises(TypeError, match="ArrayProxy"):
+        list(flatload.DataLoader(Holder(N, lambda self, i: ArrayProxy() + 1, records=records(N)), num_workers=1))
+
+
 def test_changes_between_epochs_are_seen():
     def consume(loader):
         first = epochs_of(loader, 1)

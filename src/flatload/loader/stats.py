@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from flatload._stable import stable
+from flatload._stable import allow_first_path, stable
 from flatload.loader.history import LoaderHistory
 from flatload.memory import segment, usage
 from flatload.sharing.source import SharedPart
@@ -76,3 +76,6 @@ def measure(history: LoaderHistory, prefetchers: "Sequence[Prefetcher]") -> Load
         shared=history.shared,
         waiting_share=history.waited / history.elapsed if history.elapsed else 0.0,
     )
+
+
+allow_first_path(LoaderStats, "flatload.loader.stats")

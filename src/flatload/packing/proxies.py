@@ -115,7 +115,7 @@ class _SubscriptProxy(ContainerProxy):
         del self._target.real()[key]
 
 
-class TupleProxy(_SubscriptProxy):
+class TupleContainerProxy(_SubscriptProxy):
     __slots__ = ()
 
     def __iter__(self) -> Iterator[Any]:
@@ -136,14 +136,14 @@ class TupleProxy(_SubscriptProxy):
     __mul__ = __rmul__ = _on_copy(operator.mul)
 
 
-class ListProxy(TupleProxy):
+class ListContainerProxy(TupleContainerProxy):
     __slots__ = ()
     copy = ContainerProxy.__copy__
     __iadd__ = _through_real(operator.iadd)
     __imul__ = _through_real(operator.imul)
 
 
-class DictProxy(_SubscriptProxy):
+class DictContainerProxy(_SubscriptProxy):
     __slots__ = ()
 
     def __iter__(self) -> Any:
@@ -179,13 +179,15 @@ class DictProxy(_SubscriptProxy):
 def _set_operator(name: str) -> Callable[..., Any]:
     def method(self: ContainerProxy, other: Any) -> Any:
         real = self._target.real()
-        result = getattr(real, name)(other._target.real() if issubclass(type(other), FrozenSetProxy) else other)
+        result = getattr(real, name)(
+            other._target.real() if issubclass(type(other), FrozenSetContainerProxy) else other
+        )
         return self if result is real else result
 
     return method
 
 
-class FrozenSetProxy(ContainerProxy):
+class FrozenSetContainerProxy(ContainerProxy):
     """Serves only `in` and `len`: a set's order can't be reproduced, and the order of any result follows from it."""
 
     __slots__ = ()
@@ -197,17 +199,17 @@ class FrozenSetProxy(ContainerProxy):
     __rand__, __ror__, __rsub__, __rxor__ = map(_set_operator, ("__rand__", "__ror__", "__rsub__", "__rxor__"))
 
 
-class SetProxy(FrozenSetProxy):
+class SetContainerProxy(FrozenSetContainerProxy):
     __slots__ = ()
     __iand__, __ior__, __isub__, __ixor__ = map(_set_operator, ("__iand__", "__ior__", "__isub__", "__ixor__"))
 
 
 _BUILTINS: dict[type, type] = {
-    ListProxy: list,
-    TupleProxy: tuple,
-    DictProxy: dict,
-    SetProxy: set,
-    FrozenSetProxy: frozenset,
+    ListContainerProxy: list,
+    TupleContainerProxy: tuple,
+    DictContainerProxy: dict,
+    SetContainerProxy: set,
+    FrozenSetContainerProxy: frozenset,
 }
 
 

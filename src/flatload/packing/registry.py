@@ -83,7 +83,7 @@ class ProxyRegistry:
         ):
             return False  # The real container would have raised it too.
         values = (value for frame in frames for value in frame.f_locals.values())
-        return "Proxy" in str(error) or any(issubclass(type(value), ContainerProxy) for value in values)
+        return "ContainerProxy" in str(error) or any(issubclass(type(value), ContainerProxy) for value in values)
 
     def withdraw(self, root: Any) -> None:
         """Put real containers wherever `root` holds a proxy."""

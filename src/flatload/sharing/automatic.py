@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from flatload._stable import stable
+from flatload._stable import allow_first_path, stable
 from flatload.containers import chunks
 from flatload.ipc.shared_pickle import SharedPickle
 from flatload.memory import heap
@@ -147,3 +147,6 @@ def _worth_packing(source: LargeContainer, workers: int, forked: bool) -> bool:
     # A forked worker copies the pages that it touches, and a spawned one is sent everything.
     copied = source.touched if forked else source.heap + 8 * len(container)
     return copied >= _LEAST_BYTES and packed < 0.75 * workers * copied
+
+
+allow_first_path(SharedPart, "flatload.sharing.automatic")
