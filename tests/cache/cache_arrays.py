@@ -51,6 +51,40 @@ class Rows:
         return self.array[index]
 
 
+SCENE_FIELDS = {
+    "scenes": [("frame_index_interval", "<i8", 2), ("host", "<U16"), ("start_time", "<i8"), ("end_time", "<i8")],
+    "frames": [
+        ("timestamp", "<i8"),
+        ("agent_index_interval", "<i8", 2),
+        ("traffic_light_faces_index_interval", "<i8", 2),
+        ("ego_translation", "<f8", 3),
+        ("ego_rotation", "<f8", (3, 3)),
+    ],
+    "agents": [
+        ("centroid", "<f8", 2),
+        ("extent", "<f4", 3),
+        ("yaw", "<f4"),
+        ("velocity", "<f4", 2),
+        ("track_id", "<u8"),
+        ("label_probabilities", "<f4", 17),
+    ],
+    "traffic_light_faces": [("face_id", "<U16"), ("traffic_light_id", "<U16"), ("traffic_light_face_status", "<f4", 3)],
+}
+
+
+def driving_scene(folder, *, frames, agents, lights):
+    """A made-up scene in l5kit's layout. The agents spill into a second chunk, and the rest don't fill their first."""
+    lengths = {"scenes": 1, "frames": frames, "agents": agents, "traffic_light_faces": lights}
+    tables = {name: numbered((length,), SCENE_FIELDS[name]) for name, length in lengths.items()}
+    rng = np.random.default_rng(0)
+    for field, rows in (("agent_index_interval", agents), ("traffic_light_faces_index_interval", lights)):
+        edges = [0, *np.sort(rng.integers(rows, size=frames - 1)), rows]
+        tables["frames"][field] = np.column_stack([edges[:-1], edges[1:]])
+    for name, table in tables.items():
+        create(folder / name, table.shape, (agents * 24 // 25,), table.dtype)[:] = table
+    return {name: zarr.open_array(str(folder / name), mode="r") for name in tables}
+
+
 class Frames:
     """Reads a driving scene as its own toolkit does: a frame, then the agents and lights that it points to."""
 

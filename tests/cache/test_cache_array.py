@@ -7,7 +7,18 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from cache_arrays import ZARR_2, Frames, Rows, assert_same, create, needs_zarr_3, numbered, unchanged, zarr
+from cache_arrays import (
+    ZARR_2,
+    Frames,
+    Rows,
+    assert_same,
+    create,
+    driving_scene,
+    needs_zarr_3,
+    numbered,
+    unchanged,
+    zarr,
+)
 from cache_support import (
     KIB,
     LOADER_METHODS,
@@ -19,7 +30,6 @@ from cache_support import (
     noted,
     start,
 )
-from support.processes import SHARED_DATA
 
 from flatload import CachedArray
 
@@ -180,11 +190,10 @@ def test_chunks_of_several_shapes_are_refused():
 
 
 @pytest.mark.skipif(not ZARR_2, reason="only zarr 2 opens fields that have a shape")
-@pytest.mark.skipif(not SHARED_DATA.exists(), reason="../shared is absent")
 @pytest.mark.parametrize("method", LOADER_METHODS)
 @pytest.mark.parametrize("loader", ["torch", "flatload"])
-def test_a_real_driving_scene_reads_the_same_through_workers(loader, method):
-    arrays = dict(zarr.open_group(str(SHARED_DATA / "single_scene.zarr"), mode="r").arrays())
+def test_a_driving_scene_reads_the_same_through_workers(tmp_path, loader, method):
+    arrays = driving_scene(tmp_path, frames=60, agents=5200, lights=800)
     cached = {name: CachedArray(array) for name, array in arrays.items()}
     samples = loader_class(loader)(
         Frames(cached), batch_size=None, collate_fn=unchanged, num_workers=2, multiprocessing_context=method
@@ -194,7 +203,7 @@ def test_a_real_driving_scene_reads_the_same_through_workers(loader, method):
         for name, expected in Frames(arrays)[index].items():
             assert_same(sample[name], expected)
         agents += len(sample["agents"])
-    assert agents == 20_802
+    assert agents == 5200
     assert {name: one.cache_info().misses for name, one in cached.items()} == {
         name: array.nchunks for name, array in arrays.items()
     }

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ from PIL import Image
 from pycocotools.cocoeval import COCOeval
 from support.datasets import as_list
 from support.oracle import assert_same, same_as_torch
-from support.processes import SHARED_DATA
 from torchvision import datasets, transforms
 
 import flatload
@@ -43,16 +43,57 @@ class Annotations(datasets.CocoDetection):
         return self.coco.loadImgs(id)[0]["file_name"]
 
 
+def annotation(number, image, rng):
+    """An object with one or two polygons for its outline, or now and then a crowd with a run-length mask."""
+    x, y, width, height = (round(rng.uniform(5, 200), 2) for _ in range(4))
+    crowd = number % 90 == 0
+    if crowd:
+        runs = [rng.randrange(1, 400) for _ in range(300)]
+        outline = {"counts": [*runs, image["height"] * image["width"] - sum(runs)]}
+        outline["size"] = [image["height"], image["width"]]
+    else:
+        sides = [(x, width), (y, height)]
+        outline = [
+            [round(low + rng.random() * extent, 2) for _ in range(rng.randrange(6, 45)) for low, extent in sides]
+            for _ in range(1 + (number % 10 == 0))
+        ]
+    return {
+        "segmentation": outline,
+        "area": sum(runs[1::2]) if crowd else width * height / 2,
+        "iscrowd": int(crowd),
+        "image_id": image["id"],
+        "bbox": [int(side) if crowd else side for side in (x, y, width, height)],
+        "category_id": rng.choice([1, rng.randint(1, 80)]),
+        "id": number + crowd * 900_000_000_000,
+    }
+
+
+@pytest.fixture(scope="module")
+def coco_file(tmp_path_factory):
+    """Made-up annotations in COCO's format. As in the real ones, ids have gaps and some images have no objects."""
+    rng = random.Random(0)
+    images = [
+        {"license": 1, "file_name": f"{id:012}.jpg", "height": rng.choice([427, 480]), "width": 640, "id": id}
+        for id in rng.sample(range(600_000), 400)
+    ]
+    data = {
+        "info": {"description": "Made up"},
+        "licenses": [{"id": 1, "name": "None"}],
+        "images": images,
+        "annotations": [annotation(number, rng.choice(images[:-4]), rng) for number in range(1, 3400)],
+        "categories": [
+            {"supercategory": f"group {id // 8}", "id": id, "name": "person" if id == 1 else f"thing {id}"}
+            for id in range(1, 81)
+        ],
+    }
+    file = tmp_path_factory.mktemp("coco") / "instances.json"
+    file.write_text(json.dumps(data))
+    return file
+
+
 @pytest.fixture
-def coco(tmp_path):
-    source = SHARED_DATA / "instances_val2014_100.json"
-    if not source.exists():
-        pytest.skip("needs the COCO sample")
-    data = json.loads(source.read_text())
-    for kind, ids in (("images", ["id"]), ("annotations", ["id", "image_id"])):
-        data[kind] = [item | {id: item[id] * 4 + n for id in ids} for n in range(4) for item in data[kind]]
-    (tmp_path / "coco.json").write_text(json.dumps(data))
-    return Annotations(tmp_path, tmp_path / "coco.json")
+def coco(coco_file):
+    return Annotations(coco_file.parent, coco_file)
 
 
 @pytest.mark.slow

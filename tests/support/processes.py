@@ -6,13 +6,10 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 
 MIB = 1024 * 1024
-SHARED = Path(__file__).resolve().parents[3] / "shared"
-SHARED_DATA = SHARED / "data"
 
 _CALL = """
 import importlib, json, multiprocessing, sys
