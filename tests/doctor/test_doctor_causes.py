@@ -1,24 +1,29 @@
 """Each cause in a real job: the doctor names it, and following the fix removes it."""
 
+import re
 import subprocess
 import sys
+import time
 
 import pytest
 from doctor_command import SCENARIOS, doctor, script
-from support.processes import SHARED
 
 pytestmark = pytest.mark.slow
 
-CASES = SHARED / "cases"
 TORCHRUN = ["-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2"]
 TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 def examine(folder, scenario, *words):
+    """The report, and the peak footprint during training, which leaves out the building of the dataset."""
+    launched = time.monotonic()
     result, report = doctor(folder, *(TORCHRUN if scenario.endswith("ranks") else ()), SCENARIOS, scenario, *words)
     assert result.returncode == 0, result.stderr
     assert not [warning for warning in report["warnings"] if "failed" in warning]
-    return report
+    # The timeline starts a little after the launch, so a reading from this second on is surely of training.
+    began = max(map(float, re.findall(r"training began at (\S+)", result.stdout))) - launched
+    readings = zip(report["timeline"]["seconds"], *report["timeline"]["parts"].values(), strict=True)
+    return report, max((sum(sizes) for second, *sizes in readings if second >= began), default=None)
 
 
 def assert_top(report, cause, culprit):
@@ -48,26 +53,21 @@ def assert_top(report, cause, culprit):
     ],
 )
 def test_the_cause_is_named_and_its_fix_works(tmp_path, scenario, cause, culprit, line):
-    # On a slow machine, starting takes ten seconds and readings come four apart. Training has to outlast both.
-    before = examine(tmp_path, scenario, "slowly")
+    before, peak_before = examine(tmp_path, scenario)
     top = assert_top(before, cause, culprit)
     assert line in top["fix"] and line in SCENARIOS.read_text()
-    after = examine(tmp_path, scenario, "slowly", "fixed")
+    after, peak_after = examine(tmp_path, scenario, "fixed")
     assert cause not in [finding["cause"] for finding in after["findings"]]
-    assert final_footprint(after) < final_footprint(before) - top["bytes"] / 3
-
-
-def final_footprint(report):
-    """The peak of the run's last third, which leaves out the building of the dataset."""
-    totals = [sum(sizes) for sizes in zip(*report["timeline"]["parts"].values(), strict=True)]
-    return max(totals[len(totals) * 2 // 3 :])
+    assert peak_after < peak_before - top["bytes"] / 3
 
 
 @pytest.mark.parametrize(
     ("scenario", "cause", "culprit"),
     [
         ("global_copied", "copy-on-write", "PATHS"),
+        ("nested_copied", "copy-on-write", "catalog"),
         ("array_written", "copy-on-write", "dataset.signals"),
+        ("from_a_fork_server", "pickled-dataset", "dataset.pixels"),
         ("dict_cache", "worker-growth", "dataset.seen"),
         ("written_back_under_flatload", "worker-growth", "dataset.records"),
         ("generator_keeps", "worker-growth", "iter(dataset)"),
@@ -76,10 +76,12 @@ def final_footprint(report):
         ("cycled", "kept-batches", "itertools.cycle"),
         ("listed_losses", "autograd-graph", "losses"),
         ("main_leak", "native-growth", "training process"),
+        ("varied_shapes", "native-growth", "training process"),
     ],
 )
 def test_other_forms_of_a_cause(tmp_path, scenario, cause, culprit):
-    assert_top(examine(tmp_path, scenario), cause, culprit)
+    report, _ = examine(tmp_path, scenario)
+    assert_top(report, cause, culprit)
 
 
 @pytest.mark.parametrize(
@@ -87,37 +89,15 @@ def test_other_forms_of_a_cause(tmp_path, scenario, cause, culprit):
     ["shared_array", "mapped_file", "warm_up", "preallocated", "many_epochs", "sharded_ranks", "shared_by_flatload"],
 )
 def test_look_alikes_are_healthy(tmp_path, scenario):
-    report = examine(tmp_path, scenario)
+    report, _ = examine(tmp_path, scenario)
     assert report["verdict"] == "healthy", report["summary"]
-
-
-@pytest.mark.skipif(not CASES.is_dir(), reason="the shared cases aren't beside the repository")
-@pytest.mark.parametrize(
-    ("name", "cause", "culprit"),
-    [
-        ("shelf_detector", "copy-on-write", "catalog"),
-        ("receipt_reader", "worker-growth", "entries"),
-        ("dashcam_scenes", "uncollected-cycles", "Video"),
-        ("photo_denoiser", "kept-batches", "itertools.cycle"),
-        ("fruit_grader", "pickled-dataset", "images"),
-        ("leaf_trainer", "worker-pileup", "parts"),
-        ("speech_frames", "native-growth", "training process"),
-        ("galaxy_shapes", None, None),
-    ],
-)
-def test_scripts_after_public_bug_reports(tmp_path, name, cause, culprit):
-    _, report = doctor(tmp_path, CASES / f"{name}.py")
-    if cause:
-        assert_top(report, cause, culprit)
-    else:
-        assert report["verdict"] == "healthy", report["summary"]
 
 
 @pytest.mark.parametrize(
     ("scenario", "cause"), [("dict_cache", "worker-growth"), ("kept_batches", "kept-batches"), ("shared_array", None)]
 )
 def test_a_running_job_is_judged_from_outside(tmp_path, scenario, cause):
-    code = f"import scenarios as s; s.PAUSE *= 2; print(flush=True); s.{scenario}()"
+    code = f"import scenarios as s; print(flush=True); s.{scenario}()"
     with subprocess.Popen([sys.executable, "-c", code], cwd=SCENARIOS.parent, stdout=subprocess.PIPE) as job:
         job.stdout.readline()
         _, report = doctor(tmp_path, "--pid", job.pid)
@@ -134,7 +114,7 @@ os.setpgid(0, 0)
 kept = []
 for batch in torch.utils.data.DataLoader([torch.ones(2**18)] * 1000, num_workers=1):
     kept.append(batch)
-    time.sleep(0.03)
+    time.sleep(0.06)
     if len(kept) == 200:
         os.killpg(os.getpid(), 9)
 """,

@@ -20,7 +20,7 @@ def test_a_block_s_leak_is_named_and_displays_itself():
     with flatload.watch() as report:
         for _ in DataLoader(range(200)):
             snapshots.append(np.ones(2**21, np.uint8))
-            time.sleep(0.025)
+            time.sleep(0.06)
     top = report.findings[0]
     assert (report.verdict, top.cause) == ("growing", "main-growth"), report
     assert top.culprit.startswith("snapshots") and report.to_dict()["findings"][0]["bytes"] == top.bytes
@@ -50,4 +50,4 @@ def test_a_killed_block_still_gets_its_report(tmp_path):
 def test_workers_started_in_the_block_are_seen(scenario, cause):
     code = f"import flatload, scenarios\nwith flatload.watch() as r: scenarios.{scenario}()\nprint(r.findings[0].cause)"
     result = subprocess.run([sys.executable, "-c", code], cwd=SCENARIOS.parent, capture_output=True, text=True)
-    assert result.stdout.strip() == cause, result.stderr
+    assert result.stdout.splitlines()[-1:] == [cause], result.stderr

@@ -1,6 +1,6 @@
-"""Small training jobs, each with one memory problem or a harmless look-alike: `scenarios.py NAME [WORDS]`.
+"""Small training jobs, each with one memory problem or a harmless look-alike: `scenarios.py NAME [fixed]`.
 
-With `fixed`, a job does what the doctor's fix says. With `slowly`, the same steps take three times as long.
+With `fixed`, a job does what the doctor's fix says.
 """
 
 import collections
@@ -9,6 +9,7 @@ import ctypes
 import functools
 import gc
 import itertools
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -20,13 +21,14 @@ import weakref
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
 import flatload
 
 FIXED = "fixed" in sys.argv[2:]
 STEPS = 200
-PAUSE = 0.06 if "slowly" in sys.argv[2:] else 0.02
+# The doctor spaces its readings by what they cost, up to four seconds apart on a slow machine. Training outlasts that.
+PAUSE = 0.06
 KIB, MIB = 2**10, 2**20
 
 
@@ -34,12 +36,21 @@ def block(size):
     return np.ones(size, np.uint8)
 
 
+@functools.cache
+def say_that_training_began():
+    os.write(1, f"training began at {time.monotonic()}\n".encode())
+
+
+def pause():
+    say_that_training_began()
+    time.sleep(PAUSE)
+
+
 def train(batches, each=None, steps=STEPS):
-    """The pause gives the doctor a few seconds to watch on any machine."""
     for step, batch in zip(range(steps), batches, strict=False):
         if each:
             each(step, batch)
-        time.sleep(PAUSE)
+        pause()
 
 
 class Rows(Dataset):
@@ -87,6 +98,28 @@ def global_copied():
     train(DataLoader(Rows(lambda i: len(PATHS[i]), len(PATHS)), 256, True, num_workers=3))
 
 
+class Catalog:
+    def __init__(self):
+        self.raw = {"objects": [{"id": i, "outline": [i / n for n in range(1, 17)]} for i in range(100_000)]}
+        self.objects = {item["id"]: item for item in self.raw["objects"]}
+
+
+class Shelves(Dataset):
+    def __init__(self):
+        self.catalog = Catalog()
+
+    def __len__(self):
+        return len(self.catalog.objects)
+
+    def __getitem__(self, index):
+        return sum(self.catalog.objects[index]["outline"])
+
+
+def nested_copied():
+    """Records that two containers hold, in an object inside a Subset."""
+    train(DataLoader(Subset(Shelves(), range(90_000)), 128, True, num_workers=3))
+
+
 def frame_copied():
     import pandas as pd
 
@@ -128,6 +161,12 @@ class Thumbnails(Dataset):
 def spawned():
     loader = flatload.DataLoader if FIXED else DataLoader
     train(loader(Thumbnails(), 8, num_workers=2, multiprocessing_context="spawn"))
+
+
+def from_a_fork_server():
+    multiprocessing.set_start_method("forkserver")
+    multiprocessing.set_forkserver_preload(["torch"])
+    train(DataLoader(Thumbnails(), 8, num_workers=2))
 
 
 def ranks():
@@ -259,7 +298,7 @@ def kept_batches(loader=DataLoader):
     shown = collections.deque(maxlen=8) if FIXED else []
     for _, batch in zip(range(STEPS), loader(Rows(image), 4, num_workers=2), strict=False):
         shown.append(batch[0, :16])
-        time.sleep(PAUSE)
+        pause()
 
 
 def kept_batches_under_flatload():
@@ -291,7 +330,7 @@ def listed_losses():
     for _, batch in zip(range(STEPS), DataLoader(Rows(lambda i: torch.ones(8)), 256), strict=False):
         loss = model(batch).mean()
         losses.append(loss.detach() if FIXED else loss)
-        time.sleep(PAUSE)
+        pause()
 
 
 class Journal:
@@ -309,6 +348,13 @@ def logged():
 
 def main_leak():
     train(DataLoader(Rows()), leak_natively)
+
+
+def varied_shapes():
+    """oneDNN keeps a kernel for each shape of input."""
+    model = nn.Sequential(nn.Conv2d(1, 16, 3), nn.Conv2d(16, 32, 3), nn.Conv2d(32, 32, 3))
+    dataset = Rows(lambda i: torch.ones(1, 24, 100 + i // 2 * 37 % 300))
+    train(DataLoader(dataset, 2), lambda _, batch: model(batch).mean().backward())
 
 
 # The loader's own

@@ -1,0 +1,49 @@
+"""Whether the doctor names the cause in whole scripts that imitate public bug reports. They are in ../shared/cases."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import SHARED_DATA, main, table
+
+CASES = SHARED_DATA.with_name("cases")
+EXPECTED = {
+    "shelf_detector": ("copy-on-write", "catalog"),
+    "receipt_reader": ("worker-growth", "entries"),
+    "dashcam_scenes": ("uncollected-cycles", "Video"),
+    "photo_denoiser": ("kept-batches", "itertools.cycle"),
+    "fruit_grader": ("pickled-dataset", "images"),
+    "leaf_trainer": ("worker-pileup", "parts"),
+    "speech_frames": ("native-growth", "training process"),
+    "galaxy_shapes": ("healthy", ""),
+}
+
+
+def diagnosis(script):
+    """The cause and the culprit of the top finding, or the verdict if there is none."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "report.json")
+        command = [sys.executable, "-m", "flatload", "doctor", "--json", file, script]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if not file.exists():
+            raise SystemExit(f"The doctor gave no report on {script}:\n{result.stderr}")
+        report = json.loads(file.read_text())
+    findings = report["findings"]
+    return (findings[0]["cause"], findings[0]["culprit"]) if findings else (report["verdict"], "")
+
+
+@table
+def causes():
+    """The doctor's top finding for each script, and the right one."""
+    if not CASES.is_dir():
+        raise SystemExit(f"This benchmark needs the scripts in {CASES}.")
+    for name, (right_cause, right_culprit) in EXPECTED.items():
+        cause, culprit = diagnosis(CASES / f"{name}.py")
+        met = cause == right_cause and right_culprit in culprit
+        yield name, "", f"{cause} {culprit}", f"{right_cause} {right_culprit}", met
+
+
+if __name__ == "__main__":
+    main()
