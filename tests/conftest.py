@@ -1,6 +1,8 @@
 import multiprocessing
+import os
 import signal
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -15,6 +17,18 @@ multiprocessing.set_start_method("fork", force=True)
 multiprocessing.set_forkserver_preload(["hypothesis", "pytest", "torch", "flatload.loader.workers.worker"])
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# torch's idle threads would spin, on cores that other tests need. It reads this as it is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def pytest_xdist_auto_num_workers(config):
+    """More processes than cores, as tests spend much of their time waiting, and the slow ones most of it."""
+    if any("::" in argument for argument in config.args):
+        return 0
+    cores = len(os.sched_getaffinity(0))
+    per_core = 1.5 if config.option.markexpr == "not slow" else 2.5
+    # A slow test and its process can take 3 GiB together.
+    return max(min(int(cores * per_core), psutil.virtual_memory().available // (3 << 30), 8), 1)
 
 
 @pytest.fixture(params=["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.slow)])

@@ -59,16 +59,15 @@ def hammer(cached, seed, wrong, reads):
         wrong.value = 1
 
 
-@pytest.mark.parametrize("kills", [60, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.slow
-def test_readers_and_writers_that_are_killed_at_random(kills):
+def test_readers_and_writers_that_are_killed_at_random():
     cached, generator = shared_cache(MIB)(expected), random.Random(0)
     # A value that is only ever set needs no lock, which a killed process would keep.
     wrong = [FORK.RawValue("q") for _ in range(3)]
     reads = FORK.RawValue("q")
     workers = [start("fork", hammer, cached, seed, wrong[seed], reads) for seed in range(3)]
     try:
-        for seed in range(3, 3 + kills):
+        for seed in range(3, 303):
             before = reads.value
             while reads.value == before and not any(flag.value for flag in wrong):
                 time.sleep(0.001)

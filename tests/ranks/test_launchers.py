@@ -1,5 +1,7 @@
 """Real launchers, with gloo over loopback."""
 
+import contextlib
+import importlib.util
 import json
 import os
 import signal
@@ -31,37 +33,55 @@ def test_two_torchrun_agents_are_two_nodes(tmp_path):
 
 
 def sockets():
-    return {line.split()[-2] for line in Path("/proc/net/unix").read_text().splitlines() if "@flatload " in line}
+    """The name of each of our sockets on the machine, by what a descriptor of it links to."""
+    rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines() if "@flatload " in line]
+    return {f"socket:[{row[6]}]": row[-2] for row in rows}
+
+
+def sockets_of(pids):
+    """Other tests have sockets too."""
+    links = set()
+    for pid in pids:
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                links.add(os.readlink(descriptor))
+    return {name for link, name in sockets().items() if link in links}
 
 
 def test_a_killed_rank_leaves_nothing_behind(tmp_path):
-    before = sockets()
     agent = python(*torchrun(2), SCRIPTS / "under_torchrun.py", tmp_path, "forever")
     assert eventually((tmp_path / "running").exists, 120)
     processes = descendants(agent.pid)
+    names = sockets_of(processes)
     assert len(processes) >= 6
     os.kill(ranks_in(tmp_path)[0]["builder"], signal.SIGKILL)
     agent.communicate()
-    assert agent.returncode and eventually(lambda: not running(processes) and sockets() <= before)
+    assert agent.returncode and eventually(lambda: not running(processes) and names.isdisjoint(sockets().values()))
 
 
 def lightning(folder, *arguments):
-    pytest.importorskip("lightning")
-    folder.mkdir(exist_ok=True)
+    if importlib.util.find_spec("lightning") is None:
+        pytest.skip("needs lightning")
     output_of(python(SCRIPTS / "under_lightning.py", folder, *arguments, cwd=folder))
-    return ranks_in(folder)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
+def assert_built_once_with_our_options(folder):
+    assert [len(list(folder.glob(f"built-{where}-*"))) for where in ("at-the-top", "in-setup")] == [1, 1]
+    assert [rank["options"] for rank in ranks_in(folder)] == [["DistributedSampler", "1GiB", False, 12]] * 2
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_lightning_builds_once_and_keeps_our_options(tmp_path, strategy):
-    ranks = lightning(tmp_path, strategy)
-    assert [len(list(tmp_path.glob(f"built-{where}-*"))) for where in ("at-the-top", "in-setup")] == [1, 1]
-    assert [rank["options"] for rank in ranks] == [["DistributedSampler", "1GiB", False, 12]] * 2
+    lightning(tmp_path, strategy)
+    assert_built_once_with_our_options(tmp_path)
 
 
-def test_lightning_resumes_on_the_right_batch_in_each_rank(tmp_path):
-    unbroken = lightning(tmp_path, "ddp_fork")
+def test_lightning_with_forked_ranks_does_too_and_resumes_on_the_right_batch_in_each(tmp_path):
+    lightning(tmp_path, "ddp_fork")
+    assert_built_once_with_our_options(tmp_path)
     # An epoch has four steps: in the first, in the second, and at the very end of the second.
-    for step in (2, 6, 8):
-        resumed = lightning(tmp_path / str(step), "ddp_fork", tmp_path / f"step={step}.ckpt")
-        assert [rank["seen"] for rank in resumed] == [rank["seen"][step:] for rank in unbroken], step
+    steps = 2, 6, 8
+    lightning(tmp_path, "ddp_fork", *(tmp_path / f"step={step}.ckpt" for step in steps))
+    for step in steps:
+        resumed = ranks_in(tmp_path / f"step={step}")
+        assert [rank["seen"] for rank in resumed] == [rank["seen"][step:] for rank in ranks_in(tmp_path)], step

@@ -69,6 +69,9 @@ def same_as_torch(dataset, *, consume=epochs_of, **options):
         wanted = {
             name: value for name, value in options.items() if kind is flatload.DataLoader or name not in OUR_OPTIONS
         }
+        if kind is not flatload.DataLoader and wanted.get("multiprocessing_context") == "spawn":
+            # These workers too get the dataset by pickle and inherit nothing, but they needn't import torch.
+            wanted["multiprocessing_context"] = "forkserver"
         own_dataset, own_options = copy.deepcopy((dataset, wanted))
         seed_all()
         loader = kind(own_dataset, **own_options)

@@ -1,6 +1,10 @@
-"""Usage: FOLDER STRATEGY [CHECKPOINT]. Each rank records its batches, and a checkpoint is kept for every step."""
+"""Usage: FOLDER STRATEGY [CHECKPOINTS]. Each rank records its batches, and a checkpoint is kept for every step.
+
+Each checkpoint is resumed in a process of its own, which writes to a subfolder named after it.
+"""
 
 import json
+import multiprocessing
 import os
 import sys
 import types
@@ -39,8 +43,8 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.01)
 
 
-if __name__ == "__main__":
-    folder, strategy, checkpoint = Path(sys.argv[1]), sys.argv[2], [*sys.argv[3:], None][0]
+def train(folder, strategy, checkpoint=None):
+    folder.mkdir(exist_ok=True)
     early = flatload.once_per_node(lambda: build(folder, "at-the-top"))
     loader = flatload.DataLoader(
         early.items,
@@ -57,3 +61,16 @@ if __name__ == "__main__":
         accelerator="cpu", devices=2, strategy=strategy, max_steps=12, callbacks=[saver], **quiet
     )
     trainer.fit(Model(folder), loader, ckpt_path=checkpoint)
+
+
+if __name__ == "__main__":
+    folder, strategy, checkpoints = Path(sys.argv[1]), sys.argv[2], list(map(Path, sys.argv[3:]))
+    if not checkpoints:
+        train(folder, strategy)
+    for checkpoint in checkpoints:
+        # Forked, because importing Lightning takes longer than the training.
+        arguments = folder / checkpoint.stem, strategy, checkpoint
+        job = multiprocessing.get_context("fork").Process(target=train, args=arguments)
+        job.start()
+        job.join()
+        assert job.exitcode == 0
