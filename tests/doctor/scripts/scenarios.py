@@ -287,7 +287,8 @@ def leak_natively(*_, size=MIB):
 def worker_leak():
     dataset = Rows(functools.partial(leak_natively, size=2 * MIB))
     warnings.simplefilter("ignore", flatload.FlatloadWarning)
-    loader = functools.partial(flatload.DataLoader, memory_budget="128MiB") if FIXED else DataLoader
+    # Workers that gain 96 MiB between replacements are still reported, and 128 MiB leaves them about that much room.
+    loader = functools.partial(flatload.DataLoader, memory_budget="96MiB") if FIXED else DataLoader
     train(loader(dataset, num_workers=2))
 
 
