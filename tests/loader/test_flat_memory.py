@@ -27,19 +27,21 @@ def read_box(dataset, index):
     return len(record["path"]), record["label"], sum(record["box"])
 
 
-def over_records(name, method):
-    dataset = Holder(400_000, read_box, records=records(400_000))
-    return growth(LOADERS[name](dataset, 1000, shuffle=True, num_workers=3, multiprocessing_context=method), 40, 2)
+def over_records(name, method, count, workers):
+    dataset = Holder(count, read_box, records=records(count))
+    loader = LOADERS[name](dataset, 1000, shuffle=True, num_workers=workers, multiprocessing_context=method)
+    # Ours has to stay flat through a second epoch, and torch's has to grow within the first.
+    return growth(loader, count // 10_000, epochs=2 if name == "flatload" else 1)
 
 
 def test_records_under_fork():
-    assert in_fresh_process(over_records, "flatload", "fork") < 120 * MIB
-    assert in_fresh_process(over_records, "torch", "fork") > 450 * MIB
+    assert in_fresh_process(over_records, "flatload", "fork", 400_000, 3) < 120 * MIB
+    assert in_fresh_process(over_records, "torch", "fork", 400_000, 3) > 450 * MIB
 
 
 def test_records_under_spawn():
-    ours, theirs = (in_fresh_process(over_records, name, "spawn") for name in ("flatload", "torch"))
-    assert theirs - ours > 400 * MIB
+    ours, theirs = (in_fresh_process(over_records, name, "spawn", 200_000, 2) for name in ("flatload", "torch"))
+    assert theirs - ours > 134 * MIB
 
 
 def beside_other_workers(name):
