@@ -29,6 +29,7 @@ def test_demo():
 def on_another_system():
     import warnings
 
+    import bitmath  # noqa: F401  It imports fcntl by os.name, which this test leaves as it is.
     import torch
 
     from flatload.memory import segment
