@@ -14,6 +14,11 @@ METHODS = ["fork", "spawn", "forkserver"]
 LOADER_METHODS = ["fork", *(pytest.param(method, marks=pytest.mark.slow) for method in METHODS[1:])]
 
 
+def worker_options(method):
+    """One spawned worker still shares with its parent and with the next epoch's worker. Forked ones come in pairs."""
+    return {"num_workers": 1 if method == "spawn" else 2, "multiprocessing_context": method}
+
+
 def note(log, key):
     """Records a computation in a way that owes nothing to the cache's own counts."""
     with open(log, "a") as file:

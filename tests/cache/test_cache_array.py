@@ -29,6 +29,7 @@ from cache_support import (
     note,
     noted,
     start,
+    worker_options,
 )
 
 from flatload import CachedArray
@@ -89,7 +90,7 @@ def test_forked_workers_decode_each_chunk_once(array, loader, tmp_path, monkeypa
 @pytest.mark.parametrize("loader", ["torch", "flatload"])
 def test_spawned_workers_share_it(array, loader, method):
     cached = CachedArray(array)
-    batches = loader_class(loader)(Rows(cached), batch_size=8, num_workers=2, multiprocessing_context=method)
+    batches = loader_class(loader)(Rows(cached), batch_size=8, **worker_options(method))
     assert_same(np.concatenate(list(batches)), DATA)
     assert cached.cache_info()[:2] == (93, 7)
 
@@ -195,9 +196,7 @@ def test_chunks_of_several_shapes_are_refused():
 def test_a_driving_scene_reads_the_same_through_workers(tmp_path, loader, method):
     arrays = driving_scene(tmp_path, frames=60, agents=5200, lights=800)
     cached = {name: CachedArray(array) for name, array in arrays.items()}
-    samples = loader_class(loader)(
-        Frames(cached), batch_size=None, collate_fn=unchanged, num_workers=2, multiprocessing_context=method
-    )
+    samples = loader_class(loader)(Frames(cached), batch_size=None, collate_fn=unchanged, **worker_options(method))
     agents = 0
     for index, sample in enumerate(samples):
         for name, expected in Frames(arrays)[index].items():

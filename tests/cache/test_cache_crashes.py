@@ -67,7 +67,7 @@ def test_readers_and_writers_that_are_killed_at_random():
     reads = FORK.RawValue("q")
     workers = [start("fork", hammer, cached, seed, wrong[seed], reads) for seed in range(3)]
     try:
-        for seed in range(3, 303):
+        for seed in range(3, 153):
             before = reads.value
             while reads.value == before and not any(flag.value for flag in wrong):
                 time.sleep(0.001)

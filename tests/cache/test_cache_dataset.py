@@ -10,7 +10,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from cache_support import KIB, LOADER_METHODS, MIB, allocated, loader_class, note, noted
+from cache_support import KIB, LOADER_METHODS, MIB, allocated, loader_class, note, noted, worker_options
 from support.datasets import Computed
 
 import flatload
@@ -51,9 +51,9 @@ def epochs(loader, count):
 @pytest.mark.parametrize("loader", ["torch", "flatload"])
 def test_batches_equal_the_uncached_ones_and_each_sample_loads_once(loader, method, tmp_path):
     dataset = CachedDataset(Images(tmp_path / "log"), transform=augment)
-    options = {"batch_size": 4, "shuffle": True, "num_workers": 2}
-    got = epochs(loader_class(loader)(dataset, multiprocessing_context=method, **options), 2)
-    expected = epochs(torch.utils.data.DataLoader(Augmented(), **options), 2)
+    options = {"batch_size": 4, "shuffle": True, **worker_options(method)}
+    got = epochs(loader_class(loader)(dataset, **options), 2)
+    expected = epochs(torch.utils.data.DataLoader(Augmented(), **options | {"multiprocessing_context": "fork"}), 2)
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
     assert noted(tmp_path / "log") == {str(index): 1 for index in range(24)}
     assert dataset.cache_info()[:2] == (24, 24)

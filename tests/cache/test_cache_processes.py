@@ -12,7 +12,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import cache_jobs
 import pytest
-from cache_support import LOADER_METHODS, METHODS, finish, loader_class, noted, start
+from cache_support import LOADER_METHODS, METHODS, finish, loader_class, noted, start, worker_options
 
 import flatload
 
@@ -258,7 +258,7 @@ def test_values_outlive_epochs_and_their_workers(loader, method, log):
     from torch.utils.data import ConcatDataset
 
     dataset = ConcatDataset([cache_jobs.Squares(log), cache_jobs.Scaled(log, 2), cache_jobs.Scaled(log, 3)])
-    batches = loader_class(loader)(dataset, batch_size=4, num_workers=2, multiprocessing_context=method)
+    batches = loader_class(loader)(dataset, batch_size=4, **worker_options(method))
     expected = [(index % 8) ** 2 for index in range(32)] + [*range(0, 16, 2), *range(0, 24, 3)]
     for _ in range(2):
         assert [number for batch in batches for number in batch.tolist()] == expected
@@ -277,7 +277,7 @@ class DiesOnce(cache_jobs.Squares):
 
 @pytest.mark.parametrize("method", LOADER_METHODS)
 def test_a_replacement_worker_finds_the_cache_warm(method, log):
-    loader = flatload.DataLoader(DiesOnce(log), batch_size=4, num_workers=2, multiprocessing_context=method)
+    loader = flatload.DataLoader(DiesOnce(log), batch_size=4, **worker_options(method))
     with pytest.warns(flatload.FlatloadWarning):
         numbers = [number for batch in loader for number in batch.tolist()]
     assert numbers == [(index % 8) ** 2 for index in range(32)]

@@ -437,3 +437,4 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     globals()[sys.argv[1]]()
+    gc.freeze()  # Collecting torch's objects at exit takes half a second.

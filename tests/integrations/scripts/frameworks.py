@@ -1,5 +1,6 @@
 """Usage: FRAMEWORK. Trains as that framework's users do, knowing nothing of flatload, and prints the losses."""
 
+import gc
 import json
 import os
 import random
@@ -111,7 +112,9 @@ def fastai():
     return [float(loss) for loss in learner.recorder.losses] + predictions
 
 
+gc.set_threshold(200_000)  # Collections are a fifth of the time that a framework takes to import.
 random.seed(0)
 torch.manual_seed(0)
 if losses := globals()[sys.argv[1]]():
     print("\nlosses", json.dumps(losses))
+gc.freeze()  # Collecting at exit takes a second.

@@ -3,6 +3,7 @@
 Each checkpoint is resumed in a process of its own, which writes to a subfolder named after it.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -10,10 +11,12 @@ import sys
 import types
 from pathlib import Path
 
-import lightning
-import torch
+gc.set_threshold(200_000)  # Collections are a fifth of the time that Lightning takes to import.
 
-import flatload
+import lightning  # noqa: E402
+import torch  # noqa: E402
+
+import flatload  # noqa: E402
 
 
 def build(folder, name):
@@ -74,3 +77,4 @@ if __name__ == "__main__":
         job.start()
         job.join()
         assert job.exitcode == 0
+    gc.freeze()  # Collecting at exit takes a second.
