@@ -32,10 +32,10 @@ from flatload.loader.workers import recovery
 
 def test_a_leaking_worker_is_replaced(start_method):
     # A spawned worker has its own torch, which the budget must cover.
-    budget, leak = ("900MiB", 4 * MIB) if start_method == "spawn" else ("150MiB", MIB)
+    budget, length, leak = ("900MiB", 100, 4 * MIB) if start_method == "spawn" else ("150MiB", 200, MIB)
     with pytest.warns(FlatloadWarning, match="was replaced.*forgets") as caught:
         loader = same_as_torch(
-            OwnGenerators(200, leak=leak),
+            OwnGenerators(length, leak=leak),
             batch_size=2,
             shuffle=True,
             num_workers=2,
