@@ -81,3 +81,8 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, FlatloadWarning, stacklevel=level)
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name can't move the cursor or reorder a line."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

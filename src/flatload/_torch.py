@@ -100,6 +100,11 @@ def storage_users(storage: Any) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata))
 
 
+def version(tensor: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    return tensor._version
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

@@ -44,6 +44,17 @@ def is_dense(tensor: Any) -> bool:
     return bool(tensor.is_cpu and tensor.layout == layout and not tensor.is_quantized and not tensor.is_nested)
 
 
+def is_bare(tensor: Any) -> bool:
+    """Whether a dense tensor has nothing to pickle but its dtype, shape and elements."""
+    plain = type(tensor) is sys.modules["torch"].Tensor and not tensor.requires_grad and not vars(tensor)
+    return bool(plain and tensor.nbytes < 1 << 31)
+
+
+def reduce_bare_tensor(tensor: Any) -> tuple[Any, ...]:
+    dense = tensor.resolve_conj().resolve_neg().contiguous()
+    return rebuild_tensor, (tensor.dtype, tuple(tensor.shape), ctypes.string_at(dense.data_ptr(), dense.nbytes))
+
+
 class CompactPickler(pickle.Pickler):
     """Pickles a tensor as its own elements, where torch would write the whole storage behind a view."""
 
@@ -57,10 +68,8 @@ class CompactPickler(pickle.Pickler):
             return NotImplemented
         if not is_dense(value):
             return NotImplemented
-        if type(value) is torch.Tensor and not value.requires_grad and not vars(value) and value.nbytes < 1 << 31:
-            dense = value.resolve_conj().resolve_neg().contiguous()
-            data = ctypes.string_at(dense.data_ptr(), dense.nbytes)
-            return rebuild_tensor, (value.dtype, tuple(value.shape), data)
+        if is_bare(value):
+            return reduce_bare_tensor(value)
         if value.untyped_storage().nbytes() > value.nbytes and not value.requires_grad:
             own = value.clone()
             if type(own) is type(value):

@@ -12,6 +12,7 @@ from flatload.loader.budget.worker_count import choose_workers
 from flatload.loader.engine import Engine, why_unserved
 from flatload.loader.settings import AUTO, Cast, LoaderOptions
 from flatload.loader.stats import LoaderStats
+from flatload.sharing.source import SharingReport
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -191,6 +192,21 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             (3, 3)
         """
         return Engine.of(self).stats()
+
+    def explain(self) -> SharingReport:
+        """Say how each large thing that the dataset holds is shared between workers, or why it isn't and what to do.
+
+        It describes the latest workers. Before the first `iter()` it gives the plan, from a sample of each container.
+
+        Returns:
+            A SharingReport. Print it, or read its `rows`.
+
+        Example:
+            >>> records = [{"name": f"row {number}"} for number in range(10_000)]
+            >>> print(flatload.DataLoader(records, num_workers=2).explain())
+            dataset: 10,000 items, about 2... MiB, ...
+        """
+        return Engine.of(self).explain(self, self._options())
 
     def close(self) -> None:
         """Stop this loader's workers now. Delivered batches stay valid, and another `iter()` starts new workers.

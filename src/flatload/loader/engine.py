@@ -15,10 +15,12 @@ from flatload._stable import stable
 from flatload.loader import events
 from flatload.loader.budget.worker_count import AutoWorkerCount
 from flatload.loader.checkpoint import saved_state
+from flatload.loader.fetch.direct import is_inline
 from flatload.loader.history import LoaderHistory
 from flatload.loader.settings import LoaderOptions, LoaderSettings
 from flatload.loader.stats import LoaderStats, measure
 from flatload.memory import segment
+from flatload.sharing.source import SharingReport, preview
 
 if TYPE_CHECKING:
     from flatload.loader.prefetcher import Prefetcher
@@ -137,6 +139,17 @@ class Engine:
 
     def stats(self) -> LoaderStats:
         return measure(self.history, [prefetcher for prefetcher in self._prefetchers if not prefetcher.closed])
+
+    def explain(self, loader: DataLoader[Any], options: LoaderOptions) -> SharingReport:
+        if reason := why_unserved(loader, options):
+            return SharingReport(note=f"{reason}, so this loader shares nothing.")
+        settings = LoaderSettings.read(loader, options)
+        if options.threaded or is_inline(settings):
+            return SharingReport(note="This loader has no worker processes, so nothing is copied.")
+        share = options.auto_share and self.history.may_share
+        return self.history.sharing or preview(
+            settings.spec, workers=settings.num_workers, forked=settings.forks, share=share
+        )
 
     def close(self, loader: DataLoader[Any]) -> None:
         for prefetcher in list(self._prefetchers):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from flatload._errors import warn
-from flatload.sharing.source import SharedPart
+from flatload.sharing.source import SharedPart, SharingReport
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class LoaderHistory:
     samples_read: int | None = None
     """The number of samples delivered in the latest epoch."""
     shared: tuple[SharedPart, ...] = ()
+    sharing: SharingReport | None = None
+    """How the latest worker processes got the dataset."""
     may_share: bool = True
     """False once sharing has made the dataset fail."""
     readings: list[MemoryReading] = field(default_factory=list)

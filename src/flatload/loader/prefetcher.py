@@ -7,7 +7,7 @@ from flatload.distributed import ranks
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint.saved_state import POSITION
 from flatload.loader.epoch import Epoch
-from flatload.loader.fetch.direct import DirectIndexer
+from flatload.loader.fetch.direct import DirectIndexer, is_inline
 from flatload.loader.history import LoaderHistory
 from flatload.loader.sampling.schedule import IndexSchedule
 from flatload.loader.settings import LoaderSettings
@@ -28,7 +28,7 @@ class Prefetcher:
         self.closed = False
         self._depth = settings.depth
         direct = DirectIndexer.of(settings.spec)
-        self._inline = not settings.num_workers or (direct is not None and not direct.needs_workers(settings.spec))
+        self._inline = is_inline(settings)
         self._controller = MemoryController(settings, history, workers=0 if self._inline else settings.num_workers)
         self._schedule = IndexSchedule(settings, as_arrays=direct is not None)
         self._pinner = BatchPinner.for_loader(settings)
@@ -86,7 +86,7 @@ class Prefetcher:
     def _start_workers(self, base_seed: int, slots: list[dict[str, Any]], *, afresh: bool) -> None:
         settings, self._base_seed = self.settings, base_seed
         if self._inline:
-            self.workers = InlineWorkers(settings, slots, afresh=afresh)
+            self.workers = InlineWorkers(settings, slots, self._history, afresh=afresh)
         elif settings.options.threaded:
             self.workers = ThreadWorkers(settings, slots, self._controller)
         else:

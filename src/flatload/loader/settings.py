@@ -131,6 +131,12 @@ class LoaderSettings:
         )
 
     @property
+    def forks(self) -> bool:
+        """Whether worker processes would be forked. Asking plainly would fix a start method that isn't set yet."""
+        method = self.context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        return bool(method == "fork")
+
+    @property
     def depth(self) -> int:
         """How many index batches torch draws ahead of the consumer."""
         return self.num_workers * self.prefetch_factor

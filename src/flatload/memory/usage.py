@@ -14,7 +14,7 @@ import psutil
 
 _FIELD = re.compile(r"^(\w+):\s+(\d+) kB$", re.MULTILINE)
 _SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s \w+ (\w+):(\w+) (\d+) +(.*)$", re.MULTILINE)
-_PRIVATE_DIRTY = re.compile(r" ...p \w+ \w+:\w+ .*\n(?:.*\n)+?Private_Dirty: +(\d+)")
+_PRIVATE = re.compile(r" ...p \w+ \w+:\w+ (.*)\n(?:.*\n)+?Private_Dirty: +(\d+).*\n(?:.*\n)*?Anonymous: +(\d+)")
 _SHARED_MEMORY = ("/memfd:", "/dev/shm/", "/dev/zero", "/SYSV")
 _ATTEMPTS = 3
 _GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
@@ -119,5 +119,10 @@ def has_copied_pages(address: int) -> bool:
 
 
 def private_bytes(pid: int) -> int:
-    """Return the bytes that a process has allocated or copied, which its exit would free. Shared ones don't count."""
-    return sum(map(int, _PRIVATE_DIRTY.findall(kernel_text(pid, "smaps")))) * 1024
+    """What ending a process would free, apart from shared segments: the pages that it allocated or copied."""
+    # A page of a segment counts as private and dirty while one process maps it. Its copies are the anonymous ones.
+    found = _PRIVATE.findall(kernel_text(pid, "smaps"))
+    return (
+        sum(min(int(dirty), int(anonymous)) if "/memfd:" in name else int(dirty) for name, dirty, anonymous in found)
+        * 1024
+    )

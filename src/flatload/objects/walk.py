@@ -18,9 +18,12 @@ import numpy as np
 import torch
 
 from flatload._stable import defining_module
+from flatload.objects.code import CodeFollower
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = (list, tuple, dict, set, frozenset)
+CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, enum.Enum)
+"""What pickle saves by name, and so is no part of any record."""
 
 _OPAQUE = (type, types.ModuleType, torch.Tensor, np.ndarray, np.generic, logging.Logger, enum.Enum, set, frozenset)
 # Their insides are their own business, and partly read by C code.
@@ -58,21 +61,35 @@ class ObjectReference:
     key: Any = None
 
 
-def walk(roots: Mapping[str, Any], enter: Callable[[ObjectNode], bool], *, avoid: Any = None) -> dict[int, ObjectNode]:
-    """Every object reached from the roots, by id, nearest first. `enter` says which containers to look inside."""
+def walk(
+    roots: Mapping[str, Any], enter: Callable[[ObjectNode], bool], *, avoid: Any = None, through_code: bool = False
+) -> dict[int, ObjectNode]:
+    """Every object reached from the roots, by id, nearest first.
+
+    `enter` says which containers to look inside. With `through_code`, globals and class attributes are reached too,
+    after all that the roots hold themselves.
+    """
     nodes: dict[int, ObjectNode] = {}
     for name, root in roots.items():
         if type(root) not in ATOMS:
             nodes.setdefault(id(root), ObjectNode(root, name))
     queue = deque(nodes.values())
-    while queue and len(nodes) < _MOST_NODES:
-        holder = queue.popleft()
-        for label, store, key, value in _children(holder, enter):
+    code, code_queue = CodeFollower(), deque[ObjectNode]()
+    while (queue or code_queue) and len(nodes) < _MOST_NODES:
+        if queue:
+            holder = queue.popleft()
+            prefix, children = holder.path, _children(holder, enter)
+            if through_code:
+                code_queue.append(holder)
+        else:
+            holder = code_queue.popleft()
+            prefix, children = "", code.children(holder.value)
+        for label, store, key, value in children:
             if type(value) in ATOMS or value is avoid:
                 continue
             node = nodes.get(id(value))
             if node is None:
-                node = nodes[id(value)] = ObjectNode(value, holder.path + label)
+                node = nodes[id(value)] = ObjectNode(value, prefix + label)
                 queue.append(node)
             node.references.append(ObjectReference(holder, label, store, key))
     return nodes

@@ -3,16 +3,15 @@
 import enum
 import gc
 import sys
-import types
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
-from flatload.objects.walk import ATOMS, ObjectNode, walk
+from flatload.objects.walk import ATOMS, CODE, ObjectNode, walk
 from flatload.packing import plain
 
 PACKABLE = (list, tuple, dict, defaultdict, OrderedDict, set, frozenset)
@@ -23,7 +22,6 @@ _PAGE = 4096
 _HEAVY_PARTS = 1000
 _MOST_ENTERED = 4096
 _PARTS_SEEN = 5000
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, enum.Enum)
 
 
 class ItemShape(enum.Enum):
@@ -47,6 +45,8 @@ class LargeContainer:
     touched: int
     """The part of those on pages that a read writes to. An array's buffer, for one, is never copied."""
     heavy: bool
+    held_elsewhere: bool
+    """Most items have a second holder, or are in this container twice."""
     entangled: bool
     """The items mostly consist of something that they have in common, which packing would store once for each."""
 
@@ -62,7 +62,7 @@ class FoundContainers:
 
 
 def find_containers(
-    roots: Mapping[str, Any], least: int, look_inside: Callable[[LargeContainer], bool]
+    roots: Mapping[str, Any], least: int, look_inside: Callable[[LargeContainer], bool], *, through_code: bool = False
 ) -> FoundContainers:
     """Containers shorter than `least` are entered. So are moderate ones that are heavy or that `look_inside` picks."""
     sources: list[LargeContainer] = []
@@ -79,7 +79,7 @@ def find_containers(
         sources.append(source)
         return False
 
-    return FoundContainers(walk(roots, enter), sources)
+    return FoundContainers(walk(roots, enter, through_code=through_code), sources)
 
 
 def values_of(container: Any) -> Iterable[Any]:
@@ -94,10 +94,13 @@ def values_of(container: Any) -> Iterable[Any]:
 def _judge(node: ObjectNode, length: int) -> LargeContainer:
     container = node.value
     count = min(max(length // 256, 4), 64)
-    if type(container) in (list, tuple):
-        sample = list(container[:: length // count][:count])
+    if issubclass(type(container), list | tuple):
+        base: Any = list if issubclass(type(container), list) else tuple
+        sample = list(base.__getitem__(container, slice(None, None, length // count))[:count])
     else:  # Skipping ahead would write to every item passed.
         sample = list(islice(values_of(container), count))
+    # Three references are those of the container, of the sample and of the call.
+    held_elsewhere = 2 * sum(count > 3 for count in map(sys.getrefcount, sample)) > len(sample)
     # A set's items are keys, and are stored as such.
     shape = ItemShape.LEAVES if isinstance(container, set | frozenset) else _shape(sample)
     keys = list(islice(dict.keys(container), count)) if issubclass(type(container), dict) else []
@@ -118,6 +121,7 @@ def _judge(node: ObjectNode, length: int) -> LargeContainer:
         heap=int(heap * scale),
         touched=int(touched * scale),
         heavy=sum(map(len, anatomies)) > _HEAVY_PARTS * len(sample),
+        held_elsewhere=held_elsewhere,
         entangled=common > 16384 + 8 * heap / len(sample),
     )
 
@@ -151,15 +155,15 @@ def _parts(item: Any) -> list[Any]:
         if kind not in ATOMS and id(part) not in entered:
             entered.add(id(part))
             inside = islice(values_of(part), _PARTS_SEEN) if kind in PACKABLE else gc.get_referents(part)
-            parts += [child for child in inside if not issubclass(type(child), _CODE)]
+            parts += [child for child in inside if not issubclass(type(child), CODE)]
     return parts
 
 
-def reached_ids(items: list[Any]) -> list[int]:
-    """The ids of these items and of the changeable objects just inside them, where a record could be."""
-    found: list[int] = []
+def reached(items: list[Any], avoid: Container[int] = ()) -> dict[int, Any]:
+    """These items and the changeable objects just inside them, where a record could be, by id."""
+    found: dict[int, Any] = {}
     for depth in range(3):
-        unique = {id(item): item for item in items if type(item) not in ATOMS and not issubclass(type(item), _CODE)}
-        found += unique
-        items = gc.get_referents(*unique.values()) if depth < 2 else []
+        unique = {id(item): item for item in items if type(item) not in ATOMS and not issubclass(type(item), CODE)}
+        found |= unique
+        items = gc.get_referents(*(item for key, item in unique.items() if key not in avoid)) if depth < 2 else []
     return found

@@ -7,29 +7,30 @@ is dropped, and nobody can tell that from its having stayed.
 
 import gc
 import operator
-import pickle
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import compress, repeat
+from itertools import compress
 from typing import Any
 
 import numpy as np
+import torch
 
 from flatload.containers.columns import BlobColumn, Column, GroupColumn, PickedColumn, Reader
-from flatload.ipc.pickler import PROTOCOL
 from flatload.objects.walk import ATOMS
-from flatload.packing import plain
+from flatload.packing.records import DEEPEST, RecordCodec, can_change, changeable, shares_storage
 
 # A scan of the whole container inside one batch must not decode all of it at once.
 _MOST_UNCHECKED = 4096
-_DEEPEST = 32
+_MOST_PARTS = 16 * _MOST_UNCHECKED
+_IDS_FORGOTTEN = re.compile(r"copy$|flatload\.")
 _MISSING = object()
 
 
 class LiveRecords:
-    def __init__(self, stored: BlobColumn) -> None:
+    def __init__(self, stored: BlobColumn, codec: RecordCodec) -> None:
         self.held: dict[int, Any] = {}
         self.lists: dict[tuple[GroupColumn, int], list[Any]] = {}
         self._raw = stored.raw
@@ -40,12 +41,15 @@ class LiveRecords:
         self._busy_lists: list[tuple[GroupColumn, int]] = []
         self._recheck_at = 256
         self._permanent: set[int] = set()
+        self._codec = codec
+        self._identified: set[int] = set()
+        sys.addaudithook(self._note_id)
 
     def record(self, row: int) -> Any:
         item = self.held.get(row, _MISSING)
         if item is _MISSING:
             stored = self._raw(row)
-            fresh = pickle.loads(stored)
+            fresh = self._codec.load(stored)
             if type(fresh) in ATOMS:
                 return fresh
             item = self.held.setdefault(row, fresh)  # The dataset may read from several threads.
@@ -86,6 +90,8 @@ class LiveRecords:
             del rows[row]
         if rows:
             self._sweep_rows(rows)
+        if recheck or not self._busy_rows:
+            self._identified.clear()
         if recheck:
             self._recheck_at = 256 + 2 * (len(self._busy_rows) + len(self._busy_lists))
 
@@ -102,17 +108,75 @@ class LiveRecords:
         held = self.held
         busy = _referenced(held, rows)
         items = list(map(held.__getitem__, rows))
-        parts_in_use = _any_part_referenced(list(compress(items, map(operator.not_, busy))))
-        if not parts_in_use and not any(busy) and _pickles(items) == list(rows.values()):
+        parts_in_use = self._any_part_referenced(list(compress(items, map(operator.not_, busy))))
+        if not (parts_in_use or any(busy) or self._identified) and self._pickles(items) == list(rows.values()):
             for row in rows:
                 del held[row]
             return
         for (row, stored), taken in zip(rows.items(), busy, strict=True):
             item = held[row]
-            if (taken and _can_change(item)) or (parts_in_use and _part_referenced(item)):
+            if self._identified and not self._identified.isdisjoint([id(item), *self._parts(item)[0]]):
+                self._permanent.add(row)
+            elif (taken and can_change(item)) or (parts_in_use and self._part_referenced(item)):
                 self._busy_rows.append(row)
-            elif _unchanged(item, stored):
+            elif self._unchanged(item, stored):
                 del held[row]
+
+    def _note_id(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """An audit hook. The next record may get a dropped one's address, so one whose `id()` was taken must stay."""
+        # deepcopy forgets the ids that it takes.
+        if event == "builtins.id" and not _IDS_FORGOTTEN.match(str(sys._getframe(1).f_globals.get("__name__"))):
+            self._identified.add(arguments[0])
+
+    def _inner(self, level: list[Any]) -> list[Any]:
+        parts, common = changeable(gc.get_referents(*level)), self._codec.positions
+        return [part for part in parts if id(part) not in common] if common else parts
+
+    def _any_part_referenced(self, level: list[Any]) -> bool:
+        """A quick test over many records, which may give a false alarm."""
+        for _ in range(DEEPEST):
+            if _any_view(level):
+                return True
+            if not (level := self._inner(level)):
+                return False
+            if max(map(sys.getrefcount, level)) > 3:  # Its parent's, the level's and the call's.
+                return True
+        return True
+
+    def _parts(self, item: Any) -> tuple[dict[int, Any], Counter[int]]:
+        """A record's changeable parts, up to a limit, and how many references to each come from the record itself."""
+        parts: dict[int, Any] = {}
+        inside: Counter[int] = Counter()
+        level = [item] if can_change(item) else []
+        while len(parts) <= _MOST_PARTS and (level := self._inner(level)):
+            inside.update(map(id, level))
+            level = list({id(part): part for part in level if id(part) not in parts}.values())
+            parts.update(zip(map(id, level), level, strict=True))
+        return parts, inside
+
+    def _part_referenced(self, item: Any) -> bool:
+        """Whether anything outside a record refers to one of its parts, which may refer to each other."""
+        parts, inside = self._parts(item)
+        if len(parts) > _MOST_PARTS or _any_view([item, *parts.values()]):
+            return True
+        counts = map(sys.getrefcount, parts.values())
+        return any(count > 2 + inside[key] for key, count in zip(parts, counts, strict=True))
+
+    def _pickles(self, items: list[Any]) -> list[bytes] | None:
+        try:
+            return self._codec.dump_each(items)
+        except Exception:  # One has been given something that can't be pickled.
+            return None
+
+    def _unchanged(self, item: Any, stored: bytes) -> bool:
+        """`==` would miss 1 becoming 1.0. Equal objects can pickle differently, so a fresh copy has the last word."""
+        now = self._pickles([item])
+        return now == [stored] or now == self._pickles([self._codec.load(stored)])
+
+
+def _any_view(parts: list[Any]) -> bool:
+    """Whether a tensor among these shares its storage, as with a view that the dataset has kept."""
+    return torch.Tensor in set(map(type, parts)) and any(shares_storage(p) for p in parts if type(p) is torch.Tensor)
 
 
 def member_rows(groups: GroupColumn, position: int) -> list[int]:
@@ -122,55 +186,6 @@ def member_rows(groups: GroupColumn, position: int) -> list[int]:
 def _referenced(table: dict[Any, Any], keys: Iterable[Any]) -> list[bool]:
     # Two references are the table's and the call's. C makes the call, so that holds in every Python version.
     return [count > 2 for count in map(sys.getrefcount, map(table.__getitem__, keys))]
-
-
-def _can_change(item: Any) -> bool:
-    return not plain.is_leaf(type(item)) and (type(item) is not tuple or len(item) > 0)
-
-
-def _inner(level: list[Any]) -> list[Any]:
-    parts = gc.get_referents(*level)
-    kinds = set(map(type, parts)) - ATOMS
-    parts = list(compress(parts, map(kinds.__contains__, map(type, parts)))) if kinds else []
-    return parts if kinds <= {list, dict} else list(filter(_can_change, parts))
-
-
-def _any_part_referenced(level: list[Any]) -> bool:
-    """A quick test over many records, which may give a false alarm."""
-    for _ in range(_DEEPEST):
-        level = _inner(level)
-        if not level:
-            return False
-        if max(map(sys.getrefcount, level)) > 3:  # Its parent's, the level's and the call's.
-            return True
-    return True
-
-
-def _part_referenced(item: Any) -> bool:
-    """Whether anything outside a record refers to one of its parts, which may refer to each other."""
-    parts: dict[int, Any] = {}
-    inside: Counter[int] = Counter()
-    level = [item] if _can_change(item) else []
-    while level := _inner(level):
-        if len(parts) > _MOST_UNCHECKED * 16:
-            return True
-        inside.update(map(id, level))
-        level = list({id(part): part for part in level if id(part) not in parts}.values())
-        parts.update(zip(map(id, level), level, strict=True))
-    return any(count > 2 + inside[key] for key, count in zip(parts, map(sys.getrefcount, parts.values()), strict=True))
-
-
-def _pickles(items: list[Any]) -> list[bytes] | None:
-    try:
-        return list(map(pickle.dumps, items, repeat(PROTOCOL)))
-    except Exception:  # One has been given something that can't be pickled.
-        return None
-
-
-def _unchanged(item: Any, stored: bytes) -> bool:
-    """`==` would miss 1 becoming 1.0. Equal objects can pickle differently, so a fresh copy has the last word."""
-    now = _pickles([item])
-    return now == [stored] or now == _pickles([pickle.loads(stored)])
 
 
 @dataclass(eq=False)

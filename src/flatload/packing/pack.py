@@ -1,10 +1,10 @@
 """Packing several containers into one arena, with each record stored once however many of them hold it."""
 
-import pickle
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, compress, repeat
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,15 @@ from flatload.containers.chunks import ColumnChunk
 from flatload.containers.columns import BlobColumn, Column, GroupColumn, NumberColumn, PickedColumn
 from flatload.containers.index import KeyIndex
 from flatload.containers.writer import ColumnWriter, write_column
-from flatload.ipc.pickler import PROTOCOL
 from flatload.memory.arena import Arena
 from flatload.packing import plain
 from flatload.packing.chunk_reader import ChunkReader
-from flatload.packing.discovery import ItemShape, LargeContainer, reached_ids
+from flatload.packing.discovery import ItemShape, LargeContainer, reached
+from flatload.packing.records import RecordCodec
 
 Ids = npt.NDArray[np.int64]
 _NO_IDS = np.empty(0, np.int64)
+_CHANGED = "another thread changed it while it was being packed"
 
 
 @dataclass
@@ -46,6 +47,12 @@ class Pack:
     records: BlobColumn | None = None
     held_rows: dict[int, int] = field(default_factory=dict)
     """The records that are also held outside the packed containers: each one's row, and the original's id."""
+    forked: bool = True
+    """Whether the workers that read it are forked."""
+    common: list[Any] = field(default_factory=list)
+    """The objects that records name by position. Only a pack that the training process made itself has any."""
+    near_common: dict[int, Any] = field(default_factory=dict)
+    """The records that a common object is or holds, by id."""
 
 
 class _UnfitError(Exception):
@@ -70,7 +77,11 @@ class _RecordIds:
 
 
 class Packer:
-    """Packs what it can. With `cautious`, only plain data, and nothing whose records the `others` hold as well."""
+    """Packs what it can.
+
+    With `cautious` the result reads as the originals would in a worker, which is `forked` or not. That leaves out any
+    container whose records the `others` hold as well. `held` has the ids of the objects that anything else holds.
+    """
 
     def __init__(
         self,
@@ -79,16 +90,18 @@ class Packer:
         held: Iterable[int],
         *,
         cautious: bool,
+        forked: bool = True,
     ):
-        self._sources, self._others = list(sources), list(others)
+        self._sources, self._others = dict.fromkeys(sources), list(others)
         self._held = np.fromiter(held, np.int64)
-        self._cautious = cautious
+        self._cautious, self._forked = cautious, forked
         self._dumps = chunks.dumps_plain if cautious else chunks.explaining_dumps()
         self._left_alone: dict[int, str] = {}
         self._scans: dict[LargeContainer, _RecordIds] = {}
         self._reaches: dict[LargeContainer, Ids] = {}
 
     def pack(self, *, isolated: bool = False) -> Pack:
+        self._isolated = isolated
         passes = (1 + (s.shape is not ItemShape.LEAVES) + isinstance(s.container, dict) for s in self._sources)
         expected = sum(len(s.container) * count for s, count in zip(self._sources, passes, strict=True))
         with ChunkReader(expected, isolated=isolated) as self._reader:
@@ -104,18 +117,24 @@ class Packer:
         try:
             yield
         except _ReshapeError:
-            source.shape = ItemShape.RECORDS
-            self._scans.pop(source, None)
+            self._reshape(source)
             raise _RetryError from None
         except (MemoryError, OSError):
             raise
         except Exception as error:  # Pickling runs the user's code, which may raise anything.
-            self._left_alone[id(source.container)] = str(error) or type(error).__name__
-            self._sources.remove(source)
-            self._others.append(source)
-            self._scans.pop(source, None)
+            self._leave_alone(source, str(error) or type(error).__name__)
             if retry:
                 raise _RetryError from None
+
+    def _leave_alone(self, source: LargeContainer, reason: str) -> None:
+        self._left_alone[id(source.container)] = reason
+        del self._sources[source]
+        self._others.append(source)
+        self._scans.pop(source, None)
+
+    def _reshape(self, source: LargeContainer) -> None:
+        source.shape = ItemShape.RECORDS
+        self._scans.pop(source, None)
 
     def _attempt(self) -> Pack:
         for source in list(self._sources):
@@ -125,7 +144,7 @@ class Packer:
         if self._cautious and self._scans:
             self._check_aliases()
 
-        pack = Pack(Arena(), left_alone=self._left_alone)
+        pack = Pack(Arena(), left_alone=self._left_alone, forked=self._forked)
         values = self._write_records(pack) if self._scans else {}
         for source in list(self._sources):
             with self._working_on(source, retry=source in self._scans):
@@ -149,19 +168,21 @@ class Packer:
         """A write to a record must show wherever that record is held, so all its holders must be known."""
         for other in self._others:
             if other not in self._reaches and other.shape is not ItemShape.LEAVES:
-                chunks = self._reader.map(other, lambda items, start: np.array(reached_ids(items), np.int64))
-                self._reaches[other] = np.concatenate(list(chunks))
+                chunks = self._reader.map(other, lambda items, start: np.fromiter(reached(items), np.int64))
+                self._reaches[other] = np.concatenate([_NO_IDS, *chunks])
         outside = np.concatenate([_NO_IDS, *self._reaches.values()])
         groups = np.concatenate([scan.group_ids for scan in self._scans.values()])
         if len(groups):
             elsewhere = [_repeated(groups), outside, self._held, *(scan.ids for scan in self._scans.values())]
             groups = groups[np.isin(groups, np.concatenate(elsewhere))]
+        groups, outside, before = np.sort(groups), np.sort(outside), len(self._scans)
         for source, scan in list(self._scans.items()):
-            with self._working_on(source):
-                if len(groups) and np.isin(scan.group_ids, groups).any():
-                    raise _ReshapeError
-                if len(outside) and np.isin(scan.ids, outside).any():
-                    raise _UnfitError("its records are also in a container that can't be packed")
+            if _overlap(scan.group_ids, groups):
+                self._reshape(source)
+            elif _overlap(scan.ids, outside):
+                self._leave_alone(source, "its records are also in a container that can't be packed")
+        if len(self._scans) < before:
+            raise _RetryError
 
     def _write_records(self, pack: Pack) -> Mapping[LargeContainer, PackedContainer]:
         # Flat containers go first, so that the main list of records keeps its own order and needs no row numbers.
@@ -171,17 +192,20 @@ class Packer:
         ends = np.cumsum([len(scan.ids) for scan in scans.values()]).tolist()
         spans = {source: slice(end - len(scans[source].ids), end) for source, end in zip(scans, ends, strict=True)}
 
-        writer = ColumnWriter(pack.arena)
+        writer, codec = ColumnWriter(pack.arena), RecordCodec(pack.common, forked=self._forked)
         writer.add(ColumnChunk(chunks.PICKLED, b""))
         for source, span in spans.items():
             with self._working_on(source):
-                for chunk in self._encode_records(source, first[span]):
+                for chunk in self._encode_records(source, first[span], codec):
                     writer.add(chunk)
         records = writer.finish()
         assert isinstance(records, BlobColumn)
         pack.records = records
-        for position in np.flatnonzero(np.isin(ids, self._held)).tolist():
-            pack.held_rows[position if rows is None else int(rows[position])] = int(ids[position])
+        near = reached(pack.common, avoid={id(source.container) for source in (*self._sources, *self._others)})
+        for position in np.flatnonzero(np.isin(ids, np.concatenate([self._held, _ids(near.values())]))).tolist():
+            key = pack.held_rows[position if rows is None else int(rows[position])] = int(ids[position])
+            if key in near:
+                pack.near_common[key] = near[key]
 
         packed = {}
         for source, span in spans.items():
@@ -193,20 +217,37 @@ class Packer:
             packed[source] = PackedContainer(column, None, linked=bool(repeated[span].any()))
         return packed
 
-    def _encode_records(self, source: LargeContainer, first: npt.NDArray[np.bool_]) -> Iterable[ColumnChunk]:
-        bounds = self._scans[source].bounds
+    def _encode_records(
+        self, source: LargeContainer, first: npt.NDArray[np.bool_], codec: RecordCodec
+    ) -> Iterator[ColumnChunk]:
+        ids, bounds = self._scans[source].ids, self._scans[source].bounds
+        # Every worker has its own copy of a common object, or copies its page.
+        most_common = len(codec.common) + len(ids) // 4
 
         def encode(items: list[Any], start: int) -> ColumnChunk:
             if bounds is not None:
                 items, start = list(chain.from_iterable(items)), int(bounds[start])
+            if not np.array_equal(_ids(items), ids[start : start + len(items)]):
+                raise _UnfitError(_CHANGED)
             new = first[start : start + len(items)]
             if not new.all():
                 items = list(compress(items, new.tolist()))
-            self._require_plain(items)
-            blobs = map(pickle.dumps, items, repeat(PROTOCOL)) if self._cautious else map(self._dumps, items)
+            if not self._cautious:
+                return chunks.join(chunks.PICKLED, map(self._dumps, items))
+            if self._forked:
+                self._require_plain(items)
+            blobs = codec.dump_originals(items)
+            # Only the training process can hand common objects on to workers.
+            if len(codec.common) > (0 if self._isolated else most_common):
+                raise _UnfitError("its records refer to objects that can't be stored with them")
             return chunks.join(chunks.PICKLED, blobs)
 
-        return self._reader.map(source, encode) if first.any() else ()
+        written = 0
+        for chunk in self._reader.map(source, encode) if first.any() else ():
+            written += len(chunk.sizes) // 8
+            yield chunk
+        if written != first.sum():
+            raise _UnfitError(_CHANGED)
 
     def _finish(self, source: LargeContainer, packed: PackedContainer | None, arena: Arena) -> PackedContainer:
         packed = packed or PackedContainer(None, None)
@@ -215,6 +256,11 @@ class Packer:
             packed.index = KeyIndex.build(keys, arena)
         if packed.values is None and not isinstance(source.container, set | frozenset):
             packed.values = write_column(self._reader.map(source, self._encode_leaves), arena)
+        columns = [
+            column for column in (packed.values, packed.index.keys if packed.index else None) if column is not None
+        ]
+        if any(len(column) != len(source.container) for column in columns):
+            raise _UnfitError(_CHANGED)
         return packed
 
     def _encode_keys(self, keys: list[Any], start: int) -> ColumnChunk:
@@ -226,6 +272,8 @@ class Packer:
     def _encode_leaves(self, items: list[Any], start: int) -> ColumnChunk:
         if not all(map(plain.is_leaf, set(map(type, items)))):
             raise _ReshapeError
+        if self._cautious and self._forked and any(map(operator.ne, items, items)):
+            raise _UnfitError("it holds NaN, which is found by identity")
         return chunks.encode(items, self._dumps)
 
     def _require_plain(self, items: list[Any]) -> None:
@@ -235,6 +283,11 @@ class Packer:
 
 def _ids(items: Iterable[Any]) -> Ids:
     return np.fromiter(map(id, items), np.int64)
+
+
+def _overlap(ids: Ids, ordered: Ids) -> bool:
+    """Whether any of `ids` is in `ordered`. Unlike `np.isin`, it takes no time for all the rest of that."""
+    return bool(len(ordered)) and bool((ordered.take(ordered.searchsorted(ids), mode="clip") == ids).any())
 
 
 def _repeated(ids: Ids) -> Ids:

@@ -1,6 +1,7 @@
 """Automatic sharing as one worker sees it: its proxies, and the moves between their backings."""
 
 import dataclasses
+import re
 import traceback
 from collections import defaultdict
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from flatload.packing.backings import PackedDefaultDict, TrackedContainer, conta
 from flatload.packing.live import LiveColumn, LiveRecords
 from flatload.packing.pack import Pack, PackedContainer
 from flatload.packing.proxies import ContainerProxy, make_proxy
+from flatload.packing.records import RecordCodec
 
 # A small table that is read thousands of times a batch, such as a vocabulary, costs less as a copy than as a delay.
 _SMALL_BYTES = 16 * 1024 * 1024
@@ -42,11 +44,13 @@ class ProxyRegistry:
             if pack is not None:
                 self._open(pack)
                 target.use(pack.containers[info.key])
+                if original is not None and len(original) != len(target.proxy):
+                    target.use_original()  # Another thread changed it between the packing and the fork.
         return self._targets[info.key].proxy
 
     def _open(self, pack: Pack) -> None:
         if self.live is None and pack.records is not None:
-            self.live = LiveRecords(pack.records)
+            self.live = LiveRecords(pack.records, RecordCodec(pack.common, forked=pack.forked))
 
     def keep(self, originals: Mapping[int, Any]) -> None:
         """Serve these rows from the objects that the dataset also holds elsewhere."""
@@ -82,8 +86,10 @@ class ProxyRegistry:
             .startswith(("flatload.packing.", "flatload.sharing.", "flatload.containers."))
         ):
             return False  # The real container would have raised it too.
+        # A message names a proxy by its real type or, as json's does, by the type that it passes for.
         values = (value for frame in frames for value in frame.f_locals.values())
-        return "ContainerProxy" in str(error) or any(issubclass(type(value), ContainerProxy) for value in values)
+        names = {value.__class__.__name__ for value in values if issubclass(type(value), ContainerProxy)}
+        return "ContainerProxy" in str(error) or not names.isdisjoint(re.findall(r"\w+", str(error)))
 
     def withdraw(self, root: Any) -> None:
         """Put real containers wherever `root` holds a proxy."""
@@ -118,6 +124,9 @@ class _ProxiedContainer:
             elif isinstance(packed.values, LiveColumn):
                 packed.values.keep(position, self._original[key], members)
         self._packed, self.proxy._backing = packed, backing
+
+    def use_original(self) -> None:
+        self.proxy._backing, self.is_real = self._original, True
 
     def copy(self) -> Any:
         """An ordinary container with the same items."""

@@ -6,18 +6,26 @@ The user's own objects never change. Whatever sharing takes is done inside each 
 from typing import Any
 
 from flatload.ipc.shared_pickle import SharedPickle
+from flatload.memory import mirror
 from flatload.memory.heap import GcFreeze
+from flatload.memory.mirror import HeapMirror, PageReturner
 from flatload.packing.registry import ProxyRegistry
-from flatload.sharing import automatic
+from flatload.sharing import automatic, copy_on_read
 from flatload.sharing.automatic import AutoShare, SharedPart
+from flatload.sharing.copy_watch import CopyWatch
+from flatload.sharing.plan import advice
+from flatload.sharing.report import HeldData, SharingReport
 
-__all__ = ["SHARING_STOPPED", "DatasetSource", "SharedPart", "WorkerDataset"]
+__all__ = ["SHARING_STOPPED", "DatasetSource", "SharedPart", "SharingReport", "WorkerDataset", "preview"]
 
 SHARING_STOPPED = (
     "The dataset passes a large container to code that needs a real list or dict, such as json.dumps. So this "
     "loader's workers no longer share its containers, and their memory may grow. To keep it flat, pass that "
     "code only the items that it needs. To silence this, pass auto_share=False."
 )
+
+
+_UNSHARED = SharingReport(note="Sharing is off, so each worker may copy all the Python objects that the dataset holds.")
 
 
 class DatasetSource:
@@ -40,31 +48,36 @@ class DatasetSource:
         self._freeze: GcFreeze | None = None
         self._pickles: list[SharedPickle] = []
         self._sharing = AutoShare(root, workers, forked=forked) if share else None
-        if self._sharing:
+        if self._sharing and self._sharing.needs_pack:
             break_even = self._sharing.break_even(dataset)
             if forked and expected_samples is not None and expected_samples < break_even:
                 self.update_after = break_even * 3 // 2
             else:
                 self._sharing.make_pack()
         if not forked:
-            self._pickles = automatic.wrap_unshared(root) if self._sharing is None else self._sharing.wrap(root)
+            self._pickles = self._sharing.wrap(root) if self._sharing else automatic.wrap_unshared(root)
         self.begin_epoch()
+        self._mirror = HeapMirror.if_useful(workers, expected_samples) if forked and share else None
+        planned = self._sharing.planned if self._sharing and forked else []
+        self.watch = CopyWatch(planned, workers, mirrored=self._mirror is not None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"forked": False, "_pickles": self._pickles}
 
-    def open(self, *, may_share: bool) -> "WorkerDataset":
+    def open(self, worker: int, *, may_share: bool) -> "WorkerDataset":
         """In a worker: get the root. Without `may_share`, it holds ordinary containers only."""
         registry = ProxyRegistry()
         if not self.forked:
             root = automatic.unwrap(self._pickles, registry)
             if not may_share:
                 registry.withdraw(root)
-            return WorkerDataset(root, registry, None, may_share=may_share)
-        sharing = self._sharing if may_share else None
-        if sharing:
-            sharing.install(registry)
-        return WorkerDataset(self._root, registry, sharing, may_share=may_share)
+            return WorkerDataset(root, registry, may_share=may_share)
+        opened = WorkerDataset(self._root, registry, may_share=may_share)
+        if self._sharing and may_share:
+            opened.sharing, opened.copies_on_read = self._sharing, self._sharing.install(registry)
+        if self._mirror:
+            opened.pages = PageReturner(self._mirror, worker)
+        return opened
 
     def make_update(self) -> Any:
         """In a forked process that has the dataset as the workers first saw it: make what `apply_update` takes."""
@@ -73,7 +86,7 @@ class DatasetSource:
 
     def apply_update(self, update: Any) -> None:
         assert self._sharing is not None
-        self._sharing.pack = update
+        self._sharing.use_pack(update)
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
@@ -87,27 +100,62 @@ class DatasetSource:
     def parts(self) -> tuple[SharedPart, ...]:
         return self._sharing.parts() if self._sharing else ()
 
+    def report(self) -> SharingReport:
+        return _report(self._sharing) if self._sharing else _UNSHARED
+
     def packed_bytes(self) -> int:
         return self._sharing.pack.arena.size if self._sharing and self._sharing.pack else 0
 
     def close(self) -> None:
-        self._root = self._sharing = self._freeze = None
+        self._root = self._sharing = self._freeze = self._mirror = None
+        self.watch = CopyWatch([], 0, mirrored=False)
         self._pickles = []
+
+
+def preview(root: Any, *, workers: int, forked: bool, share: bool) -> SharingReport:
+    """How a source would share what `root` holds, without packing anything."""
+    return _report(AutoShare(root, workers, forked=forked)) if share else _UNSHARED
+
+
+def _report(sharing: AutoShare) -> SharingReport:
+    rows = [
+        HeldData(one.path, one.items, one.exposure.size, one.choice.means.value, reason, reason and advice(one.path))
+        for one in sorted(sharing.planned, key=lambda one: -one.exposure.size)
+        for reason in [one.choice.reason]
+    ]
+    if not rows:
+        return SharingReport(note="The dataset holds no large container of Python objects, so there is little to copy.")
+    if not any(row.reason for row in rows):
+        return SharingReport(tuple(rows))
+    if not sharing.forked:
+        return SharingReport(tuple(rows), "Each worker is sent its own copy of what isn't shared.")
+    if mirror.is_possible(sharing.workers):
+        note = "Workers give back the pages of the rest where that saves memory, so it costs about one more copy."
+        return SharingReport(tuple(rows), note)
+    return SharingReport(tuple(rows), "Each worker may copy all of what isn't shared.")
 
 
 class WorkerDataset:
     """An opened `DatasetSource`: the worker's own `root`, and the calls that keep it shared."""
 
-    def __init__(self, root: Any, registry: ProxyRegistry, sharing: AutoShare | None, *, may_share: bool) -> None:
+    def __init__(self, root: Any, registry: ProxyRegistry, *, may_share: bool) -> None:
         self.root = root
-        self._registry, self._sharing, self._may_share = registry, sharing, may_share
+        self.sharing: AutoShare | None = None
+        self.copies_on_read = False
+        self.pages: PageReturner | None = None
+        self._registry, self._may_share = registry, may_share
 
-    def end_batch(self) -> None:
+    def end_batch(self, samples: int) -> None:
+        """Let go of whatever reading a batch of this many samples has left in private memory."""
         self._registry.end_batch()
+        if self.copies_on_read:
+            copy_on_read.end_batch()
+        if self.pages:
+            self.pages.end_batch(samples)
 
     def apply_update(self, update: Any) -> None:
-        if self._sharing is not None:
-            self._sharing.adopt(self._registry, update)
+        if self.sharing is not None:
+            self.sharing.adopt(self._registry, update)
 
     def is_to_blame(self, error: Exception) -> bool:
         """Whether sharing may have caused an exception. If so, the exception gets a note that says what to do."""

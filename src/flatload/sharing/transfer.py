@@ -37,6 +37,16 @@ class SharedBuffers(enum.Enum):
     """For ranks: arrays, tensors, and whatever else offers pickle its memory, such as Arrow's columns."""
 
 
+class CommonObjects:
+    """Unpickles as the pack's own list of common objects, which fills before the dataset that may read records does."""
+
+    def __init__(self, objects: list[Any]) -> None:
+        self._objects = objects
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (Pack, "common"), None, iter(self._objects)
+
+
 def wrap(
     value: Any, pack: Pack | None, packed: Mapping[int, ContainerInfo], large: SharedBuffers
 ) -> list[SharedPickle]:
@@ -58,6 +68,8 @@ class _TransferPickler(ForkingPickler):
         self._placer, self._packed = placer, packed
 
     def persistent_id(self, value: Any) -> Any:
+        if value is Pack:
+            return "pack"
         return self._placer.name(value) if type(value) in _PLACED else self._packed.get(id(value))
 
 
@@ -71,6 +83,8 @@ class _TransferUnpickler(pickle.Unpickler):
         self._memories: dict[str | int | None, Any] = {}
 
     def persistent_load(self, name: Any) -> Any:
+        if name == "pack":
+            return self._pack
         if isinstance(name, ContainerInfo):
             return self._registry.proxy(name, self._pack)
         number, kind, shape, dtype, strides, offset, where = name

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flatload.doctor import pages
+from flatload.memory import pages
 
 _WORTH_ASKING = 4 << 20
 _PAGES_ASKED = 96

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 
 from flatload import _torch
-from flatload.doctor.pages import PAGE
 from flatload.doctor.probe.batch_tracker import BatchTracker
 from flatload.doctor.probe.buffers import buffer_of, fingerprint, spread, storage_of
+from flatload.memory.pages import PAGE
 from flatload.objects.walk import ATOMS
 
 _BARRIERS = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.CodeType)

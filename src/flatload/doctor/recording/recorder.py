@@ -6,11 +6,11 @@ import os
 import time
 from collections.abc import Callable
 
-from flatload.doctor import pages
 from flatload.doctor.record import MemorySample, ProcessRecord, ProcessUsage, ResourceGauge, RunRecord
 from flatload.doctor.recording import bounds, kernel
 from flatload.doctor.recording.note_socket import NoteSocket
 from flatload.doctor.recording.notes import NoteReader
+from flatload.memory import pages
 from flatload.memory.limits import headroom
 from flatload.memory.usage import anonymous_bytes, process_tree, shared_segments
 
@@ -185,7 +185,7 @@ class Recorder:
         for position, (exposed, addresses) in self._notes.addresses.get(process.iterator, {}).items():
             if not (flags := pages.page_flags(process.pid, addresses)):
                 return
-            size = sum(bool(flag & pages.EXCLUSIVE) for flag in flags) / len(flags) * exposed
+            size = sum(map(pages.are_copies, flags)) / len(flags) * exposed
             process.copied[position] = max(int(size), process.copied.get(position, 0))
             copied += process.copied[position]
         if copied or process.copying:

@@ -6,7 +6,8 @@ import jinja2
 import leather
 from markupsafe import Markup
 
-from flatload.doctor.rendering.words import figures, fix_lines, printable
+from flatload._errors import printable
+from flatload.doctor.rendering.words import figures, fix_lines
 from flatload.doctor.report import Report, Timeline
 from flatload.memory.sizes import format_size
 

@@ -7,8 +7,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from flatload._errors import printable
 from flatload.doctor.rendering.chart import Curve, chart
-from flatload.doctor.rendering.words import figures, fix_lines, printable
+from flatload.doctor.rendering.words import figures, fix_lines
 from flatload.doctor.report import Finding, Report
 from flatload.memory.sizes import format_size
 

@@ -1,13 +1,9 @@
 """The text that the terminal report and the HTML report have in common."""
 
+from flatload._errors import printable
 from flatload.doctor.diagnosis.remarks import duration
 from flatload.doctor.report import Report
 from flatload.memory.sizes import format_size
-
-
-def printable(text: str) -> str:
-    """Escape control characters, so that a name can't move the cursor or reorder a line."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def fix_lines(fix: str) -> list[tuple[bool, str]]:

@@ -11,7 +11,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from flatload import _torch
 from flatload.loader.fetch import batches
 from flatload.loader.fetch.array_dataset import ArrayDataset, Rows, is_mapped, take_rows, why_not_indexable
-from flatload.loader.settings import FetchSpec
+from flatload.loader.settings import FetchSpec, LoaderSettings
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ class DirectIndexer:
             self.base.batch_transform is not None or any(map(is_mapped, self.base.arrays))
         )
 
+    def private_tensors(self) -> list[torch.Tensor]:
+        """The tensors whose later changes a forked worker wouldn't see."""
+        arrays = self.base.tensors if isinstance(self.base, TensorDataset) else self.base.arrays
+        return [one for one in arrays if isinstance(one, torch.Tensor) and not (one.is_shared() or one.is_inference())]
+
     def rows(self, index: Any) -> Rows | None:
         """Map a batch's indices to rows of the base arrays. Return None if they aren't all integers."""
         rows = _as_rows(index)
@@ -65,6 +70,12 @@ class DirectIndexer:
             return take_rows(self.base.tensors, rows)
         batch = self.base._gather(rows)
         return batch if self.base.batch_transform is None else _as_collated(batch)
+
+
+def is_inline(settings: LoaderSettings) -> bool:
+    """Whether the training process makes the batches itself."""
+    direct = DirectIndexer.of(settings.spec)
+    return not settings.num_workers or (direct is not None and not direct.needs_workers(settings.spec))
 
 
 def _reads_as(dataset: Any, kind: type[Any]) -> bool:

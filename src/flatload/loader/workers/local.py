@@ -12,7 +12,9 @@ from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint.progress import WorkerProgress
 from flatload.loader.checkpoint.snapshots import Snapshotter
 from flatload.loader.fetch import batches
+from flatload.loader.fetch.direct import DirectIndexer
 from flatload.loader.fetch.fetcher import ENDED, BatchFetcher
+from flatload.loader.history import LoaderHistory
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask
 from flatload.loader.workers.group import WorkerGroup, closed_early
@@ -46,10 +48,16 @@ class LocalWorkers(WorkerGroup):
 class InlineWorkers(LocalWorkers):
     """Fetches a batch when the consumer asks for it."""
 
-    def __init__(self, settings: LoaderSettings, saved: list[dict[str, Any]], *, afresh: bool) -> None:
+    def __init__(
+        self, settings: LoaderSettings, saved: list[dict[str, Any]], history: LoaderHistory, *, afresh: bool
+    ) -> None:
         """With `afresh`, the saved epoch is over, and only the state that outlasts it is restored."""
         super().__init__(settings)
         self._as_worker = settings.num_workers > 0
+        self._history = history
+        direct = DirectIndexer.of(settings.spec) if self._as_worker and settings.forks else None
+        self._tensors = direct.private_tensors() if direct else []
+        self._versions = list(map(_torch.version, self._tensors))
         self._waiting: deque[BatchTask] = deque()
         self._replay: WorkerProgress | None = None
         """For an iterable dataset that can't save its state: the epoch's start, and the batches since."""
@@ -82,6 +90,14 @@ class InlineWorkers(LocalWorkers):
     def collect(self, seconds: float | None) -> list[BatchTask]:
         if seconds == 0:
             return []
+        if self._tensors and list(map(_torch.version, self._tensors)) != self._versions:
+            self._tensors = []
+            self._history.warn_once(
+                "written",
+                "A tensor of the dataset was changed after iter(loader). torch's forked workers would go on reading "
+                "the old values, but this loader indexes the tensor directly, so its batches show the change. To keep "
+                "the old values, give the dataset a clone of the tensor.",
+            )
         task = self._waiting.popleft()
         self._run(task, f"in DataLoader worker process {task.slot}" if self._as_worker else None)
         task.done = True

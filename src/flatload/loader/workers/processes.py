@@ -81,7 +81,7 @@ class ProcessWorkers(WorkerGroup):
             dataclasses.replace(settings.spec),  # A copy, since sharing may replace its fields.
             settings.spec.dataset,
             workers=settings.num_workers,
-            forked=settings.context.get_start_method() == "fork",
+            forked=settings.forks,
             share=settings.options.auto_share and history.may_share,
             expected_samples=expected_samples,
         )
@@ -92,7 +92,10 @@ class ProcessWorkers(WorkerGroup):
         except BaseException:
             self._launcher.close()
             raise
-        history.shared = self._source.parts()
+        self._note_sharing()
+
+    def _note_sharing(self) -> None:
+        self._history.shared, self._history.sharing = self._source.parts(), self._source.report()
 
     def _start(self, slot: _WorkerSlot, progress: WorkerProgress, *, replacement: bool) -> None:
         settings = self._settings
@@ -110,6 +113,7 @@ class ProcessWorkers(WorkerGroup):
             self._samples += samples_in(task.index)
             if self._samples > self._source.update_after:
                 self._update_datasets()
+        self._watch_copying()
         slot = self._slots[task.slot]
         task.number = next(self._numbers)
         slot.unanswered.append(task)
@@ -140,7 +144,7 @@ class ProcessWorkers(WorkerGroup):
         with contextlib.suppress(ChannelClosedError):  # The workers can run without the update.
             update = self._launcher.fork_server.make_update()
             self._source.apply_update(update)
-            self._history.shared = self._source.parts()
+            self._note_sharing()
             for slot in self._slots:
                 self._post(slot, tuple(WorkerRequest(protocol.UPDATE, content=update)))
 
@@ -187,7 +191,7 @@ class ProcessWorkers(WorkerGroup):
 
     def _stop_sharing(self, slot: _WorkerSlot) -> None:
         """Replace the worker with one whose dataset isn't shared, which makes the batch again."""
-        self._history.may_share = False
+        self._history.may_share, self._history.sharing = False, None
         self._replace(slot)
         self._history.warn_once("unshared", SHARING_STOPPED)
 
@@ -270,6 +274,11 @@ class ProcessWorkers(WorkerGroup):
         slot = self._slots[task.slot]
         slot.answered.popleft()
         self._advance(slot.progress, task)
+
+    def _watch_copying(self) -> None:
+        watch = self._source.watch
+        if watch.is_due() and (warning := watch.look([process.pid for process in self.processes()])):
+            self._history.warn_once("copying", warning)
 
     def end_epoch(self) -> None:
         self._source.end_epoch()

@@ -21,6 +21,7 @@ from flatload.loader.checkpoint.snapshots import Snapshotter
 from flatload.loader.fetch.collate import serve_default_collate
 from flatload.loader.fetch.fetcher import ENDED, BatchFetcher
 from flatload.loader.settings import FetchSpec
+from flatload.loader.tasks import samples_in
 from flatload.loader.transport.blocks import BlockPool
 from flatload.loader.transport.encoding import BatchEncoder
 from flatload.loader.workers import protocol
@@ -51,7 +52,7 @@ class _WorkerLoop:
     def __init__(self, source: DatasetSource, setup: WorkerSetup, channel: Channel, status: Segment) -> None:
         self._setup, self._channel, self._meter = setup, channel, PrivateMemoryMeter()
         self._status = status.map().array().data.cast("q")
-        self._dataset = source.open(may_share=setup.may_share)
+        self._dataset = source.open(setup.id, may_share=setup.may_share)
         self._spec: FetchSpec = self._dataset.root
         self._blocks = BlockPool()
         self._encoder = BatchEncoder(self._blocks)
@@ -91,7 +92,7 @@ class _WorkerLoop:
             started = time.monotonic()
             with contextlib.suppress(Exception):  # The consumer has already received that exception.
                 self._fetcher.fetch(index)
-            self._dataset.end_batch()
+            self._dataset.end_batch(samples_in(index))
             self._snapshots.due(time.monotonic() - started)
 
     def _capture(self, error: Exception) -> tuple[int, bytes]:
@@ -172,7 +173,7 @@ class _WorkerLoop:
         self._blocks.take_back(request.returned, request.forgotten)
         self._limit, self._peak = request.limit, 0
         kind, content, new = self._make_batch(request.content)
-        self._dataset.end_batch()
+        self._dataset.end_batch(samples_in(request.content))
 
         due = self._snapshots.due(time.monotonic() - started) or kind == protocol.FINISHED
         memory, outgrown = None, False

@@ -3,7 +3,8 @@
 import mmap
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 PAGE = mmap.PAGESIZE
 RESIDENT = 3 << 62  # In memory, or in swap.
@@ -22,3 +23,14 @@ def page_flags(pid: int | str, addresses: Iterable[int]) -> list[int] | None:
     except OSError:
         return None
     return [int.from_bytes(entry, sys.byteorder) for entry in entries] if all(entries) else None
+
+
+def are_copies(flags: Any) -> Any:
+    """Whether pages are this process's alone and anonymous, as those that it copied are. It takes an array too."""
+    return (flags & (EXCLUSIVE | NOT_ANONYMOUS)) == EXCLUSIVE
+
+
+def copied_share(pid: int, addresses: Sequence[int]) -> float:
+    """The part of these inherited addresses, from 0 to 1, whose pages a forked process has copied."""
+    flags = page_flags(pid, addresses)
+    return sum(map(are_copies, flags)) / len(flags) if flags else 0.0

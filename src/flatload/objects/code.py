@@ -1,0 +1,72 @@
+"""What a dataset reaches through its code: the globals that its functions name, and its classes' attributes."""
+
+import os
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import Dataset
+
+_NEVER_FOLLOWED = sys.stdlib_module_names | {"torch", "flatload"}
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+
+
+class CodeFollower:
+    """Follows the program's own code, and that of any installed package that defines one of its datasets."""
+
+    def __init__(self) -> None:
+        self._packages: set[str] = set()
+        self._classes: set[int] = set()
+
+    def children(self, value: Any) -> Iterator[tuple[str, Any, Any, Any]]:
+        """For each object that this one's code names: its path, the dict that has it or None, its key, and itself."""
+        kind = type(value)
+        if kind is types.FunctionType:
+            yield from self._named_by(value)
+        elif id(owner := value if issubclass(kind, type) else kind) not in self._classes:
+            self._classes.add(id(owner))
+            if Dataset in owner.__mro__:
+                self._packages.add(_package(owner.__module__))
+            for base in owner.__mro__:
+                if self._is_followed(base.__module__):
+                    yield from _attributes(base)
+
+    def _is_followed(self, module: Any) -> bool:
+        if (package := _package(module)) in _NEVER_FOLLOWED:
+            return False
+        file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
+        return package in self._packages or not any(folder in str(file) for folder in _INSTALLED)
+
+    def _named_by(self, function: types.FunctionType) -> Iterator[tuple[str, Any, Any, Any]]:
+        names = dict.fromkeys(_names_in(function.__code__))
+        namespaces = [function.__globals__]
+        for namespace in namespaces:  # `data.ROWS` names a module, and then one of its globals.
+            module = namespace.get("__name__")
+            for name in names if self._is_followed(module) else ():
+                value = namespace.get(name)
+                if type(value) is not types.ModuleType:
+                    yield name if module == "__main__" else f"{module}.{name}", namespace, name, value
+                elif all(vars(value) is not known for known in namespaces):
+                    namespaces.append(vars(value))
+
+
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield from _names_in(constant)
+
+
+def _attributes(kind: type) -> Iterator[tuple[str, Any, Any, Any]]:
+    for name, value in list(vars(kind).items()):
+        if type(value) in (staticmethod, classmethod):
+            value = value.__func__
+        elif type(value) is property:
+            value = value.fget
+        if type(value) is types.FunctionType or not str(name).startswith("__"):
+            yield f"{kind.__name__}.{name}", None, None, value

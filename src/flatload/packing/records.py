@@ -1,0 +1,170 @@
+"""Pickling records one at a time, while an object that several of them refer to stays one object.
+
+Such a *common* object isn't pickled with a record. The record names it by its position in a list, which a forked worker
+inherits and a spawned one is sent with the dataset.
+"""
+
+import copyreg
+import gc
+import io
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from itertools import compress, repeat
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+
+from flatload import _torch
+from flatload.ipc.pickler import PROTOCOL, Dumps, is_bare, is_dense, reduce_bare_tensor, reusing_dumps
+from flatload.objects.walk import ATOMS, CODE
+from flatload.packing import plain
+
+DEEPEST = 32
+_LONG_STRING = 256
+_LARGE_BUFFER = 8192
+_TREES = {list, tuple, dict}
+
+
+def can_change(part: Any) -> bool:
+    kind = type(part)
+    return not (plain.is_leaf(kind) or issubclass(kind, CODE)) and (kind is not tuple or len(part) > 0)
+
+
+def changeable(parts: list[Any]) -> list[Any]:
+    kinds = set(map(type, parts)) - ATOMS
+    parts = list(compress(parts, map(kinds.__contains__, map(type, parts)))) if kinds else []
+    return parts if kinds <= {list, dict} else list(filter(can_change, parts))
+
+
+def shares_storage(tensor: torch.Tensor) -> bool:
+    return _torch.storage_users(tensor.untyped_storage()) > 2  # The tensor, and the storage's Python object.
+
+
+def _common_parts(records: list[Any], *, forked: bool) -> Iterator[Any]:
+    """The objects in these records that must not be pickled with them. It takes a level at a time, at C speed."""
+    level, held_twice = changeable(records), dict[int, Any]()
+    for _ in range(DEEPEST):
+        found = {key: part for key, part in held_twice.items() if _has_identity(part, forked=forked)}
+        if not set(map(type, level)) <= _TREES:
+            found |= {id(part): part for part in level if _is_unpackable(part)}
+        yield from found.values()
+        parts = gc.get_referents(*([part for part in level if id(part) not in found] if found else level))
+        if not parts:
+            return
+        # Three references are those of its holder, of `parts` and of the call.
+        flagged = list(compress(parts, map((3).__lt__, map(sys.getrefcount, parts))))
+        level, held_twice = changeable(parts), dict(zip(map(id, flagged), flagged, strict=True))
+    yield from level
+
+
+def _has_identity(part: Any, *, forked: bool) -> bool:
+    """Whether copies of an object could be told from it, or would waste memory."""
+    kind = type(part)
+    if kind is int:
+        return False
+    if kind in (str, bytes):
+        return len(part) >= _LONG_STRING
+    if kind is tuple:
+        return any(_has_identity(item, forked=forked) for item in part)
+    # NaN is found by identity, which torch's own pickling loses too.
+    return forked and bool(part != part) if issubclass(kind, float | np.floating) else can_change(part)
+
+
+def _is_unpackable(part: Any) -> bool:
+    """Whether decoding an object afresh for each read would differ from having it, or be slow."""
+    kind = type(part)
+    if issubclass(kind, np.ndarray):
+        return bool(kind is not np.ndarray or part.dtype.hasobject or part.nbytes >= _LARGE_BUFFER)
+    if issubclass(kind, torch.Tensor):
+        return not _is_small_and_whole(part)
+    return hasattr(kind, "__del__") or kind in ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+
+
+def _is_simple(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and is_bare(tensor) and tensor.is_contiguous()
+
+
+def _is_small_and_whole(tensor: torch.Tensor) -> bool:
+    whole = _is_simple(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes() < _LARGE_BUFFER
+    return whole and not tensor.is_shared() and not shares_storage(tensor)
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """A tensor that a worker has transposed in place must pickle differently from the one that it was."""
+    return reduce_bare_tensor(tensor) if _is_simple(tensor) else tensor.__reduce_ex__(PROTOCOL)
+
+
+class RecordCodec:
+    """Pickles and unpickles the records of one pack."""
+
+    def __init__(self, common: list[Any], *, forked: bool) -> None:
+        self.common = common
+        self._forked = forked
+        self._positions: dict[int, int] = {}
+        self._candidates: set[int] = set()
+        # Only protocol 5 keeps an array read-only, as a fork does. torch sends a dataset with the default one.
+        self._protocol = PROTOCOL if forked else pickle.DEFAULT_PROTOCOL
+
+    @property
+    def positions(self) -> dict[int, int]:
+        """Those of the common objects, by id. A spawned worker's list fills as its dataset is unpickled."""
+        if (known := len(self._positions)) < len(self.common):
+            self._positions.update({id(part): position for position, part in enumerate(self.common[known:], known)})
+        return self._positions
+
+    def dump_originals(self, records: list[Any]) -> list[bytes]:
+        """Pickle records, adding to the common objects. One that a record's `__getstate__` leaves out isn't added."""
+        self._candidates = set(map(id, _common_parts(records, forked=self._forked)))
+        return self.dump_each(records)
+
+    def dump_each(self, records: Iterable[Any]) -> list[bytes]:
+        if self.positions or self._candidates:
+            return list(map(self._dumps_with_common, records))
+        # A forked worker's records hold no tensors.
+        return list(map(pickle.dumps, records, repeat(PROTOCOL)) if self._forked else map(self._dumps, records))
+
+    def load(self, stored: bytes) -> Any:
+        return _CommonUnpickler(stored, self.common).load() if self.common else pickle.loads(stored)
+
+    @cached_property
+    def _dumps(self) -> Dumps:
+        return reusing_dumps(lambda file: _RecordPickler(file, self._protocol))
+
+    @cached_property
+    def _dumps_with_common(self) -> Dumps:
+        return reusing_dumps(lambda file: _CommonPickler(file, self._protocol, self._position_of))
+
+    def _position_of(self, part: Any) -> int | None:
+        key = id(part)
+        if key in self._candidates and key not in self._positions:
+            self._positions[key] = len(self.common)
+            self.common.append(part)
+        return self._positions.get(key)
+
+
+class _RecordPickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, protocol: int) -> None:
+        super().__init__(file, protocol)
+        self.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
+
+
+class _CommonPickler(_RecordPickler):
+    def __init__(self, file: io.BytesIO, protocol: int, position_of: Callable[[Any], int | None]) -> None:
+        self._position_of = position_of
+        super().__init__(file, protocol)
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self._position_of(value)
+
+
+class _CommonUnpickler(pickle.Unpickler):
+    def __init__(self, stored: bytes, common: list[Any]) -> None:
+        super().__init__(io.BytesIO(stored))
+        self._common = common
+
+    def persistent_load(self, position: int) -> Any:
+        return self._common[position]

@@ -1,0 +1,51 @@
+"""Noticing, from the training process, that forked workers go on copying something that isn't shared."""
+
+import time
+from collections.abc import Sequence
+
+from flatload._errors import printable
+from flatload.memory import pages
+from flatload.memory.sizes import format_size
+from flatload.sharing.automatic import PlannedData
+from flatload.sharing.plan import Means, advice
+
+WORTH_A_WARNING = 256 << 20
+_SECONDS_BETWEEN_LOOKS = 1.0
+_MOST_WATCHED = 8
+# Workers start giving pages back before their copies add up to this share of one whole copy.
+_BEYOND_THE_MIRROR = 0.75
+
+
+class CopyWatch:
+    """Asks the kernel about the pages of a few sampled objects, which costs the workers nothing."""
+
+    def __init__(self, planned: Sequence[PlannedData], workers: int, *, mirrored: bool) -> None:
+        exposed = [one for one in planned if one.choice.reason and one.exposure.addresses]
+        self._watched = sorted(exposed, key=_uncovered, reverse=True)[:_MOST_WATCHED]
+        if workers * sum(map(_uncovered, self._watched)) <= WORTH_A_WARNING:
+            self._watched = []
+        self._least_share = _BEYOND_THE_MIRROR if mirrored else 0.0
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        self._seen_before = False
+
+    def is_due(self) -> bool:
+        return bool(self._watched) and time.monotonic() >= self._next_look
+
+    def look(self, pids: Sequence[int]) -> str | None:
+        """A warning, if the copies have been too large at two looks in a row."""
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        shares = {one: sum(pages.copied_share(pid, one.exposure.addresses) for pid in pids) for one in self._watched}
+        copied = {one: share * _uncovered(one) for one, share in shares.items() if share > self._least_share}
+        seen_before, self._seen_before = self._seen_before, sum(copied.values()) > WORTH_A_WARNING
+        if not (seen_before and self._seen_before):
+            return None
+        self._watched, worst = [], max(copied, key=copied.__getitem__)
+        return (
+            f"The loader's workers have copied about {format_size(copied[worst])} of {printable(worst.path)} by "
+            f"reading it, and can't give that back: {printable(worst.choice.reason)}. {advice(worst.path)} "
+            f"print(loader.explain()) shows all that the dataset holds."
+        )
+
+
+def _uncovered(planned: PlannedData) -> int:
+    return planned.exposure.size if planned.choice.means is Means.NONE else planned.exposure.by_reference.total()
