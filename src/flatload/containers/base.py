@@ -1,5 +1,6 @@
 """The base of the public containers: they refuse writes, are sent to workers as handles, and are saved by value."""
 
+import json
 import reprlib
 from collections.abc import Callable, Iterable, Sized
 from itertools import islice
@@ -20,14 +21,30 @@ _SHOWN = 4
 def refuse(operation: str, builtin: str) -> Callable[..., NoReturn]:
     """Make a method that raises an error saying that the container is read-only."""
 
-    def method(self: object, *args: object, **kwargs: object) -> NoReturn:
-        name = type(self).__name__
-        raise BadTypeError(
+    def method(self: Any, *args: object, **kwargs: object) -> NoReturn:
+        raise BadTypeError(read_only_message(self, operation, builtin))
+
+    return method
+
+
+def read_only_message(container: Any, operation: str, builtin: str) -> str:
+    """Say why a write is refused, and what to do about it. That depends on whether `share()` made the container."""
+    name, path = type(container).__name__, container._shared_as
+    if path is None:
+        return (
             f"A {name} is read-only, so it doesn't support {operation}. Change the data before sharing it, or take "
             f"an ordinary copy with {builtin}(shared), change that, and build a new {name} from it."
         )
+    return (
+        f"dataset{'' if path.startswith('[') else '.'}{path} is read-only since share() converted it, so it doesn't "
+        f"support {operation}. To keep it writable, share the dataset with {exclude_argument(path)}. Or change the "
+        f"data before sharing it, or take an ordinary copy with {builtin}(shared)."
+    )
 
-    return method
+
+def exclude_argument(path: str) -> str:
+    """The argument of `share()` that leaves this attribute alone, as it would be typed."""
+    return f"exclude={json.dumps(path, ensure_ascii=False)}"
 
 
 def preview(container: Sized, shown: Iterable[str], brackets: str) -> str:
@@ -43,6 +60,8 @@ class SharedContainer:
     """Subclasses keep their packed storage in `_parts`, which `_attach` takes."""
 
     _parts: tuple[Any, ...]
+    _shared_as: str | None = None
+    """Where in its dataset `share()` put it, such as "coco.anns"."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -66,7 +85,7 @@ class SharedContainer:
         raise NotImplementedError
 
     def _own_attributes(self) -> dict[str, Any] | None:
-        """The attributes that a user's subclass has added."""
+        """The attributes that a user's subclass or `share()` has added."""
         return {name: value for name, value in vars(self).items() if name not in _STORAGE} or None
 
     def __reduce__(self) -> tuple[Any, ...]:

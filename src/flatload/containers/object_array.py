@@ -38,6 +38,10 @@ class SharedObjectArray(np.lib.mixins.NDArrayOperatorsMixin):
         return cls(SharedList(array.flat), array.shape)
 
     @property
+    def _shared_as(self) -> str | None:
+        return self._items._shared_as
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -67,8 +71,9 @@ class SharedObjectArray(np.lib.mixins.NDArrayOperatorsMixin):
         return np.fromiter(self._items, object, self.size).reshape(self.shape).astype(dtype or object, copy=False)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        if any(isinstance(out, SharedObjectArray) for out in options.get("out", ())):
-            self.__setitem__()
+        for written in inputs[:1] if method == "at" else options.get("out", ()):
+            if isinstance(written, SharedObjectArray):
+                written.__setitem__()
         arrays = (np.asarray(value) if isinstance(value, SharedObjectArray) else value for value in inputs)
         return getattr(ufunc, method)(*arrays, **options)
 
@@ -86,3 +91,8 @@ class SharedObjectArray(np.lib.mixins.NDArrayOperatorsMixin):
         return f"SharedObjectArray(shape={self.shape})"
 
     __setitem__ = refuse("item assignment", "numpy.array")
+    fill = refuse("fill()", "numpy.array")
+    partition = refuse("partition()", "numpy.array")
+    put = refuse("put()", "numpy.array")
+    resize = refuse("resize()", "numpy.array")
+    sort = refuse("sort()", "numpy.array")
