@@ -1,6 +1,7 @@
 """A shared DataFrame answers as the original does, and its columns pass pandas' suite for extension arrays."""
 
 import copy
+import gc
 import io
 import pickle
 import types
@@ -16,6 +17,14 @@ import flatload
 from flatload.sharing.frames import SharedDtype, SharedTextDtype
 
 N = 72
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """share() runs the cycle collector, which would go through all of torch, pandas and pytest each time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def shared(table, **options):
@@ -248,7 +257,7 @@ changed(f.copy(), lambda g: g.iloc.__setitem__((slice(2), 0), ["x", "y"]))
 changed(f.copy(), lambda g: g.fillna({"note": "x"}, inplace=True))
 changed(f.copy(), lambda g: g.update(kinds()))
 changed(f[f.label == 1].copy(), lambda g: g.loc.__setitem__((4, "path"), "x"))
-changed(f.copy(), lambda g: g.loc.__setitem__(N, g.loc[0]))
+changed(f.copy(), lambda g: g.loc.__setitem__(N, g.loc[0])).path
 """.strip().splitlines()
 
 
@@ -274,7 +283,7 @@ def frames():
 
 @pytest.mark.parametrize("use", USES)
 def test_a_frame_answers_as_the_original(frames, use):
-    ours, theirs = (eval(use, globals() | {"f": table}) for table in frames)
+    ours, theirs = (eval(use, globals() | {"f": table, "io": io}) for table in frames)
     assert plain(ours) == plain(theirs)
     assert frames[0].to_numpy().tolist() == frames[1].to_numpy().tolist()
 
@@ -394,8 +403,7 @@ def test_the_originals_are_freed_although_a_column_stays():
 
 
 def column(dtype, values):
-    array = shared(pd.Series(np.fromiter(values, object), dtype=object), include="table").array
-    return dtype.construct_array_type()(array._items, dtype=dtype)
+    return dtype.construct_array_type()(flatload.SharedList(values), dtype=dtype)
 
 
 # Where the suite's rules for an extension array and an ordinary object column differ, ours follows the latter.
@@ -405,7 +413,8 @@ EXPECTED_FAILURES = {
     "an object column takes any value": "insert_invalid setitem_invalid setitem_scalar_key_sequence_raise",
     "an index is ordinary": "index_from_array index_from_listlike_with_dtype "
     "loc_setitem_with_expansion_preserves_ea_index_dtype",
-    "a computed column is ordinary": "combine_add get_common_dtype loc_setitem_with_expansion_retains_ea_dtype map",
+    "a computed column is ordinary": "add_series_with_extension_array combine_add get_common_dtype "
+    "loc_setitem_with_expansion_retains_ea_dtype map",
     "the dtype passes for object where pandas asks by type or by str()": "check_dtype from_dtype getitem_scalar "
     "is_not_object_type str",
     "strings can't be plotted": "plot_on_y_axis",
@@ -416,7 +425,10 @@ REASONS = {f"test_{name}": reason for reason, names in EXPECTED_FAILURES.items()
 class TestPandasSuite(base.ExtensionTests):
     @pytest.fixture(autouse=True)
     def expect_failure(self, request):
-        if reason := REASONS.get(request.function.__name__):
+        reason = REASONS.get(request.function.__name__)
+        if request.function.__name__ == "test_groupby_extension_agg" and not request.getfixturevalue("as_index"):
+            reason = "a computed column is ordinary"
+        if reason:
             request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
 
     def _supports_reduction(self, series, name):
@@ -426,8 +438,9 @@ class TestPandasSuite(base.ExtensionTests):
         options = {} if name == "count" else {"skipna": skipna}
         assert getattr(series, name)(**options) == getattr(series.astype(object), name)(**options)
 
-    def _get_expected_reduction_dtype(self, array, name, skipna):
-        return bool if name in ("all", "any") else object
+    def check_reduce_frame(self, series, name, skipna):
+        ours, theirs = (getattr(it.to_frame(), name)(skipna=skipna) for it in (series, series.astype(object)))
+        pd.testing.assert_series_equal(ours, theirs)
 
     def _supports_accumulation(self, series, name):
         return name != "cumprod"
@@ -435,8 +448,16 @@ class TestPandasSuite(base.ExtensionTests):
     def _get_expected_exception(self, name, left, right):
         return None if name in ("__add__", "__radd__") else TypeError
 
-    def _cast_pointwise_result(self, name, left, right, pointwise):
-        return pointwise.astype(object) if name in ("__add__", "__radd__") else pointwise
+    def _check_op(self, table, operate, other, name, exc=None):
+        """The ordinary column says what to expect. The suite would build a shared one from the results."""
+        ordinary = [it if isinstance(it, str) else it.astype(object) for it in (table, other)]
+        try:
+            expected = operate(*ordinary)
+        except TypeError:
+            with pytest.raises(TypeError):
+                operate(table, other)
+        else:
+            assert plain(operate(table, other)) == plain(expected)
 
     @pytest.fixture(params=[SharedDtype(), SharedTextDtype()], ids=["object", "str"])
     def dtype(self, request):

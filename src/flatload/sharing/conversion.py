@@ -126,10 +126,11 @@ class Conversion:
         if not (reason := reason or self._copies_excluded(array.flat)):
             try:
                 items = self._labelled(SharedList(array.flat), node.path)
-                return self._replace(node, SharedObjectArray(items, array.shape))
+                self._replace(node, SharedObjectArray(items, array.shape))
+                return
             except BadTypeError as error:
                 reason = str(error)
-        return self._skip(node, reason, _size_of_array(array))
+        self._skip(node, reason, _size_of_array(array))
 
     def _convert_frame(self, node: ObjectNode) -> None:
         from flatload.sharing import tables
@@ -173,17 +174,19 @@ class Conversion:
             reason = CALLABLES if any(map(callable, sample)) else _HEAVY
         if not (reason := reason or self._copies_excluded(items_of(container))):
             try:
-                return self._replace(node, self._labelled(_shared_copy(container), node.path))
+                self._replace(node, self._labelled(_shared_copy(container), node.path))
+                return
             except (BadTypeError, BadValueError) as error:
                 reason = str(error)
         # What has been converted or reported already doesn't count again.
-        size = own_size(part.value for part in inside if (part, None) not in self._settled and self.selection.wants(part))
+        size = own_size(
+            part.value for part in inside if (part, None) not in self._settled and self.selection.wants(part)
+        )
         if holds_shared:
             self.skipped.append(Skipped(node.path, reason, size))
         else:
             self._skip(node, reason, size)
         self._settled.update((part, None) for part in inside)
-        return None
 
     def _check_include(self) -> None:
         """A path that was asked for and had no effect is probably a mistake."""

@@ -6,16 +6,16 @@ and becomes an ordinary array inside at the first one.
 """
 
 import builtins
-import copy
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy as shallow_copy
 from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
-from pandas.api.extensions import ExtensionArray, ExtensionDtype, register_extension_dtype, take
+from pandas.api.extensions import ExtensionArray, ExtensionDtype, no_default, register_extension_dtype, take
 from pandas.api.indexers import check_array_indexer
-from pandas.api.types import infer_dtype, pandas_dtype
+from pandas.api.types import infer_dtype, is_list_like, is_scalar, pandas_dtype
 
 from flatload._errors import BadTypeError, FlatloadError
 from flatload._stable import stable
@@ -39,7 +39,8 @@ _BASES = {
     "floating": "float64",
 }
 # Code calls these on `column.values`, which was a numpy array.
-_ARRAY_METHODS = frozenset({"cumsum", "flatten", "max", "mean", "min", "nonzero", "reshape", "squeeze", "std"})
+_ARRAY_METHODS = frozenset({"cumsum", "flatten", "nonzero", "reshape", "squeeze"})
+_REDUCTIONS = frozenset({"max", "mean", "min", "std"})
 
 
 @stable
@@ -217,6 +218,8 @@ class SharedColumn(ExtensionArray):  # type: ignore[misc]
         return map(self._read, self._rows)
 
     def __contains__(self, item: Any) -> bool:
+        if is_scalar(item) and pd.isna(item):
+            return any(value is item or (type(value) is type(item) and pd.isna(value)) for value in self)
         return item in self._ordinary().array
 
     def take(self, indices: Any, *, allow_fill: bool = False, fill_value: Any = None, **numpy_options: Any) -> Self:
@@ -245,6 +248,12 @@ class SharedColumn(ExtensionArray):  # type: ignore[misc]
             array[rows >= 0] = objects_at(self._items, rows[rows >= 0])
         return array.astype(dtype or object, copy=False)
 
+    def to_numpy(self, dtype: Any = None, copy: bool = False, na_value: Any = no_default) -> Any:
+        if self.is_shared:
+            options = {} if na_value is no_default else {"na_value": na_value}
+            return self._ordinary().to_numpy(dtype, copy=True, **options)
+        return super().to_numpy(dtype, copy, na_value)
+
     # Writing
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -264,8 +273,12 @@ class SharedColumn(ExtensionArray):  # type: ignore[misc]
         """Once a column has been given strings, pandas must offer `.str` and regular expressions on it."""
         values = written if isinstance(written, np.ndarray) else [written]
         if not self.dtype.has_text and any(isinstance(value, str) for value in values):
-            self.dtype = copy.copy(self.dtype)
+            self.dtype = shallow_copy(self.dtype)
             self.dtype.base, self.dtype.has_text = "string", True
+
+    def _putmask(self, mask: Any, value: Any) -> None:
+        """There is a value for each row, or only for each row that is written."""
+        self[mask] = value[mask] if is_list_like(value) and len(value) == len(self) else value
 
     def _validate_setitem_value(self, value: Any) -> Any:
         """pandas asks this of a column of strings. This one takes anything."""
@@ -284,8 +297,10 @@ class SharedColumn(ExtensionArray):  # type: ignore[misc]
         column._notice_text(column._items)
         return column
 
-    def _pad_or_backfill(self, *, method: str, copy: bool = True, **options: Any) -> Self:
-        ordinary = self._ordinary()
+    def _pad_or_backfill(
+        self, *, method: str, limit: int | None = None, limit_area: Any = None, copy: bool = True
+    ) -> Self:
+        ordinary, options = self._ordinary(), {"limit": limit} | ({"limit_area": limit_area} if limit_area else {})
         filled = self._like((ordinary.ffill if method in ("pad", "ffill") else ordinary.bfill)(**options))
         if not copy:
             self[:] = filled
@@ -343,7 +358,8 @@ class SharedColumn(ExtensionArray):  # type: ignore[misc]
         result = getattr(self._ordinary(), name)(**options)
         if not keepdims:
             return result
-        return np.array([result]) if name in ("any", "all", "count", "argmin", "argmax") else np.fromiter([result], object)
+        is_number = name in ("all", "any", "argmax", "argmin", "count")
+        return np.array([result]) if is_number else np.fromiter([result], object)
 
     def _accumulate(self, name: str, *, skipna: bool = True, **options: Any) -> Any:
         return _values(getattr(self._ordinary(), name)(skipna=skipna, **options))
@@ -368,6 +384,8 @@ class SharedColumn(ExtensionArray):  # type: ignore[misc]
         """The `.str` accessor's methods and some of numpy's, on a temporary copy."""
         if name.startswith("_str_"):
             return getattr(self._ordinary().array, name)
+        if name in _REDUCTIONS:
+            return getattr(self._ordinary(), name)
         if name in _ARRAY_METHODS:
             return getattr(np.asarray(self), name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")

@@ -75,5 +75,7 @@ def own_size(objects: Iterable[Any]) -> int:
         parts[id(value)] = value
         parts.update((id(part), part) for part in gc.get_referents(value, instance_dict(value)) if type(part) in ATOMS)
     # An array's buffer is never copied.
-    sizes = (128 if isinstance(part, np.ndarray) else sys.getsizeof(part, 0) for part in parts.values() if not is_frame(part))
+    sizes = (
+        128 if isinstance(part, np.ndarray) else sys.getsizeof(part, 0) for part in parts.values() if not is_frame(part)
+    )
     return sum(min(size, _PAGE) for size in sizes)
