@@ -215,6 +215,7 @@ f.tags.sum()
 f[["path", "count"]].max()
 f[["flag", "kind"]].all()
 f.count()
+len(f.memory_usage(deep=True))
 f.note.mode()
 f.note.unique()
 f.note.nunique()
@@ -321,6 +322,7 @@ def test_selected_rows_stay_in_shared_memory(frames):
     "write",
     [
         "f.loc[3, 'note'] = 'x'",
+        "f.loc[:, 'note'] = 'x'",
         "f.at[3, 'note'] = 'x'",
         "f.iloc[3, 1] = 'x'",
         "f.iat[3, 1] = 'x'",
@@ -346,6 +348,13 @@ def test_a_column_can_be_excluded_or_included(path):
     assert table.note[3] == "x" and table.note.dtype == object and table.path.dtype.name == "shared[str]"
     table = shared(frame(), include=path)
     assert [name for name in table if isinstance(table[name].dtype, SharedDtype)] == ["note"]
+
+
+def test_a_large_index_of_objects_gets_a_warning_unless_it_is_excluded():
+    series = pd.Series(0, pd.Index([f"images/{i}.jpg" for i in range(100_000)], object))
+    with pytest.warns(flatload.FlatloadWarning, match=r'reset_index.*exclude="table\.index"'):
+        shared(series)
+    shared(series, exclude="table.index")
 
 
 def test_an_empty_column_stays_writable():
@@ -425,9 +434,13 @@ REASONS = {f"test_{name}": reason for reason, names in EXPECTED_FAILURES.items()
 class TestPandasSuite(base.ExtensionTests):
     @pytest.fixture(autouse=True)
     def expect_failure(self, request):
+        if request.function.__module__.endswith("plotting"):
+            pytest.importorskip("matplotlib")
         reason = REASONS.get(request.function.__name__)
         if request.function.__name__ == "test_groupby_extension_agg" and not request.getfixturevalue("as_index"):
             reason = "a computed column is ordinary"
+        if request.function.__name__ == "test_is_not_string_type" and request.getfixturevalue("dtype").has_text:
+            reason = "it is a dtype of strings"
         if reason:
             request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
 

@@ -238,7 +238,7 @@ def test_it_is_too_late_to_exclude_what_has_been_converted():
 CACHES = {
     "None": lambda: [None] * 100,
     "dict of None": lambda: dict.fromkeys(range(100)),
-    "scattered": lambda: [None if i % 3 else {"i": i} for i in range(100)],
+    "scattered": lambda: [None if i % 2 else {"i": i} for i in range(100)],
     "filled in order": lambda: records(80) + [None] * 20,
     "empty lists": lambda: [[] for _ in range(100)],
     "zeros": lambda: [0] * 100,

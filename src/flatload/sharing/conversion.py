@@ -20,7 +20,7 @@ from flatload.packing.backings import container_over
 from flatload.packing.discovery import LargeContainer, find_containers
 from flatload.packing.pack import Packer
 from flatload.sharing import suitability
-from flatload.sharing.selection import ROOT, Selection, Target, column_labels, is_frame, relative
+from flatload.sharing.selection import INDEX, ROOT, Selection, Target, column_labels, is_frame, relative
 from flatload.sharing.skipped import Skipped, own_size, size_of_items
 from flatload.sharing.suitability import CACHE, CALLABLES, FIXED, LEAST_ITEMS, items_of
 
@@ -60,7 +60,7 @@ class Conversion:
                 self._convert_frame(node)
         # Inner ones go first, since a container stays if something inside it has been converted.
         for node in reversed(self.nodes):
-            if isinstance(node.value, walk.CONTAINERS) and node not in self._sources:
+            if issubclass(type(node.value), walk.CONTAINERS) and node not in self._sources:
                 self._convert_entered(node)
         self._check_include()
 
@@ -90,7 +90,7 @@ class Conversion:
 
     def _copies_excluded(self, items: Iterable[Any]) -> str | None:
         kept = self.selection.excluded_among(items, LEAST_ITEMS)
-        return kept and f"it holds {kept.path}, which is excluded and must stay the same object"
+        return f"it holds {kept.path}, which is excluded and must stay the same object" if kept else None
 
     def _is_fit(self, source: LargeContainer) -> bool:
         node = source.node
@@ -156,8 +156,15 @@ class Conversion:
             self._skip(node, reason, _size_of_array(values), column)
         if columns:
             self._replace(node, tables.with_shared_columns(table, columns))
-        if len(table) >= LEAST_ITEMS and self.selection.wants(node) and tables.holds_objects(table.index.dtype):
-            self.skipped.append(Skipped(f"{node.path}.index", "pandas keeps an index's labels as ordinary objects"))
+        if len(table) >= LEAST_ITEMS and self.selection.wants(node, INDEX) and tables.holds_objects(table.index.dtype):
+            # A MultiIndex keeps its labels in its levels.
+            size = sum(
+                _size_of_array(np.asarray(level))
+                for level in getattr(table.index, "levels", [table.index])
+                if tables.holds_objects(level.dtype)
+            )
+            reason = "pandas keeps an index's labels as ordinary objects, unless reset_index() makes them a column"
+            self.skipped.append(Skipped(f"{node.path}.index", reason, size))
 
     def _convert_entered(self, node: ObjectNode) -> None:
         """Handle a container that the walk has looked inside: a small one, or one of datasets and the like."""

@@ -188,6 +188,9 @@ class SharedColumn(ExtensionArray):  # type: ignore[misc]
         """What it takes in this process alone."""
         return sum(part.nbytes for part in (self._items, self._rows) if isinstance(part, np.ndarray))
 
+    def memory_usage(self, deep: bool = False) -> int:
+        return self.nbytes if self.is_shared else int(self._ordinary().memory_usage(index=False, deep=deep))
+
     def _read(self, row: Any) -> Any:
         return self._items[row] if row >= 0 else self.dtype.na_value
 
@@ -258,7 +261,9 @@ class SharedColumn(ExtensionArray):  # type: ignore[misc]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if not self._writable:
-            raise BadTypeError(read_only_message(self, "assignment to a column's cells", _ORDINARY_COPY))
+            # When a whole column is assigned, pandas replaces a TypeError with one that blames the value.
+            error = FlatloadError if isinstance(key, slice) and key == slice(None) else BadTypeError
+            raise error(read_only_message(self, "assignment to a column's cells", _ORDINARY_COPY))
         if getattr(self, "_readonly", False):
             raise ValueError("Cannot modify read-only array")
         key = check_array_indexer(self, key[0] if isinstance(key, tuple) and len(key) == 1 else key)
@@ -313,10 +318,12 @@ class SharedColumn(ExtensionArray):  # type: ignore[misc]
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         # Series.astype has resolved `str` already, so only code that expects a numpy array passes it.
-        dtype = np.dtype(str) if dtype is str else pandas_dtype(dtype)
+        if dtype is str:
+            return np.array(self, str)
+        dtype = pandas_dtype(dtype)
         if isinstance(dtype, SharedDtype):
             return dtype.construct_array_type()._from_sequence(self, dtype=dtype, copy=copy)
-        if dtype == _OBJECT or dtype.kind in "SU":
+        if dtype == _OBJECT or (isinstance(dtype, np.dtype) and dtype.kind in "SU" and dtype.itemsize):
             return np.array(self, dtype) if copy else np.asarray(self, dtype)
         return _values(self._ordinary().astype(dtype))
 

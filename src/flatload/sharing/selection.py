@@ -16,6 +16,8 @@ from flatload.objects import walk
 from flatload.objects.walk import ObjectNode
 
 ROOT = "dataset"
+INDEX = -1
+"""The position that stands for a table's index."""
 _MOST_COMPARED = 2000
 _NONE = "It holds no container, so leave the argument out."
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
@@ -151,6 +153,8 @@ class Selection:
         for position, label in enumerate(column_labels(node.value)):
             if rest in _spellings(label):
                 yield trail, position
+        if rest == ".index" and is_frame(node.value):
+            yield trail, INDEX
         if rest[0] == "." and type(walk.instance_dict(node.value).get(rest[1:], node)) in walk.ATOMS:
             yield None
 

@@ -59,7 +59,9 @@ def _describe(part: Skipped, has_options: bool) -> str:
     if not has_options:
         return f"{text} To share it, store its data in a flatload.SharedList or SharedDict."
     remedy = "If the dataset never changes it, name it in include=." if part.optional else "Change that to share it."
-    return f"{text} {remedy} To accept the copies, pass {exclude_argument(relative(part.path))} to share()."
+    return (
+        f"{text} {remedy} To accept the copies, pass {exclude_argument(relative(part.path) or part.path)} to share()."
+    )
 
 
 def size_of_items(sample: Iterable[Any], length: int) -> int:

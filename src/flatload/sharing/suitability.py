@@ -29,7 +29,7 @@ _LARGE_ITEM_BYTES = 1024 * 1024
 _MOST_TRANSFORMS = 256  # A longer list of callable objects is data, since no pipeline has so many steps.
 _STATEFUL = (np.random.Generator, np.random.RandomState, torch.Generator, random.Random)
 _FUNCTIONS = (type, partial, types.FunctionType, types.BuiltinFunctionType, types.MethodType, torch.nn.Module)
-_CACHE_NAME = re.compile(r"(?<![a-z])(caches?|memo)(?![a-z])[^.\[]*$", re.IGNORECASE)
+_CACHE_NAME = re.compile(r"(?<![a-z])(caches?|memo)('\])?$", re.IGNORECASE)
 
 
 def items_of(container: Any) -> Iterable[Any]:
@@ -91,7 +91,7 @@ def looks_like_cache(node: ObjectNode) -> bool:
     empty = sum(map(operator.is_, items(), repeat(marker)))
     if _CACHE_NAME.search(node.path) and (empty or isinstance(container, dict)):
         return True
-    if 2 * empty > length:
+    if 2 * empty >= length + isinstance(container, np.ndarray):  # One of an array's two columns may be unused.
         return True
     # One that is being filled in order has all its empty slots at the end. Optional values lie scattered.
     if empty >= max(8, length // 100) and all(item is marker for item in islice(items(), length - empty, None)):
