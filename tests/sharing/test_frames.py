@@ -19,12 +19,13 @@ from flatload.sharing.frames import SharedDtype, SharedTextDtype
 N = 72
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def quick_collections():
     """share() runs the cycle collector, which would go through all of torch, pandas and pytest each time."""
     gc.freeze()
     yield
     gc.unfreeze()
+    gc.collect()  # Later tests count shared memory.
 
 
 def shared(table, **options):
@@ -121,6 +122,9 @@ pd.factorize(f.note)
 pd.unique(f.kind)
 pd.crosstab(f.kind, f.label)
 f.groupby("kind").size()
+f.groupby("mixed").size()
+f.mixed.astype("category")
+f.merge(f, on="mixed", how="outer").mixed
 f.groupby("note", dropna=False).label.sum()
 f.groupby(["kind", "note"]).label.mean()
 f.groupby("kind", as_index=False).label.max()
@@ -422,8 +426,8 @@ EXPECTED_FAILURES = {
     "an object column takes any value": "insert_invalid setitem_invalid setitem_scalar_key_sequence_raise",
     "an index is ordinary": "index_from_array index_from_listlike_with_dtype "
     "loc_setitem_with_expansion_preserves_ea_index_dtype",
-    "a computed column is ordinary": "add_series_with_extension_array combine_add get_common_dtype "
-    "loc_setitem_with_expansion_retains_ea_dtype map",
+    "a computed column is ordinary": "add_series_with_extension_array combine_add factorize_equivalence "
+    "get_common_dtype loc_setitem_with_expansion_retains_ea_dtype map",
     "the dtype passes for object where pandas asks by type or by str()": "check_dtype from_dtype getitem_scalar "
     "is_not_object_type str",
     "strings can't be plotted": "plot_on_y_axis",

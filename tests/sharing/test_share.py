@@ -23,12 +23,13 @@ from flatload import SharedDict, SharedList, SharedSet, share
 from flatload.objects import walk
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def quick_collections():
     """share() runs the cycle collector, which would go through all of torch, pandas and pytest each time."""
     gc.freeze()
     yield
     gc.unfreeze()
+    gc.collect()  # Later tests count shared memory.
 
 
 def test_converts_in_place_and_keeps_aliases():

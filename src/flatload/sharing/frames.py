@@ -330,9 +330,9 @@ class SharedColumn(ExtensionArray):  # type: ignore[misc]
     def map(self, mapper: Any, na_action: Any = None) -> Any:
         return _values(self._ordinary().map(mapper, na_action=na_action))
 
-    def factorize(self, use_na_sentinel: bool = True) -> tuple[Any, Self]:
-        codes, uniques = pd.factorize(_values(self._ordinary()), use_na_sentinel=use_na_sentinel)
-        return codes, self._holding(uniques)
+    def factorize(self, use_na_sentinel: bool = True) -> Any:
+        """The unique values are ordinary, since pandas can sort a mix of numbers and strings only in a numpy array."""
+        return pd.factorize(_values(self._ordinary()), use_na_sentinel=use_na_sentinel)
 
     def _formatter(self, boxed: bool = False) -> Any:
         return None if boxed else repr  # Given none, a table formats the values as it does ordinary objects.
