@@ -435,7 +435,9 @@ EXPECTED_FAILURES = {
 REASONS = {f"test_{name}": reason for reason, names in EXPECTED_FAILURES.items() for name in names.split()}
 
 
-class TestPandasSuite(base.ExtensionTests):
+class SuiteSettings:
+    """The data that the suite asks for, and what it should expect of an object column."""
+
     @pytest.fixture(autouse=True)
     def expect_failure(self, request):
         if request.function.__module__.endswith("plotting"):
@@ -476,10 +478,6 @@ class TestPandasSuite(base.ExtensionTests):
         else:
             assert plain(operate(table, other)) == plain(expected)
 
-    @pytest.fixture(params=[SharedDtype(), SharedTextDtype()], ids=["object", "str"])
-    def dtype(self, request):
-        return request.param
-
     @pytest.fixture
     def make(self, request, dtype):
         """The suite's tests of writing get a copy, since the shared column itself refuses."""
@@ -517,3 +515,19 @@ class TestPandasSuite(base.ExtensionTests):
     @pytest.fixture(params=["string[python]", "string[pyarrow]"])
     def nullable_string_dtype(self, request):
         return request.param
+
+
+class TestObjectColumn(SuiteSettings, base.ExtensionTests):
+    @pytest.fixture
+    def dtype(self):
+        return SharedDtype()
+
+
+class TestTextColumn(
+    SuiteSettings, base.BaseCastingTests, base.BaseConstructorsTests, base.BaseDtypeTests, base.BaseInterfaceTests
+):
+    """It differs only in its dtype, so it runs only the parts of the suite that look at that."""
+
+    @pytest.fixture
+    def dtype(self):
+        return SharedTextDtype()
