@@ -123,7 +123,13 @@ def describe(value, seen):
 
 def write(draw, value, new):
     if isinstance(value, np.ndarray) and value.flags.writeable:
-        draw.choice([lambda: value.fill(3), lambda: value.setflags(write=False), lambda: value.resize(value.size)])()
+        draw.choice(
+            [
+                lambda: value.fill(3),
+                lambda: value.setflags(write=False),
+                lambda: value.resize(value.size) if value.flags.owndata else None,
+            ]
+        )()
     elif isinstance(value, Plain | Slotted | types.SimpleNamespace):
         name = draw.choice("abc")
         if draw.random() < 0.2 and hasattr(value, name):
@@ -164,11 +170,7 @@ def story(seed, kind, lending):
         elif action < 0.65:
             held.clear()
         elif action < 0.8:
-            with np.errstate(all="ignore"):
-                try:
-                    write(draw, draw.choice([part, *held]), draw.choice([atom(draw), 1.0, *held]))
-                except ValueError:  # Whether an array can be resized depends on who else refers to it.
-                    pass
+            write(draw, draw.choice([part, *held]), draw.choice([atom(draw), 1.0, *held]))
         elif action < 0.83 and kind is not tuple:
             container[key] = draw.choice([build(draw, 2, []), part, container[draw.choice(keys)]])
         elif action < 0.84 and kind is not tuple:
@@ -261,10 +263,10 @@ def test_a_record_that_is_weakly_held_or_has_a_finalizer_stays_one_object():
 
 @in_a_fork
 def test_a_record_that_is_replaced_is_freed():
-    class Marker(Closing):
+    class Marker(set):
         pass
 
-    records, markers = [None] * 10, []
+    records, markers = [None] * 1000, []
     copy_on_read.start(records)
     for step in range(5000):
         records[step % 10] = {"array": np.ones(4), "marker": Marker()}
@@ -284,6 +286,54 @@ def test_an_array_outlives_the_record_that_it_was_taken_from():
         native.end_loans()
         np.zeros(1000, int)
     assert kept.tolist() == list(range(1000))
+
+
+@in_a_fork
+def test_an_array_that_is_given_new_memory_does_not_free_the_originals():
+    records = [np.arange(100_000), [np.array([None, []], object)]]
+    copy_on_read.start(records)
+    records[0].__setstate__(np.ones(3).__reduce__()[2])
+    records[1][0].__setstate__(np.ones(3).__reduce__()[2])
+    assert records[0].tolist() == records[1][0].tolist() == [1, 1, 1]
+    records[:] = None, None
+    assert native.end_loans() == 0
+
+
+@in_a_fork
+def test_a_file_that_is_taken_out_of_a_record_is_closed(tmp_path):
+    records = [{"file": open(tmp_path / "log", "w")}]  # noqa: SIM115
+    copy_on_read.start(records)
+    records[0]["file"].write("flushed")
+    records[0]["file"] = None
+    assert (tmp_path / "log").read_text() == "flushed"
+
+
+@in_a_fork
+def test_records_that_the_worker_makes_into_cycles_do_not_pile_up():
+    records, made = [None] * 10, []
+    copy_on_read.start(records)
+    for _ in range(500):
+        records[0] = Plain()
+        records[0].itself = records[0]
+        made.append(weakref.ref(records[0]))
+        native.end_loans()
+    gc.collect()
+    assert sum(one() is not None for one in made) <= 11
+
+
+class OwnHash:
+    def __hash__(self):
+        return super().__hash__()
+
+
+@in_a_fork
+def test_no_two_records_get_the_same_hash_or_the_same_id_for_their_dict():
+    records, hashes, ids = [instance(OwnHash, i) for i in range(100)], set(), set()
+    copy_on_read.start(records)
+    for i in [*range(100), *range(100)]:
+        hashes.add(hash(records[i])), ids.add(id(vars(records[i])))
+        assert native.end_loans() == 0
+    assert len(hashes) == len(ids) == 100
 
 
 @in_a_fork

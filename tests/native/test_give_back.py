@@ -1,6 +1,7 @@
 """Giving pages back frees memory, and changes nothing that a program can see."""
 
 import gc
+import mmap
 import os
 import random
 import threading
@@ -79,6 +80,20 @@ def test_workers_that_write_free_and_allocate_each_keep_their_own_view():
     for seed in range(2):
         worker(seed)
     assert shared.states.any()
+
+
+@in_a_fork
+def test_another_allocators_memory_between_arenas_still_reads_as_zeros_once_dropped():
+    foreign, records = [], []
+    for _ in range(24):
+        foreign.append(mmap.mmap(-1, MIB, mmap.MAP_PRIVATE))
+        foreign[-1].write(b"x" * MIB)
+        records.append([i / 2 for i in range(50_000)])
+    shared = mirror.HeapMirror(3, None)
+    assert give_back(shared) >= 0 and shared.states.any()
+    for mapping in foreign:
+        mapping.madvise(mmap.MADV_DONTNEED)
+        assert mapping[:] == bytes(MIB)
 
 
 @in_a_fork

@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from sharing_support import N, compare, shared_paths
 from support.datasets import Holder, as_list, read_record, records
 from support.oracle import assert_same, epochs_of, same_as_torch
 from support.processes import start
@@ -26,9 +27,9 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 import flatload
 from flatload.memory import heap
 from flatload.packing import chunk_reader
+from flatload.sharing import copy_on_read
 from flatload.sharing.automatic import AutoShare
 
-N = 6000
 Entry = collections.namedtuple("Entry", "path label")
 
 
@@ -42,17 +43,6 @@ class Annotation:
     box: list
 
 
-def shared_paths(loader):
-    return sorted(part.path for part in loader.stats().shared)
-
-
-def compare(dataset, shared=("dataset.records",), **options):
-    """Two passes over each of 150 samples, in each of two epochs."""
-    order = [*range(0, 600, 4)] * 2
-    options = {"sampler": order, "batch_size": 25, "num_workers": 2, "collate_fn": as_list, **options}
-    assert shared_paths(same_as_torch(dataset, **options)) == sorted(shared)
-
-
 @pytest.mark.parametrize(
     "make",
     [
@@ -63,7 +53,7 @@ def compare(dataset, shared=("dataset.records",), **options):
         lambda i: f"{i:0300d}",
     ],
 )
-def test_plain_items_come_back_the_same(make):
+def test_plain_items_come_back_the_same(make, each_means):
     compare(Holder(N, read_record, records=[make(i) for i in range(N)]))
 
 
@@ -84,13 +74,13 @@ class Slotted(Dataset):
         return self.helpers["train"][0].box[index]
 
 
-def test_any_depth():
+def test_any_depth(each_means):
     dataset = Subset(ConcatDataset([Slotted(), Holder(N, read_record, records=records(N))]), range(0, 2 * N, 20))
     inner = "dataset.dataset.datasets"
     compare(dataset, [f"{inner}[0].helpers['train'][0].box", f"{inner}[1].records"])
 
 
-def test_the_users_objects_do_not_change():
+def test_the_users_objects_do_not_change(each_means):
     dataset = Holder(N, count_visits, records=records(N))
     original, first = dataset.records, dataset.records[0]
     loader = flatload.DataLoader(dataset, 500, num_workers=1, collate_fn=len)
@@ -148,7 +138,7 @@ def shuffle_midway(dataset, index):
 @pytest.mark.parametrize(
     "read", [count_visits, retype, flip_box, write_later, attach_unpicklable, replace_record, shuffle_midway]
 )
-def test_writes_stay_in_the_worker(read, persistent):
+def test_writes_stay_in_the_worker(read, persistent, each_means):
     compare(Holder(N, read, records=records(N)), persistent_workers=persistent)
 
 
@@ -202,7 +192,7 @@ def container_of(kind):
 
 
 @pytest.mark.parametrize("kind", list(OPERATIONS))
-def test_a_proxy_behaves_as_the_container(kind):
+def test_a_proxy_behaves_as_the_container(kind, packing):
     def read(dataset, index):
         return isinstance(dataset.records, kind), OPERATIONS[kind](dataset.records)
 
@@ -214,26 +204,31 @@ def dump_midway(dataset, index):
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
-def test_code_that_needs_the_real_type_gets_it(method):
+def test_code_that_needs_the_real_type_gets_it(method, packing):
     with pytest.warns(flatload.FlatloadWarning, match="needs a real list"):
         compare(Holder(N, dump_midway, records=records(N)), shared=(), multiprocessing_context=method)
 
 
-def test_the_datasets_own_type_error_is_not_blamed_on_sharing():
-    with pytest.raises(TypeError, match="list indices must be integers"):
-        list(flatload.DataLoader(Holder(N, lambda self, i: self.records["x"], records=records(N)), num_workers=1))
+def test_the_datasets_own_type_error_is_not_blamed_on_sharing(packing):
+    def add_text(dataset, index):
+        rows = dataset.records
+        return rows[index]["label"] + ""
+
+    for read in (lambda self, i: self.records["x"], add_text):
+        with pytest.raises(TypeError, match=r"list indices must be integers|unsupported operand"):
+            list(flatload.DataLoader(Holder(N, read, records=records(N)), num_workers=1))
 
 
 class ArrayProxy:
     pass
 
 
-def test_another_librarys_proxy_is_not_taken_for_ours():
+def test_another_librarys_proxy_is_not_taken_for_ours(packing):
     with pytest.raises(TypeError, match="ArrayProxy"):
         list(flatload.DataLoader(Holder(N, lambda self, i: ArrayProxy() + 1, records=records(N)), num_workers=1))
 
 
-def test_changes_between_epochs_are_seen():
+def test_changes_between_epochs_are_seen(each_means):
     def consume(loader):
         first = epochs_of(loader, 1)
         loader.dataset.records[4]["box"][0] = "changed"
@@ -248,7 +243,7 @@ class Opaque:
 
 
 @pytest.mark.parametrize("intruder", [threading.Lock, lambda: lambda: 0, Opaque, lambda: {1, 2}])
-def test_one_unfit_item_leaves_only_its_container_unshared(intruder):
+def test_one_unfit_item_leaves_only_its_container_unshared(intruder, packing):
     items = records(N)
     items[4321]["extra"] = intruder()
     dataset = Holder(
@@ -259,7 +254,7 @@ def test_one_unfit_item_leaves_only_its_container_unshared(intruder):
     assert shared_paths(loader) == ["dataset.records"]
 
 
-def test_decoded_images_are_left_alone():
+def test_decoded_images_are_left_alone(each_means):
     compare(
         Holder(600, lambda self, i: self.records[i].sum(), records=[np.ones((64, 64)) for _ in range(600)]), shared=()
     )
@@ -283,7 +278,7 @@ def test_a_short_epoch_is_not_packed_until_it_runs_long(read):
     assert packed == [True, False, True]
 
 
-def test_packing_beside_live_workers_in_a_program_that_ignores_sigchld(monkeypatch):
+def test_packing_beside_live_workers_in_a_program_that_ignores_sigchld(monkeypatch, packing):
     monkeypatch.setattr(heap, "is_shared", lambda size: True)
     items = records(N)
     dataset = Holder(N, read_record, records=items)
@@ -318,7 +313,7 @@ def test_large_arrays_travel_as_shared_memory_and_writes_stay_private(tmp_path):
 
 
 def pack_slowly():
-    chunk_reader._QUIET_SECONDS = 0
+    chunk_reader._QUIET_SECONDS, copy_on_read.AVAILABLE = 0, False
     return sum(flatload.DataLoader(Holder(N, read_record, records=records(N)), N, num_workers=1, collate_fn=len))
 
 
@@ -334,7 +329,7 @@ def test_slow_packing_shows_progress_on_a_terminal():
     os.close(screen)
 
 
-def test_rows_of_shared_memory_stay_live():
+def test_rows_of_shared_memory_stay_live(each_means):
     weights = torch.zeros(N, 2).share_memory_()
     dataset = Holder(N, read_record, records=[{"name": str(i), "weight": row} for i, row in enumerate(weights.numpy())])
     loader = flatload.DataLoader(dataset, N, num_workers=1, persistent_workers=True)

@@ -6,7 +6,7 @@
  *
  * Hazards:
  * - Nothing may write to a page between its comparison and its dropping. So this does nothing in a process with a
- *   second thread, blocks signals, and leaves its own stack and thread-local storage alone.
+ *   second thread or asynchronous I/O, blocks signals, and leaves its stack and thread-local storage alone.
  * - A chunk of the mirror must never change once anyone has mapped it. The first worker to claim it writes it, once.
  * - The program may unmap a chunk and use the address for something else. So what is mapped where is read from the
  *   kernel here, while no Python code can run.
@@ -43,28 +43,29 @@ typedef struct {
     long dropped, mappings;
 } Pass;
 
+static int is_pool(const char *start) {
+    const struct { void *links[4]; unsigned arena, size_class, next_offset, last_offset; } *header = (const void *)start;
+    return header->size_class < 32 && header->last_offset == POOL - 16 * (header->size_class + 1);
+}
+
 /* Whether a chunk consists of pymalloc's pools, by their headers. One may be missing, where two arenas meet. */
 static int holds_pools(const char *chunk) {
-    struct Header { void *links[4]; unsigned arena, size_class, next_offset, last_offset; };
     unsigned missing = 0;
-    for (const char *pool = chunk; pool < chunk + CHUNK; pool += POOL) {
-        const struct Header *header = (const struct Header *)pool;
-        missing += header->size_class >= 32 || header->last_offset != POOL - 16 * (header->size_class + 1);
-    }
+    for (size_t offset = 0; offset < CHUNK; offset += POOL) missing += !is_pool(chunk + offset);
     return missing <= 1;
 }
 
-static void map_onto_mirror(Pass *pass, char *chunk) {
+static void map_onto_mirror(Pass *pass, char *start, size_t size) {
     char *theirs = pass->scratch, *ours = pass->scratch + CHUNK;
-    if (pread(pass->mirror, theirs, CHUNK, (off_t)chunk) != CHUNK) return;
-    memcpy(ours, chunk, CHUNK);
-    if (mmap(chunk, CHUNK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, pass->mirror, (off_t)chunk) == MAP_FAILED) {
-        if (mmap(chunk, CHUNK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_ANONYMOUS, -1, 0) == MAP_FAILED)
+    if (!size || pread(pass->mirror, theirs, size, (off_t)start) != (ssize_t)size) return;
+    memcpy(ours, start, size);
+    if (mmap(start, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, pass->mirror, (off_t)start) == MAP_FAILED) {
+        if (mmap(start, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_ANONYMOUS, -1, 0) == MAP_FAILED)
             _exit(ENOMEM); /* The loader replaces this worker. */
-        memset(theirs, 0, CHUNK);
+        memset(theirs, 0, size);
     }
-    for (size_t offset = 0; offset < CHUNK; offset += PAGE)
-        if (memcmp(ours + offset, theirs + offset, PAGE)) memcpy(chunk + offset, ours + offset, PAGE);
+    for (size_t offset = 0; offset < size; offset += PAGE)
+        if (memcmp(ours + offset, theirs + offset, PAGE)) memcpy(start + offset, ours + offset, PAGE);
     pass->mappings += 2;
 }
 
@@ -85,7 +86,10 @@ static void mirror_chunks(Pass *pass, uintptr_t start, uintptr_t stop, int is_he
             if (pwrite(pass->mirror, (char *)address, CHUNK, (off_t)address) != CHUNK) continue;
             __atomic_store_n(state, WRITTEN, __ATOMIC_RELEASE);
         }
-        map_onto_mirror(pass, (char *)address);
+        size_t gap = 0; /* What lies between two arenas may be another allocator's. */
+        while (gap < CHUNK && (is_heap || is_pool((char *)address + gap))) gap += POOL;
+        map_onto_mirror(pass, (char *)address, gap);
+        if (gap < CHUNK) map_onto_mirror(pass, (char *)address + gap + POOL, CHUNK - gap - POOL);
     }
 }
 
@@ -123,6 +127,7 @@ static void visit_mappings(Pass *pass, char *text, size_t room) {
     for (ssize_t count; maps >= 0 && (count = read(maps, text + size, room - 1 - size)) > 0;) size += count;
     if (maps >= 0) close(maps);
     if (size == room - 1 || fstat(pass->mirror, &mirror)) return;
+    if (strstr(text, "[aio]") || strstr(text, "[io_uring]")) return;
     for (size_t i = 0; i < size; i++) pass->mappings += text[i] == '\n';
     for (char *line = text, *end; (end = memchr(line, '\n', text + size - line)); line = end + 1) {
         *end = 0;

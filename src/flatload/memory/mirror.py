@@ -11,6 +11,7 @@ import math
 import mmap
 import os
 import re
+import weakref
 
 import numpy as np
 import numpy.typing as npt
@@ -85,6 +86,7 @@ class HeapMirror:
         table = Segment.create("copies", count * (8 * workers + 1)).map().array()
         self.copied: Bitmaps = table[: 8 * workers * count].view(np.uint64).reshape(workers, count)
         self.states = table[8 * workers * count :]
+        _mirrors.add(self)
 
     @classmethod
     def if_useful(cls, workers: int, expected_samples: int | None) -> "HeapMirror | None":
@@ -92,6 +94,16 @@ class HeapMirror:
             with contextlib.suppress(OSError):  # A limit on file sizes refuses even a sparse one.
                 return cls(workers, expected_samples)
         return None
+
+
+_mirrors: "weakref.WeakSet[HeapMirror]" = weakref.WeakSet()
+
+
+def close_inherited(own: HeapMirror | None) -> None:
+    """In a forked child: let go of other loaders' mirrors, which it would keep alive after their workers had ended."""
+    for mirror in list(_mirrors):
+        if mirror is not own:
+            mirror.file.close()
 
 
 class PageReturner:

@@ -2,6 +2,7 @@
 
 import enum
 import gc
+import math
 import sys
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -159,11 +160,13 @@ def _parts(item: Any) -> list[Any]:
     return parts
 
 
-def reached(items: list[Any], avoid: Container[int] = ()) -> dict[int, Any]:
-    """These items and the changeable objects just inside them, where a record could be, by id."""
+def reached(items: list[Any], depth: float = math.inf, avoid: Container[int] = ()) -> dict[int, Any]:
+    """These items and the changeable objects inside them, where a record could be, by id."""
     found: dict[int, Any] = {}
-    for depth in range(3):
-        unique = {id(item): item for item in items if type(item) not in ATOMS and not issubclass(type(item), CODE)}
-        found |= unique
-        items = gc.get_referents(*(item for key, item in unique.items() if key not in avoid)) if depth < 2 else []
+    while items:
+        new = {id(item): item for item in items if type(item) not in ATOMS and not issubclass(type(item), CODE)}
+        new = {key: item for key, item in new.items() if key not in found}
+        found |= new
+        depth -= 1
+        items = gc.get_referents(*(item for key, item in new.items() if key not in avoid)) if depth > 0 else []
     return found

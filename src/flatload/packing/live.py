@@ -9,6 +9,7 @@ import gc
 import operator
 import re
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -135,7 +136,7 @@ class LiveRecords:
     def _any_part_referenced(self, level: list[Any]) -> bool:
         """A quick test over many records, which may give a false alarm."""
         for _ in range(DEEPEST):
-            if _any_view(level):
+            if _any_held_indirectly(level):
                 return True
             if not (level := self._inner(level)):
                 return False
@@ -157,7 +158,7 @@ class LiveRecords:
     def _part_referenced(self, item: Any) -> bool:
         """Whether anything outside a record refers to one of its parts, which may refer to each other."""
         parts, inside = self._parts(item)
-        if len(parts) > _MOST_PARTS or _any_view([item, *parts.values()]):
+        if len(parts) > _MOST_PARTS or _any_held_indirectly([item, *parts.values()]):
             return True
         counts = map(sys.getrefcount, parts.values())
         return any(count > 2 + inside[key] for key, count in zip(parts, counts, strict=True))
@@ -174,9 +175,13 @@ class LiveRecords:
         return now == [stored] or now == self._pickles([self._codec.load(stored)])
 
 
-def _any_view(parts: list[Any]) -> bool:
-    """Whether a tensor among these shares its storage, as with a view that the dataset has kept."""
-    return torch.Tensor in set(map(type, parts)) and any(shares_storage(p) for p in parts if type(p) is torch.Tensor)
+def _any_held_indirectly(parts: list[Any]) -> bool:
+    """Whether a weak reference leads to one of these, or a view shares the storage of a tensor among them."""
+    kinds = set(map(type, parts))
+    if kinds <= {list, tuple, dict}:
+        return False
+    tensors = (part for part in parts if type(part) is torch.Tensor) if torch.Tensor in kinds else ()
+    return any(map(weakref.getweakrefcount, parts)) or any(map(shares_storage, tensors))
 
 
 def member_rows(groups: GroupColumn, position: int) -> list[int]:

@@ -168,7 +168,7 @@ class Packer:
         """A write to a record must show wherever that record is held, so all its holders must be known."""
         for other in self._others:
             if other not in self._reaches and other.shape is not ItemShape.LEAVES:
-                chunks = self._reader.map(other, lambda items, start: np.fromiter(reached(items), np.int64))
+                chunks = self._reader.map(other, lambda items, start: np.fromiter(reached(items, 3), np.int64))
                 self._reaches[other] = np.concatenate([_NO_IDS, *chunks])
         outside = np.concatenate([_NO_IDS, *self._reaches.values()])
         groups = np.concatenate([scan.group_ids for scan in self._scans.values()])

@@ -18,7 +18,7 @@ _LARGEST_ARRAY = 1024
 # A record that points back at its parent would otherwise never end.
 _DEEPEST = 32
 _WIDEST = 1 << 23
-_PICKLE_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs_ex__", "__del__")
+PICKLE_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs_ex__", "__del__")
 
 
 def is_leaf(kind: type) -> bool:
@@ -39,7 +39,7 @@ def _is_tree(kind: Any) -> bool:
     else:
         # Without `eq` an instance is its identity, which a copy doesn't have.
         plain = dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__
-    hooks = (vars(base).get(name) for base in kind.__mro__[:-1] for name in _PICKLE_HOOKS)
+    hooks = (vars(base).get(name) for base in kind.__mro__[:-1] for name in PICKLE_HOOKS)
     return plain and all(hook is None or getattr(hook, "__module__", "") == "dataclasses" for hook in hooks)
 
 

@@ -9,8 +9,9 @@ import gc
 import io
 import pickle
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import compress, repeat
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -31,6 +32,8 @@ _TREES = {list, tuple, dict}
 
 def can_change(part: Any) -> bool:
     kind = type(part)
+    if kind is types.BuiltinMethodType:  # Pickle saves the object that it is bound to.
+        return part.__self__ is not None and not issubclass(type(part.__self__), CODE)
     return not (plain.is_leaf(kind) or issubclass(kind, CODE)) and (kind is not tuple or len(part) > 0)
 
 
@@ -76,12 +79,21 @@ def _has_identity(part: Any, *, forked: bool) -> bool:
 
 def _is_unpackable(part: Any) -> bool:
     """Whether decoding an object afresh for each read would differ from having it, or be slow."""
-    kind = type(part)
+    kind: Any = type(part)
     if issubclass(kind, np.ndarray):
         return bool(kind is not np.ndarray or part.dtype.hasobject or part.nbytes >= _LARGE_BUFFER)
     if issubclass(kind, torch.Tensor):
         return not _is_small_and_whole(part)
-    return hasattr(kind, "__del__") or kind in ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    registered = kind in ForkingPickler._extra_reducers or kind in copyreg.dispatch_table  # type: ignore[attr-defined]
+    return registered or _has_own_hooks(kind)
+
+
+@cache
+def _has_own_hooks(kind: Any) -> bool:
+    """Its pickle may leave out a counter or a cache that the dataset changes, and loading it may have effects."""
+    hooks = (getattr(kind, name, None) for name in plain.PICKLE_HOOKS)
+    modules = (hook.__module__.partition(".")[0] for hook in hooks if type(hook) is types.FunctionType)
+    return hasattr(kind, "__del__") or not sys.stdlib_module_names.issuperset(modules)
 
 
 def _is_simple(tensor: torch.Tensor) -> bool:

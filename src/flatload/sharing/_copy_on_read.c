@@ -21,11 +21,12 @@
 #include <internal/pycore_object.h>
 #include <structmember.h>
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define NPY_TARGET_VERSION NPY_1_22_API_VERSION
 #include <numpy/arrayobject.h>
 
 #define DEEPEST 32
 #define MOST_PARTS 8192       /* Of one record. The rest is passed by reference. */
-#define LONGEST_ATOM 65536    /* Copying a longer string costs more than the one page fault that it would save. */
+#define LONGEST_ATOM 4096     /* Passing a longer string by reference copies only the page that its header is in. */
 #define MOST_UNSETTLED 65536  /* Parts. A scan inside one batch must not copy the whole container at once. */
 
 typedef struct { void **items; Py_ssize_t count, room; } Vector;
@@ -45,9 +46,10 @@ static Py_ssize_t old_loans;    /* How many of `loans`, from the first, have out
 static Py_ssize_t recheck_at;   /* Those are looked at again once there are this many. */
 static Py_ssize_t indexed;      /* How many of `loans` are in `originals`. */
 static Py_ssize_t unsettled;
+static Py_ssize_t most_loans;   /* One for each slot. A dropped record that is a cycle keeps its loan for good. */
 static int settling;
 static PyObject *originals;     /* The address of each copy's original, by the copy's. Filled only when asked. */
-static PyObject *no_arguments;
+static PyObject *no_arguments, *borrowed_memory;
 static PyTypeObject *python_class, *namespace_type;
 static PyMethodDef real_id, our_id;
 
@@ -94,6 +96,16 @@ static int is_atom(PyTypeObject *type) {
 
 static int is_copyable(PyTypeObject *type) {
     return is_atom(type) || builtin_base(type) || type == &PyArray_Type || is_numpy_number(type);
+}
+
+static int is_plain_array(PyArrayObject *array) {
+    int known = PyArray_TYPE(array) < NPY_NTYPES_LEGACY && !PyDataType_REFCHK(PyArray_DESCR(array));
+    return known && !(PyArray_FLAGS(array) & NPY_ARRAY_WRITEBACKIFCOPY);
+}
+
+static int is_short(PyObject *atom) {
+    if (PyUnicode_CheckExact(atom)) return PyUnicode_GET_LENGTH(atom) * PyUnicode_KIND(atom) <= LONGEST_ATOM;
+    return !PyBytes_CheckExact(atom) || PyBytes_GET_SIZE(atom) <= LONGEST_ATOM;
 }
 
 static int is_weakly_held(PyObject *object) {
@@ -146,7 +158,7 @@ static int has_plain_keys(PyObject *dict) {
     return 1;
 }
 
-/* ---- Copying. Each function returns a new reference, or NULL or -1 if memory ran out. ---- */
+/* ---- Copying. Each function returns a new reference, or NULL or -1 if the record can't be copied. ---- */
 
 static PyObject *copy_part(PyObject *original, int depth);
 
@@ -159,19 +171,23 @@ static PyObject *copy_atom(PyObject *original) {
     }
     if (PyBytes_CheckExact(original)) {
         Py_ssize_t size = PyBytes_GET_SIZE(original);
-        if (size < 2 || size > LONGEST_ATOM) return Py_NewRef(original);
+        if (size < 2 || !is_short(original)) return Py_NewRef(original);
         return PyBytes_FromStringAndSize(PyBytes_AS_STRING(original), size);
     }
     if (!PyUnicode_IS_COMPACT(original) || PyUnicode_CHECK_INTERNED(original)) return Py_NewRef(original);
     Py_ssize_t length = PyUnicode_GET_LENGTH(original), size = length * PyUnicode_KIND(original);
-    if (!size || size > LONGEST_ATOM) return Py_NewRef(original);
+    if (!size || !is_short(original)) return Py_NewRef(original);
     PyObject *copy = PyUnicode_New(length, PyUnicode_MAX_CHAR_VALUE(original));
     if (copy) memcpy(PyUnicode_DATA(copy), PyUnicode_DATA(original), size);
     return copy;
 }
 
-/* A second header over the same elements, so that writes to those need no care. It shows the original's flags, and
- * `release` takes back the one that would make it free the elements. */
+static void *refuse_resize(void *context, void *memory, size_t size) { return NULL; }
+static void leave_allocated(void *context, void *memory, size_t size) {}
+static PyDataMem_Handler borrowing = {"flatload", 1, {.realloc = refuse_resize, .free = leave_allocated}};
+
+/* A second header over the same elements, so that writes to those need no care. If the original owns them, this says
+ * that it does too, but through an allocator that never frees. */
 static PyObject *copy_array(PyArrayObject *original) {
     PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(PyArray_DESCR(original));
     PyObject *copy = PyArray_NewFromDescr(&PyArray_Type, dtype, PyArray_NDIM(original), PyArray_DIMS(original),
@@ -179,6 +195,7 @@ static PyObject *copy_array(PyArrayObject *original) {
     if (copy) {
         ((PyArrayObject_fields *)copy)->flags = PyArray_FLAGS(original);
         ((PyArrayObject_fields *)copy)->base = Py_XNewRef(PyArray_BASE(original));
+        if (PyArray_FLAGS(original) & NPY_ARRAY_OWNDATA) ((PyArrayObject_fields *)copy)->mem_handler = Py_NewRef(borrowed_memory);
     }
     return copy;
 }
@@ -208,7 +225,8 @@ static int copy_attributes(PyObject *copy, PyObject *original, int depth) {
     Attributes held = attributes_of(original);
     PyObject *dict = PyObject_GenericGetDict(copy, NULL);
     if (!dict) return -1;
-    if (push(&pairs, dict) < 0 || push(&pairs, held.dict) < 0) {
+    /* If the original has no dict yet, id() gives an address inside it, which no other object has. */
+    if (push(&pairs, dict) < 0 || push(&pairs, held.dict ? (void *)held.dict : (char *)original + 8) < 0) {
         pairs.count &= ~1;
         Py_DECREF(dict);
         return -1;
@@ -261,8 +279,10 @@ static int is_worth_copying(PyObject *original, PyTypeObject *base) {
 
 /* A copy if the rules allow one, and otherwise the object itself. */
 static PyObject *copy_part(PyObject *original, int depth) {
-    if (Py_REFCNT(original) != 1 || depth >= DEEPEST || pairs.count >= 2 * MOST_PARTS || is_weakly_held(original))
-        return Py_NewRef(original);
+    if (Py_REFCNT(original) != 1) return Py_NewRef(original);
+    /* The program can see such an object die when it is taken out of its record, and the original would keep it alive. */
+    if (Py_TYPE(original)->tp_finalize || is_weakly_held(original)) return NULL;
+    if (depth >= DEEPEST || pairs.count >= 2 * MOST_PARTS) return Py_NewRef(original);
     Py_ssize_t place = pairs.count;
     if (push(&pairs, NULL) < 0 || push(&pairs, original) < 0) return pairs.count = place, NULL;
     PyTypeObject *type = Py_TYPE(original), *base;
@@ -271,8 +291,7 @@ static PyObject *copy_part(PyObject *original, int depth) {
         copy = copy_atom(original);
     } else if ((base = builtin_base(type)) && is_worth_copying(original, base)) {
         copy = copy_object(original, base, depth + 1);
-    } else if (type == &PyArray_Type && PyArray_TYPE((PyArrayObject *)original) < NPY_NTYPES_LEGACY &&
-               !(PyArray_FLAGS((PyArrayObject *)original) & NPY_ARRAY_WRITEBACKIFCOPY)) {
+    } else if (type == &PyArray_Type && is_plain_array((PyArrayObject *)original)) {
         copy = copy_array((PyArrayObject *)original);
     } else if (is_numpy_number(type)) {
         if ((copy = type->tp_alloc(type, 0))) memcpy(copy + 1, original + 1, type->tp_basicsize - sizeof(PyObject));
@@ -312,7 +331,7 @@ static int sign(PyObject *object) {
 
 static int index_loan(Loan *loan) {
     for (Py_ssize_t i = 0; i < loan->parts; i++) {
-        if (!COPY(loan, i) || !ORIGINAL(loan, i)) continue;
+        if (!COPY(loan, i)) continue;
         PyObject *key = PyLong_FromVoidPtr(COPY(loan, i)), *value = PyLong_FromVoidPtr(ORIGINAL(loan, i));
         int result = key && value ? PyDict_SetItem(originals, key, value) : -1;
         Py_XDECREF(key);
@@ -361,7 +380,6 @@ static void release(PyObject *copy) {
         if (!key || PyDict_DelItem(originals, key) < 0) PyErr_Clear();
         Py_XDECREF(key);
     }
-    if (Py_IS_TYPE(copy, &PyArray_Type)) PyArray_CLEARFLAGS((PyArrayObject *)copy, NPY_ARRAY_OWNDATA);
     Py_DECREF(copy);
 }
 
@@ -440,7 +458,8 @@ static Loan *record_loan(PyObject *container, Py_ssize_t slot) {
 /* Put a copy in a slot, if its record can be copied. Failing to is never an error. */
 static void lend(PyObject *container, Py_ssize_t position) {
     PyObject **slot = slot_of(container, position);
-    if (settling || !slot || !*slot || Py_REFCNT(*slot) != 1 || !is_copyable(Py_TYPE(*slot))) return;
+    if (settling || loans.count >= most_loans) return;
+    if (!slot || !*slot || Py_REFCNT(*slot) != 1 || !is_copyable(Py_TYPE(*slot))) return;
     int collecting = PyGC_Disable();
     pairs.count = 0;
     PyObject *copy = copy_part(*slot, 0);
@@ -547,12 +566,18 @@ static PyObject *start_lending(PyObject *module, PyObject *arguments) {
     }
     Py_INCREF(container); /* Loans borrow it, and freeing it would write to every page of its records. */
 
+    most_loans += PyDict_Check(container) ? PyDict_GET_SIZE(container) : Py_SIZE(container);
+
     /* Changing the function itself also reaches the names that were bound to it before the fork. */
     PyObject *id = PyDict_GetItemString(PyEval_GetBuiltins(), "id");
     if (!real_id.ml_meth && id && PyCFunction_CheckExact(id) && PyCFunction_GET_FLAGS(id) == METH_O) {
         our_id = real_id = *((PyCFunctionObject *)id)->m_ml;
         our_id.ml_meth = id_of_original;
         ((PyCFunctionObject *)id)->m_ml = &our_id;
+        PyObject *hash = PyObject_GetAttrString((PyObject *)&PyBaseObject_Type, "__hash__");
+        if (!hash) return NULL;
+        ((PyWrapperDescrObject *)hash)->d_wrapped = hash_of_original; /* What `super().__hash__()` calls. */
+        Py_DECREF(hash);
     }
     Py_RETURN_NONE;
 }
@@ -563,7 +588,7 @@ static PyObject *end_loans(PyObject *module, PyObject *unused) {
 }
 
 static PyObject *can_copy(PyObject *module, PyObject *object) {
-    return PyBool_FromLong(is_copyable(Py_TYPE(object)) && !is_weakly_held(object));
+    return PyBool_FromLong(is_copyable(Py_TYPE(object)) && !is_weakly_held(object) && is_short(object));
 }
 
 static PyMethodDef functions[] = {
@@ -582,5 +607,6 @@ PyMODINIT_FUNC PyInit__copy_on_read(void) {
     python_class = (PyTypeObject *)PyObject_CallFunction((PyObject *)&PyType_Type, "s(){}", "Example");
     originals = PyDict_New();
     no_arguments = PyTuple_New(0);
-    return python_class && originals && no_arguments ? PyModule_Create(&definition) : NULL;
+    borrowed_memory = PyCapsule_New(&borrowing, "mem_handler", NULL);
+    return python_class && originals && no_arguments && borrowed_memory ? PyModule_Create(&definition) : NULL;
 }

@@ -3,6 +3,7 @@
 The user's own objects never change. Whatever sharing takes is done inside each worker, as it opens the source.
 """
 
+import gc
 from typing import Any
 
 from flatload.ipc.shared_pickle import SharedPickle
@@ -63,6 +64,11 @@ class DatasetSource:
 
     def __getstate__(self) -> dict[str, Any]:
         return {"forked": False, "_pickles": self._pickles}
+
+    def after_fork(self) -> None:
+        """Call this first in each process that is forked with the source."""
+        gc.freeze()  # A collection would copy every inherited container, and finalise the parent's garbage.
+        mirror.close_inherited(self._mirror)
 
     def open(self, worker: int, *, may_share: bool) -> "WorkerDataset":
         """In a worker: get the root. Without `may_share`, it holds ordinary containers only."""

@@ -4,7 +4,6 @@ The training process may change the dataset at any time, so replacement workers 
 """
 
 import contextlib
-import gc
 import multiprocessing
 from collections.abc import Sequence
 from typing import Any
@@ -67,7 +66,7 @@ class ForkServerChild:
 
 
 def _serve(context: Any, source: DatasetSource, ends: Sequence[FileDescriptor]) -> None:
-    gc.freeze()
+    source.after_fork()
     channel = connect(ends)
     multiprocessing.current_process().daemon = False  # A daemon process may not have children.
     children: dict[int, Any] = {}

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import gc
 import itertools
 import os
 import pickle
@@ -39,7 +38,7 @@ _REPORT_SECONDS = 0.05
 
 def run(source: DatasetSource, setup: WorkerSetup, ends: Sequence[FileDescriptor]) -> None:
     if source.forked:
-        gc.freeze()  # A collection would copy every inherited container, and finalise the parent's garbage.
+        source.after_fork()
     channel = connect(ends)
     if not faulthandler.is_enabled():
         with contextlib.suppress(RuntimeError, OSError, ValueError, AttributeError):  # stderr may have no descriptor.
