@@ -74,6 +74,13 @@ def test_what_the_doctor_reads_of_tensors():
         assert touchy.is_cpu
 
 
+def test_a_tensors_version_rises_with_a_write():
+    tensor = torch.zeros(2)
+    before = _torch.version(tensor)
+    tensor[:1] += 1
+    assert _torch.version(tensor) > before
+
+
 def test_profiler_flag():
     with torch.autograd.profiler.profile():
         assert _torch.is_profiling()

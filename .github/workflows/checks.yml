@@ -37,3 +37,19 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: pip install --no-compile ${{ matrix.packages }} -e ".[test]"
       - run: pytest
+
+  # The layouts that the extension reads differ in each version.
+  extensions:
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.12", "3.13", "3.14"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: pip install hypothesis numpy psutil pytest pytest-timeout pytest-xdist
+      - run: .ci/extensions

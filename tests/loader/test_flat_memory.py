@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from support.datasets import Computed, Holder, OwnGenerators, records
 from support.processes import MIB, in_fresh_process
 
 import flatload
+from flatload.memory import mirror
 from flatload.memory.usage import footprint, kernel_fields
+from flatload.sharing import copy_watch
 
 pytestmark = pytest.mark.slow
 LOADERS = {"torch": torch.utils.data.DataLoader, "flatload": flatload.DataLoader}
@@ -106,3 +109,31 @@ def test_the_budget_holds_against_a_leak():
 @pytest.mark.parametrize("method", ["multiprocessing", "thread"])
 def test_the_budget_holds_against_deep_prefetch(method):
     assert in_fresh_process(with_a_slow_consumer, "flatload", method) < 330 * MIB
+
+
+def read_tensor(dataset, index):
+    return int(dataset.records[index][0])
+
+
+def over_small_tensors():
+    """No means covers tensors. Three workers can give their pages back, and two are warned of."""
+    mirror.LEAST_SAVING = copy_watch.WORTH_A_WARNING = 32 * MIB  # In proportion to this small dataset.
+    copy_watch._SECONDS_BETWEEN_LOOKS = 0.1
+    dataset, results = Holder(60_000, read_tensor, records=[torch.full((2,), i) for i in range(60_000)]), {}
+    for name, workers in (("flatload", 8), ("flatload", 2), ("torch", 8)):
+        torch.manual_seed(0)
+        with warnings.catch_warnings(record=True) as caught:
+            loader = LOADERS[name](dataset, 250, shuffle=True, num_workers=workers, persistent_workers=True)
+            before, order = footprint().total, torch.cat(list(loader)).tolist()
+            said = [str(warning.message) for warning in caught if warning.category is flatload.FlatloadWarning]
+        results[f"{name} {workers}"] = footprint().total - before, said, hash(tuple(order))
+        del loader
+    return results
+
+
+@pytest.mark.skipif(not mirror.AVAILABLE, reason="needs the C extension")
+def test_workers_give_back_what_they_copied_or_else_the_attribute_is_named():
+    results = in_fresh_process(over_small_tensors)
+    (ours, silence, order), (_, said, _), (theirs, _, torchs_order) = results.values()
+    assert order == torchs_order and not silence and ours < 0.6 * theirs, results
+    assert len(said) == 1 and "of dataset.records by reading it" in said[0] and "Tensor" in said[0]

@@ -1,6 +1,7 @@
 """These tests need neither torch nor the loader, so that they can run under any Python and any sanitizer."""
 
 import functools
+import gc
 import os
 import traceback
 
@@ -12,6 +13,7 @@ def in_a_fork(test):
     def run(*arguments, **options):
         if (pid := os.fork()) == 0:
             status = 1
+            gc.freeze()  # As a worker does.
             try:
                 test(*arguments, **options)
                 status = 0

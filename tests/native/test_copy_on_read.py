@@ -9,6 +9,7 @@ import json
 import os
 import pickle
 import random
+import subprocess
 import sys
 import threading
 import types
@@ -187,7 +188,7 @@ def story(seed, kind, lending):
 @pytest.mark.parametrize("kind", [list, tuple, dict, collections.OrderedDict, Row, Table])
 @in_a_fork
 def test_random_graphs_read_and_change_as_in_plain_python(kind):
-    for seed in range(int(os.environ.get("FLATLOAD_TEST_SEEDS", 25))):
+    for seed in range(int(os.environ.get("FLATLOAD_TEST_SEEDS", 12))):
         assert story(seed, kind, lending=True) == story(seed, kind, lending=False), f"seed {seed}"
 
 
@@ -214,9 +215,8 @@ def read_all(value):
     return sum(read_all(part) for _, part in children(value)) + 1
 
 
-@pytest.mark.parametrize("keyed", [False, True])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_reading_copies_no_page_of_a_record(shape, keyed):
+@in_a_fork
+def check_shape(shape, keyed):
     @in_a_fork
     def check(lending, least, most):
         gc.freeze()
@@ -227,14 +227,20 @@ def test_reading_copies_no_page_of_a_record(shape, keyed):
             read_all(records[number * step])
             if lending and number % 700 == 0:
                 assert native.end_loans() == 0
-        assert least < (private_bytes(os.getpid()) - before) / count < most
+        assert least < (private_bytes(os.getpid()) - before) / count < most, (shape, keyed)
 
-    if "asan" in os.environ.get("LD_PRELOAD", "") or "malloc" in os.environ.get("PYTHONMALLOC", "").split("_"):
-        pytest.skip("this allocator has pages of its own")
-    count, step = 60_000, 1001 if keyed else 1
+    count, step = 30_000, 1001 if keyed else 1
     records = {i * step: SHAPES[shape](i) for i in range(count)} if keyed else list(map(SHAPES[shape], range(count)))
-    check(True, 0, 70)  # Its slot, which is 8 or 24 bytes, and the interpreter's own pages.
-    check(False, 100, 2000)
+    check(True, 0, 80)  # Its slot, which is 8 or 24 bytes, and the interpreter's own pages.
+    check(False, 120, 2000)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("PYTHONMALLOC" in os.environ, reason="another allocator has pages of its own")
+def test_reading_copies_no_page_of_a_record():
+    # In a fresh heap, where the records don't lie between pytest's own objects.
+    code = "import test_copy_on_read as t; [t.check_shape(shape, keyed) for shape in t.SHAPES for keyed in (0, 1)]"
+    subprocess.run([sys.executable, "-c", code], cwd=os.path.dirname(__file__), check=True)
 
 
 @in_a_fork

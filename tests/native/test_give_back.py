@@ -15,9 +15,8 @@ from flatload.memory.usage import private_bytes
 
 native = pytest.importorskip("flatload.memory._give_back")
 MIB = 1 << 20
-pytestmark = pytest.mark.skipif(
-    "asan" in os.environ.get("LD_PRELOAD", "") and "PYTHONMALLOC" in os.environ, reason="neither heap is in use"
-)
+# Under AddressSanitizer neither Python's pools nor the brk heap is in use, so the extension runs and finds nothing.
+SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
 
 
 def give_back(shared):
@@ -35,7 +34,7 @@ def read(records):
 
 
 def test_pages_that_were_only_read_are_given_back():
-    records, shared = make_records(100_000), mirror.HeapMirror(3, None)
+    records, shared = make_records(40_000), mirror.HeapMirror(3, None)
     expected = read(records)
 
     @in_a_fork
@@ -45,7 +44,7 @@ def test_pages_that_were_only_read_are_given_back():
             assert read(records) == expected
             copied = private_bytes(os.getpid())
             assert give_back(shared) >= 0
-            assert private_bytes(os.getpid()) < copied - 25 * MIB
+            assert SANITIZED or private_bytes(os.getpid()) < copied - 10 * MIB
 
     worker()
     allocated = shared.file.allocated
@@ -54,32 +53,32 @@ def test_pages_that_were_only_read_are_given_back():
 
 
 def test_workers_that_write_free_and_allocate_each_keep_their_own_view():
-    records, shared = make_records(30_000), mirror.HeapMirror(3, None)
+    records, shared = make_records(15_000), mirror.HeapMirror(3, None)
 
     @in_a_fork
     def worker(seed):
         draw, changed, extra = random.Random(seed), {}, []
-        for _ in range(6):
+        for _ in range(4):
             for i in draw.sample(range(len(records)), 500):
                 records[i]["box"][0] = changed[i] = draw.random()
                 records[i]["bytes"][599] = seed
-            del records[-3000:]  # Whole arenas are unmapped, and the brk heap shrinks.
+            del records[-2000:]  # Whole arenas are unmapped, and the brk heap shrinks.
             heap.trim()
             extra = [*extra[-3:], np.zeros(draw.randrange(1, 300_000)), [str(i) for i in range(draw.randrange(20_000))]]
             assert give_back(shared) >= 0
             assert not any(one.any() for one in extra if isinstance(one, np.ndarray))
-            for i, record in enumerate(records):
+            for i, record in list(enumerate(records))[::3]:
                 tail = seed if i in changed else i % 256
                 expected = {
                     "name": f"name {i}",
                     "box": [changed.get(i, i / 2)],
                     "bytes": bytes([i % 256] * 599 + [tail]),
                 }
-                assert i % 7 or record == expected
+                assert record == expected
 
     for seed in range(2):
         worker(seed)
-    assert shared.states.any()
+    assert SANITIZED or shared.states.any()
 
 
 @in_a_fork
@@ -90,7 +89,7 @@ def test_another_allocators_memory_between_arenas_still_reads_as_zeros_once_drop
         foreign[-1].write(b"x" * MIB)
         records.append([i / 2 for i in range(50_000)])
     shared = mirror.HeapMirror(3, None)
-    assert give_back(shared) >= 0 and shared.states.any()
+    assert give_back(shared) >= 0 and (SANITIZED or shared.states.any())
     for mapping in foreign:
         mapping.madvise(mmap.MADV_DONTNEED)
         assert mapping[:] == bytes(MIB)

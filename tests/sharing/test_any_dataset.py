@@ -8,7 +8,6 @@ import types
 import weakref
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from sharing_support import N, compare, shared_paths
@@ -246,6 +245,8 @@ class TestExplain:
 
     @needs_the_extension
     def test_each_large_thing_has_its_means_and_size(self):
+        import pandas as pd  # Each of the fork server's workers imports this module.
+
         twice = records(N)
         rows = self.rows(
             records=records(N),

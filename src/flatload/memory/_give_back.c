@@ -43,7 +43,8 @@ typedef struct {
     long dropped, mappings;
 } Pass;
 
-static int is_pool(const char *start) {
+/* It reads memory that may be anyone's. */
+__attribute__((no_sanitize_address)) static int is_pool(const char *start) {
     const struct { void *links[4]; unsigned arena, size_class, next_offset, last_offset; } *header = (const void *)start;
     return header->size_class < 32 && header->last_offset == POOL - 16 * (header->size_class + 1);
 }

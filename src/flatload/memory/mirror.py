@@ -77,7 +77,9 @@ class HeapMirror:
         spans = (
             (int(start, 16), int(stop, 16)) for start, stop in _ANONYMOUS.findall(kernel_text(os.getpid(), "maps"))
         )
-        self.runs = [run for start, stop in spans if (run := range(-(-start // _CHUNK), stop // _CHUNK))]
+        ram = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE  # A larger mapping is a reservation, and no heap.
+        runs = (range(-(-start // _CHUNK), stop // _CHUNK) for start, stop in spans if stop - start < ram)
+        self.runs = list(filter(None, runs))
         """The numbers of the chunks that the workers inherit."""
         self.chunks = np.concatenate([np.arange(run.start, run.stop, dtype=np.uint64) for run in self.runs]) * _CHUNK
         self.samples_each = math.inf if expected_samples is None else expected_samples / workers

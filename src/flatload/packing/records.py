@@ -59,7 +59,7 @@ def _common_parts(records: list[Any], *, forked: bool) -> Iterator[Any]:
         if not parts:
             return
         # Three references are those of its holder, of `parts` and of the call.
-        flagged = list(compress(parts, map((3).__lt__, map(sys.getrefcount, parts))))
+        flagged = list(compress(parts, list(map((3).__lt__, map(sys.getrefcount, parts)))))
         level, held_twice = changeable(parts), dict(zip(map(id, flagged), flagged, strict=True))
     yield from level
 

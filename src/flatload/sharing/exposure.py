@@ -15,6 +15,7 @@ from flatload.objects.walk import ATOMS, CODE
 
 _DEEPEST = 8
 _MOST_PER_LEVEL = 512
+_FEW_HOLDERS = 4
 _TENSOR_BYTES = 500  # Its Python object, and the C++ objects of the tensor and its storage.
 
 
@@ -39,7 +40,8 @@ def estimate(sample: list[Any], length: int, can_copy: Callable[[Any], bool]) ->
         below: dict[int, list[Any]] = {}
         counts = [_references(entry) - _OURS - (depth == 0) for entry in level]
         for entry, holders in zip(level, counts, strict=True):
-            part, weight, reason = entry[0], entry[1] / max(holders, 1), entry[2]
+            # An item that a few containers hold is copied whole by reading any one of them.
+            part, weight, reason = entry[0], entry[1] / max(holders / (1 if depth else _FEW_HOLDERS), 1), entry[2]
             if reason is None and (holders > 1 or not can_copy(part)):
                 reason = "" if holders > 1 else type(part).__name__
             amount = weight * _bytes_written_to(part)
