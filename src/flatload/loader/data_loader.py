@@ -50,7 +50,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             the loader first prefetches less, and then replaces workers that have grown. A replacement keeps RNG states
             and the dataset's `state_dict()`, but not counters or caches. Shared data, shared caches and batches that
             you hold don't count. "auto" acts only when free memory runs short, and never raises. None sets no limit.
-        auto_share: Whether workers read the dataset's large containers from shared memory instead of copying them. The
+        auto_share: Whether workers read the dataset's large containers without copying them. The
             objects in this process are not changed.
         worker_method: "multiprocessing", or "thread" for a thread-safe, map-style dataset whose decoding releases the
             GIL. Threads share the global RNGs, so their random augmentations are not reproducible.
