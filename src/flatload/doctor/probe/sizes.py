@@ -188,6 +188,8 @@ def _parts(value: Any, samples: int, offset: float) -> tuple[Sequence[Any], floa
         if issubclass(kind, other) and (length := other.__len__(value)) > samples:
             return list(itertools.islice(other.__iter__(value), samples)), length / samples
     parts = gc.get_referents(value)
+    if kind is types.FunctionType:  # It doesn't hold its module's data, though it refers to all of it.
+        parts = [part for part in parts if part is not value.__globals__ and part is not value.__builtins__]
     if len(parts) > 2 * samples:
         return [parts[i] for i in spread(len(parts), 2 * samples, offset)], len(parts) / (2 * samples)
     return parts, 1.0
