@@ -236,7 +236,9 @@ class Packer:
                 return chunks.join(chunks.PICKLED, map(self._dumps, items))
             if self._forked:
                 self._require_plain(items)
-            blobs = codec.dump_originals(items)
+            # A forked worker reads the original of a record that the dataset holds elsewhere too.
+            is_held = np.isin(_ids(items), self._held) if self._forked else np.zeros(0, bool)
+            blobs = codec.dump_originals(items, list(compress(items, ~is_held)) if is_held.any() else items)
             # Only the training process can hand common objects on to workers.
             if len(codec.common) > (0 if self._isolated else most_common):
                 raise _UnfitError("its records refer to objects that can't be stored with them")

@@ -128,9 +128,9 @@ class RecordCodec:
             self._positions.update({id(part): position for position, part in enumerate(self.common[known:], known)})
         return self._positions
 
-    def dump_originals(self, records: list[Any]) -> list[bytes]:
-        """Pickle records, adding to the common objects. One that a record's `__getstate__` leaves out isn't added."""
-        self._candidates = set(map(id, _common_parts(records, forked=self._forked)))
+    def dump_originals(self, records: list[Any], searched: list[Any]) -> list[bytes]:
+        """Pickle records, adding the common objects of those that are `searched`, unless `__getstate__` omits them."""
+        self._candidates = set(map(id, _common_parts(searched, forked=self._forked)))
         return self.dump_each(records)
 
     def dump_each(self, records: Iterable[Any]) -> list[bytes]:
