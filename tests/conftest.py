@@ -26,11 +26,17 @@ def pytest_xdist_auto_num_workers(config):
     if any("::" in argument for argument in config.args):
         return 0
     cores = len(os.sched_getaffinity(0))
-    per_core = 1.5 if config.option.markexpr == "not slow" else 2.5
+    per_core = 1.5 if config.option.markexpr == "not slow" else 2
     # A slow test and its process can take 3 GiB together.
     return max(min(int(cores * per_core), psutil.virtual_memory().available // (3 << 30), 8), 1)
 
 
-@pytest.fixture(params=["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.fixture(params=["fork", "forkserver"])
 def start_method(request):
+    """Workers that inherit the dataset, and workers that are sent it. Spawned ones take seconds to import torch."""
+    return request.param
+
+
+@pytest.fixture(params=["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.slow)])
+def any_start_method(request):
     return request.param

@@ -10,13 +10,12 @@ import pytest
 
 KIB, MIB = 1 << 10, 1 << 20
 METHODS = ["fork", "spawn", "forkserver"]
-# A spawned worker takes seconds to import torch.
-LOADER_METHODS = ["fork", *(pytest.param(method, marks=pytest.mark.slow) for method in METHODS[1:])]
+# A spawned worker would take seconds to import torch, and gets a cache just as one from the fork server does.
+LOADER_METHODS = ["fork", pytest.param("forkserver", marks=pytest.mark.slow)]
 
 
 def worker_options(method):
-    """One spawned worker still shares with its parent and with the next epoch's worker. Forked ones come in pairs."""
-    return {"num_workers": 1 if method == "spawn" else 2, "multiprocessing_context": method}
+    return {"num_workers": 2, "multiprocessing_context": method}
 
 
 def note(log, key):

@@ -88,7 +88,7 @@ def test_forked_workers_decode_each_chunk_once(array, loader, tmp_path, monkeypa
 
 @pytest.mark.parametrize("method", LOADER_METHODS[1:])
 @pytest.mark.parametrize("loader", ["torch", "flatload"])
-def test_spawned_workers_share_it(array, loader, method):
+def test_workers_that_are_not_forked_share_it(array, loader, method):
     cached = CachedArray(array)
     batches = loader_class(loader)(Rows(cached), batch_size=8, **worker_options(method))
     assert_same(np.concatenate(list(batches)), DATA)

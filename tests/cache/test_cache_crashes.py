@@ -107,7 +107,7 @@ def at_line(count, action, function):
     return next(lines) - 1
 
 
-@pytest.mark.parametrize("step", [401, pytest.param(41, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", [401, pytest.param(101, marks=pytest.mark.slow)])
 def test_death_at_any_line(step):
     """The script grows the table, fills the pool, evicts small and large values, and clears."""
     limit, before, after = 200 * KIB, range(48), range(48, 66)

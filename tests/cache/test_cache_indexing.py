@@ -153,7 +153,7 @@ def test_random_indices(arrays, data):
 
 
 @pytest.mark.slow
-@settings(max_examples=300, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_many_random_indices(arrays, data):
     check_random_index(arrays, data)

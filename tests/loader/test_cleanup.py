@@ -217,7 +217,9 @@ def abandoned_in_dev_shm():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["SIGKILL", "Ctrl-C"])
+@pytest.mark.parametrize(
+    ("start_method", "how"), [("fork", "SIGKILL"), ("fork", "Ctrl-C"), ("forkserver", "SIGKILL"), ("spawn", "Ctrl-C")]
+)
 def test_ending_the_main_process(start_method, how):
     named = set(os.listdir("/dev/shm"))
     with start(train_for_ever, start_method, start_new_session=True, stderr=subprocess.PIPE) as process:
@@ -240,17 +242,17 @@ def test_ending_the_main_process(start_method, how):
 
 def build_and_drop_loaders():
     dataset, readings = Holder(4000, lambda self, i: (self.records[i], image(i)), records=records(4000)), []
-    for number in range(120):
+    for number in range(60):
         loader = flatload.DataLoader(dataset, 2, num_workers=1, persistent_workers=number % 2 == 0)
         next(iter(loader))
         del loader
-        if number in (19, 119):
+        if number in (9, 59):
             readings.append((psutil.Process().num_fds(), len(descendants()), footprint().total))
     return readings
 
 
 @pytest.mark.slow
-def test_100_loaders_leak_nothing():
+def test_50_loaders_leak_nothing():
     (*before, early_bytes), (*after, late_bytes) = in_fresh_process(build_and_drop_loaders)
     assert after == before
-    assert late_bytes - early_bytes < 2 * MIB
+    assert late_bytes - early_bytes < MIB

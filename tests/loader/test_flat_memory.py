@@ -1,6 +1,7 @@
-"""Each workload runs in a fresh process, with both loaders, so that it is seen to grow under torch's."""
+"""Each workload runs in a fresh process, with our loader and then torch's, under which it is seen to grow."""
 
 import itertools
+import multiprocessing
 import os
 import warnings
 
@@ -12,10 +13,10 @@ from support.processes import MIB, in_fresh_process
 import flatload
 from flatload.memory import mirror
 from flatload.memory.usage import footprint, kernel_fields
-from flatload.sharing import copy_watch
+from flatload.sharing import copy_on_read, copy_watch
 
 pytestmark = pytest.mark.slow
-LOADERS = {"torch": torch.utils.data.DataLoader, "flatload": flatload.DataLoader}
+LOADERS = flatload.DataLoader, torch.utils.data.DataLoader
 
 
 def growth(loader, every, epochs=1):
@@ -30,38 +31,41 @@ def read_box(dataset, index):
     return len(record["path"]), record["label"], sum(record["box"])
 
 
-def over_records(name, method, count, workers):
+def over_records(method, count, workers):
+    if method == "forkserver":
+        multiprocessing.set_forkserver_preload([__name__, "flatload.loader.workers.worker"])
+        list(flatload.DataLoader([0], num_workers=1, multiprocessing_context=method))  # Start its server.
     dataset = Holder(count, read_box, records=records(count))
-    loader = LOADERS[name](dataset, 1000, shuffle=True, num_workers=workers, multiprocessing_context=method)
+    options = {"shuffle": True, "num_workers": workers, "multiprocessing_context": method}
     # Ours has to stay flat through a second epoch, and torch's has to grow within the first.
-    return growth(loader, count // 10_000, epochs=2 if name == "flatload" else 1)
+    ours, theirs = (kind(dataset, 1000, **options) for kind in LOADERS)
+    return growth(ours, count // 4000, epochs=2), growth(theirs, count // 4000)
 
 
 def test_records_under_fork():
-    assert in_fresh_process(over_records, "flatload", "fork", 400_000, 3) < 120 * MIB
-    assert in_fresh_process(over_records, "torch", "fork", 400_000, 3) > 450 * MIB
+    ours, theirs = in_fresh_process(over_records, "fork", 300_000, 3)
+    assert ours < 90 * MIB and theirs > 330 * MIB
 
 
-def test_records_under_spawn():
-    ours, theirs = (in_fresh_process(over_records, name, "spawn", 200_000, 2) for name in ("flatload", "torch"))
+def test_records_that_are_sent_to_workers():
+    ours, theirs = in_fresh_process(over_records, "forkserver", 200_000, 2)
     assert theirs - ours > 134 * MIB
 
 
-def beside_other_workers(name):
+def beside_other_workers():
     """Packing while a validation loader's workers share the heap must not copy it in the parent."""
-    dataset = Holder(400_000, read_box, records=records(400_000))
-    validation = LOADERS[name](range(4), num_workers=1, persistent_workers=True)
-    list(validation)
-    return growth(LOADERS[name](dataset, 1000, shuffle=True, num_workers=2), 40)
+    copy_on_read.AVAILABLE = False
+    dataset, sizes = Holder(400_000, read_box, records=records(400_000)), []
+    for kind in LOADERS:
+        validation = kind(range(4), num_workers=1, persistent_workers=True)
+        list(validation)
+        sizes.append(growth(kind(dataset, 1000, shuffle=True, num_workers=2), 80))
+    return sizes
 
 
 def test_packing_beside_another_loaders_workers():
-    assert (
-        in_fresh_process(beside_other_workers, "flatload")
-        < 120 * MIB
-        < 300 * MIB
-        < in_fresh_process(beside_other_workers, "torch")
-    )
+    ours, theirs = in_fresh_process(beside_other_workers)
+    assert ours < 120 * MIB < 300 * MIB < theirs
 
 
 def before_and_after_share():
@@ -77,38 +81,41 @@ def test_share_returns_the_heap():
     assert shared < plain / 3
 
 
-def first_shuffled_batch(name, distributed):
-    rows = range(10_000_000)
-    order = {"sampler": torch.utils.data.DistributedSampler(rows, 2, 0)} if distributed else {"shuffle": True}
-    loader, before = LOADERS[name](rows, 4, **order), kernel_fields(os.getpid(), "status")["VmRSS"]
-    next(iter(loader))
-    return (kernel_fields(os.getpid(), "status")["VmHWM"] - before) / len(rows)
+def first_shuffled_batches():
+    """The peak only ever rises, so the smaller cases go first."""
+    rows, before, sizes = range(10_000_000), kernel_fields(os.getpid(), "status")["VmRSS"], []
+    for kind, distributed in list(itertools.product(LOADERS, (False, True)))[:3]:
+        order = {"sampler": torch.utils.data.DistributedSampler(rows, 2, 0)} if distributed else {"shuffle": True}
+        next(iter(kind(rows, 4, **order)))
+        sizes.append((kernel_fields(os.getpid(), "status")["VmHWM"] - before) / len(rows))
+    return sizes
 
 
-@pytest.mark.parametrize("distributed", [False, True])
-def test_a_shuffle_takes_at_most_8_bytes_a_row(distributed):
-    ours, theirs = (in_fresh_process(first_shuffled_batch, name, distributed) for name in ("flatload", "torch"))
-    assert ours <= 8 and theirs > 35
+def test_a_shuffle_takes_at_most_8_bytes_a_row():
+    *ours, theirs = in_fresh_process(first_shuffled_batches)
+    assert len(ours) == 2 and max(ours) <= 8 and theirs > 35
 
 
-def with_a_leak(name):
-    options = {"memory_budget": "200MiB"} if name == "flatload" else {}
-    return growth(LOADERS[name](OwnGenerators(3200, leak=MIB // 4), 8, num_workers=2, **options), 4)
+def with_a_leak():
+    dataset = OwnGenerators(2000, leak=MIB // 4)
+    ours = growth(flatload.DataLoader(dataset, 8, num_workers=2, memory_budget="200MiB"), 4)
+    return ours, growth(torch.utils.data.DataLoader(dataset, 8, num_workers=2), 40)
 
 
-def with_a_slow_consumer(name, method):
-    options = {"memory_budget": "300MiB", "worker_method": method} if name == "flatload" else {}
+def with_a_slow_consumer(method):
     dataset = Computed(60 * 16, lambda i: torch.ones(1024, 256))
-    return growth(LOADERS[name](dataset, 16, num_workers=4, prefetch_factor=10, **options), 1)
+    options = {"memory_budget": "300MiB", "worker_method": method}
+    return growth(flatload.DataLoader(dataset, 16, num_workers=4, prefetch_factor=10, **options), 1)
 
 
 def test_the_budget_holds_against_a_leak():
-    assert in_fresh_process(with_a_leak, "flatload") < 220 * MIB < 700 * MIB < in_fresh_process(with_a_leak, "torch")
+    ours, theirs = in_fresh_process(with_a_leak)
+    assert ours < 220 * MIB < 440 * MIB < theirs
 
 
 @pytest.mark.parametrize("method", ["multiprocessing", "thread"])
 def test_the_budget_holds_against_deep_prefetch(method):
-    assert in_fresh_process(with_a_slow_consumer, "flatload", method) < 330 * MIB
+    assert in_fresh_process(with_a_slow_consumer, method) < 330 * MIB
 
 
 def read_tensor(dataset, index):
@@ -118,15 +125,16 @@ def read_tensor(dataset, index):
 def over_small_tensors():
     """No means covers tensors. Three workers can give their pages back, and two are warned of."""
     mirror.LEAST_SAVING = copy_watch.WORTH_A_WARNING = 32 * MIB  # In proportion to this small dataset.
-    copy_watch._SECONDS_BETWEEN_LOOKS = 0.1
+    mirror._FAULTS_PER_PASS //= 4
+    copy_watch._SECONDS_BETWEEN_LOOKS = 0.3
     dataset, results = Holder(60_000, read_tensor, records=[torch.full((2,), i) for i in range(60_000)]), {}
-    for name, workers in (("flatload", 8), ("flatload", 2), ("torch", 8)):
+    for which, workers in ((0, 8), (0, 2), (1, 8)):
         torch.manual_seed(0)
         with warnings.catch_warnings(record=True) as caught:
-            loader = LOADERS[name](dataset, 250, shuffle=True, num_workers=workers, persistent_workers=True)
+            loader = LOADERS[which](dataset, 50, shuffle=True, num_workers=workers, persistent_workers=True)
             before, order = footprint().total, torch.cat(list(loader)).tolist()
             said = [str(warning.message) for warning in caught if warning.category is flatload.FlatloadWarning]
-        results[f"{name} {workers}"] = footprint().total - before, said, hash(tuple(order))
+        results[f"{which} {workers}"] = footprint().total - before, said, hash(tuple(order))
         del loader
     return results
 

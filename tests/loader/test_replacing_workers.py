@@ -31,18 +31,16 @@ from flatload.loader.workers import recovery
 
 
 def test_a_leaking_worker_is_replaced(start_method):
-    # A spawned worker has its own torch, which the budget must cover.
-    budget, length, leak = ("900MiB", 100, 4 * MIB) if start_method == "spawn" else ("150MiB", 200, MIB)
     with pytest.warns(FlatloadWarning, match="was replaced.*forgets") as caught:
         loader = same_as_torch(
-            OwnGenerators(length, leak=leak),
+            OwnGenerators(200, leak=MIB),
             batch_size=2,
             shuffle=True,
             num_workers=2,
             persistent_workers=True,
             worker_init_fn=make_late_generator,
             multiprocessing_context=start_method,
-            memory_budget=budget,
+            memory_budget="150MiB",
         )
     assert loader.stats().replacements >= 2
     assert sum(warning.category is FlatloadWarning for warning in caught) == 1

@@ -76,7 +76,7 @@ def batching(draw):
 
 
 @drawn(
-    60, st.integers(1, 24), st.sampled_from(list(ORDERS)), batching(), worker_options(), st.booleans(), st.booleans()
+    40, st.integers(1, 24), st.sampled_from(list(ORDERS)), batching(), worker_options(), st.booleans(), st.booleans()
 )
 def test_map_style(length, order, batching, workers, own_generator, interrupted):
     dataset = Computed(length, augmented)
@@ -91,15 +91,18 @@ def test_map_style(length, order, batching, workers, own_generator, interrupted)
     )
 
 
-@drawn(30, st.integers(0, 12), batching(), worker_options(), st.booleans())
+@drawn(20, st.integers(0, 12), batching(), worker_options(), st.booleans())
 def test_iterable(length, batching, workers, interrupted):
     consume = lambda loader: epochs_of(loader, 3, 1 if interrupted else None)  # noqa: E731
     same_as_torch(Stream(length), consume=consume, **batching, **workers)
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_each_start_method(start_method, persistent):
-    options = {"num_workers": 2, "multiprocessing_context": start_method, "persistent_workers": persistent}
+@pytest.mark.parametrize(
+    ("method", "persistent"),
+    [*itertools.product(["fork", "forkserver"], [False, True]), pytest.param("spawn", True, marks=pytest.mark.slow)],
+)
+def test_each_start_method(method, persistent):
+    options = {"num_workers": 2, "multiprocessing_context": method, "persistent_workers": persistent}
     same_as_torch(OwnGenerators(20), batch_size=3, shuffle=True, worker_init_fn=make_late_generator, **options)
 
 

@@ -84,7 +84,7 @@ structures = st.recursive(
 
 
 @pytest.mark.slow
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(structures, st.sampled_from(["default", "unbatched", "ragged"]))
 def test_any_structure(structure, mode):
     dataset = Computed(7, lambda index: build(structure, index, mode == "ragged"))

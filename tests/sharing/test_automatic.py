@@ -57,8 +57,9 @@ def test_plain_items_come_back_the_same(make, each_means):
     compare(Holder(N, read_record, records=[make(i) for i in range(N)]))
 
 
-def test_each_start_method(start_method):
-    compare(Holder(N, count_visits, records=records(N)), multiprocessing_context=start_method, persistent_workers=True)
+def test_each_start_method(any_start_method):
+    dataset = Holder(N, count_visits, records=records(N))
+    compare(dataset, multiprocessing_context=any_start_method, persistent_workers=True)
 
 
 class Slotted(Dataset):

@@ -1,15 +1,14 @@
 """Property tests whose examples each start workers."""
 
-import pytest
 from hypothesis import given, settings
 
 
 def drawn(count, *strategies):
-    """Like `given`. The default run draws a fifth of the examples, and the slow run all of them."""
+    """Like `given`. The default run draws a fifth of the examples, and a run with slow tests all of them."""
 
     def decorate(check):
-        @pytest.mark.parametrize("examples", [count // 5, pytest.param(count, marks=pytest.mark.slow)])
-        def test(examples):
+        def test(pytestconfig):
+            examples = count // 5 if pytestconfig.option.markexpr == "not slow" else count
             settings(max_examples=examples)(given(*strategies)(check))()
 
         return test
