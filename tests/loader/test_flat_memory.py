@@ -126,12 +126,12 @@ def over_small_tensors():
     """No means covers tensors. Three workers can give their pages back, and two are warned of."""
     mirror.LEAST_SAVING = copy_watch.WORTH_A_WARNING = 32 * MIB  # In proportion to this small dataset.
     mirror._FAULTS_PER_PASS //= 4
-    copy_watch._SECONDS_BETWEEN_LOOKS = 0.3
     dataset, results = Holder(60_000, read_tensor, records=[torch.full((2,), i) for i in range(60_000)]), {}
     for which, workers in ((0, 8), (0, 2), (1, 8)):
+        copy_watch._SECONDS_BETWEEN_LOOKS = 0.05 if workers == 2 else 2
         torch.manual_seed(0)
         with warnings.catch_warnings(record=True) as caught:
-            loader = LOADERS[which](dataset, 50, shuffle=True, num_workers=workers, persistent_workers=True)
+            loader = LOADERS[which](dataset, 250, shuffle=True, num_workers=workers, persistent_workers=True)
             before, order = footprint().total, torch.cat(list(loader)).tolist()
             said = [str(warning.message) for warning in caught if warning.category is flatload.FlatloadWarning]
         results[f"{which} {workers}"] = footprint().total - before, said, hash(tuple(order))

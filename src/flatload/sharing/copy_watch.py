@@ -26,18 +26,19 @@ class CopyWatch:
             self._watched = []
         self._least_share = _BEYOND_THE_MIRROR if mirrored else 0.0
         self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-        self._seen_before = False
+        # Giving pages back begins only once the workers have each copied a good part.
+        self._looks_needed, self._looks = 6 if mirrored else 2, 0
 
     def is_due(self) -> bool:
         return bool(self._watched) and time.monotonic() >= self._next_look
 
     def look(self, pids: Sequence[int]) -> str | None:
-        """A warning, if the copies have been too large at two looks in a row."""
+        """A warning, if the copies have been too large at several looks in a row."""
         self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         shares = {one: sum(pages.copied_share(pid, one.exposure.addresses) for pid in pids) for one in self._watched}
         copied = {one: share * _uncovered(one) for one, share in shares.items() if share > self._least_share}
-        seen_before, self._seen_before = self._seen_before, sum(copied.values()) > WORTH_A_WARNING
-        if not (seen_before and self._seen_before):
+        self._looks = self._looks + 1 if sum(copied.values()) > WORTH_A_WARNING else 0
+        if self._looks < self._looks_needed:
             return None
         self._watched, worst = [], max(copied, key=copied.__getitem__)
         return (
