@@ -41,7 +41,7 @@ class WorkerCrashError(FlatloadError):
     """Raised during iteration if a worker process died, and replacing it is impossible or doesn't help.
 
     That is the case when one batch has killed its worker three times, a worker dies as it starts, an iterable dataset
-    can't save its position, or the worker died holding one of the dataset's `multiprocessing` locks.
+    gives other samples when it is read again, or the worker died holding a `multiprocessing` lock.
 
     Example:
         >>> import os

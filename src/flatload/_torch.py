@@ -15,6 +15,7 @@ stack_arrays: Callable[..., Any] = _utils.collate.collate_numpy_array_fn
 collate_ints: Callable[..., Any] = _utils.collate.collate_int_fn
 collate_floats: Callable[..., Any] = _utils.collate.collate_float_fn
 pin: Callable[[Any], Any] = _utils.pin_memory.pin_memory
+EndlessSampler = dataloader._InfiniteConstantSampler
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
 

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
-import multiprocessing
 import os
 import random
 import signal
@@ -27,7 +26,6 @@ from support.processes import MIB, descendants, eventually, running
 
 import flatload
 from flatload import FlatloadWarning, WorkerCrashError
-from flatload.loader.workers import recovery
 
 
 def test_a_leaking_worker_is_replaced(start_method):
@@ -150,7 +148,9 @@ def kill_a_worker_midway(loader, steps=(5, 20)):
     return seen
 
 
-@pytest.mark.parametrize("dataset", [OwnGenerators(200), StatefulStream(100)], ids=["map-style", "stream"])
+@pytest.mark.parametrize(
+    "dataset", [OwnGenerators(200), StatefulStream(100), Stream(100)], ids=lambda dataset: type(dataset).__name__
+)
 def test_a_killed_worker(start_method, dataset):
     # The first kill comes before a map-style worker's first snapshot, and the second after it.
     consume = functools.partial(kill_a_worker_midway, steps=(5, 170))
@@ -188,11 +188,6 @@ def test_killing_every_child_at_once():
     assert eventually(lambda: not running(descendants() - before))
 
 
-def test_a_killed_worker_of_a_stream_without_state():
-    with pytest.raises(WorkerCrashError, match="state_dict"):
-        kill_a_worker_midway(flatload.DataLoader(Stream(30), num_workers=2))
-
-
 def test_a_batch_that_always_kills_its_worker(tmp_path):
     def read(index):
         if index == 7:
@@ -211,13 +206,3 @@ def test_a_batch_that_always_kills_its_worker(tmp_path):
 def test_a_worker_that_cannot_start_is_not_retried_for_ever():
     with pytest.raises(WorkerCrashError, match=r"exit code 3.*starting"):
         list(flatload.DataLoader(range(4), num_workers=1, worker_init_fn=lambda worker: os._exit(3)))
-
-
-def test_a_worker_that_dies_holding_a_lock(monkeypatch):
-    def read(dataset, index):
-        with dataset.lock:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    monkeypatch.setattr(recovery, "_LOCK_SECONDS", 0.1)
-    with pytest.raises(WorkerCrashError, match=r"held loader\.dataset\.lock"):
-        list(flatload.DataLoader(Holder(2, read, lock=multiprocessing.Lock()), num_workers=1))

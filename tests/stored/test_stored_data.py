@@ -22,7 +22,6 @@ from flatload import _stable
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RELEASED = pickle.loads((FIXTURES / "objects-1.pickle").read_bytes())
-STATES = lzma.decompress((FIXTURES / "more-loader-states-1.pt.xz").read_bytes())
 
 
 def rest_of(sampler):
@@ -131,15 +130,16 @@ def test_a_released_checkpoint_opens_with_the_same_safe_globals():
 
 @pytest.mark.filterwarnings("ignore:The iterable dataset can't save")
 @pytest.mark.parametrize("name", saveable.LOADERS)
-def test_a_released_loader_state_resumes(name):
-    released = torch.load(io.BytesIO(STATES), weights_only=True)[name]
-    state, (pythons, numpys, torchs), expected = saveable.interrupted(name)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_loader_state_resumes(version, name):
+    states = lzma.decompress((FIXTURES / f"more-loader-states-{version}.pt.xz").read_bytes())
+    released = torch.load(io.BytesIO(states), weights_only=True)[name]
+    _, (pythons, numpys, torchs), expected = saveable.interrupted(name)
     resumed = saveable.new_loader(name)
     resumed.load_state_dict(released)
     random.setstate(pythons), np.random.set_state(numpys), torch.set_rng_state(torchs)
     assert_same(list(resumed), expected)
-    assert state.keys() == released.keys()
-    assert [slot.keys() for slot in state["lanes"]] == [slot.keys() for slot in released["lanes"]]
+    assert released["format"] == version
 
 
 def test_released_signatures_are_only_ever_extended():

@@ -186,8 +186,8 @@ class Channel:
             )
         return self._buffer[:size]
 
-    def readable(self) -> bool:
-        return bool(self._poller.poll(0))
+    def readable(self, seconds: float = 0) -> bool:
+        return bool(self._poller.poll(seconds * 1000))
 
     @property
     def closed(self) -> bool:

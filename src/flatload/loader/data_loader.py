@@ -47,9 +47,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         in_order: If False, batches are delivered as they become ready.
         memory_budget: The limit on the workers' private memory plus undelivered batches: a number of bytes, a size such
             as "4GiB" or "512 MB", or a share of the machine's or container's memory such as "25%". To stay within it
-            the loader first prefetches less, and then replaces workers that have grown. A replacement keeps RNG states
-            and the dataset's `state_dict()`, but not counters or caches. Shared data, shared caches and batches that
-            you hold don't count. "auto" acts only when free memory runs short, and never raises. None sets no limit.
+            the loader first prefetches less, and then replaces workers that have grown, if a replacement gives the same
+            batches. Shared data, shared caches and batches that you hold don't count. "auto" acts only when free memory
+            runs short, and never raises MemoryBudgetError. None sets no limit.
         auto_share: Whether workers read the dataset's large containers without copying them. The
             objects in this process are not changed.
         worker_method: "multiprocessing", or "thread" for a thread-safe, map-style dataset whose decoding releases the
@@ -156,6 +156,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         """Make the next `iter()` continue after the last batch that a saved loader delivered.
 
         This process's global RNGs are not restored. Save and restore them yourself, as with `torch.get_rng_state()`.
+
+        The restore is checked, by making the last few batches again. If it can't be made exact, iterating warns where
+        only values would differ, and raises FlatloadError where samples would be lost or repeated.
 
         Args:
             state_dict: The result of `state_dict()` on a loader built with the same arguments. `{}` starts afresh.

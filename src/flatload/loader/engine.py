@@ -1,5 +1,6 @@
 """The engine: a loader's run-time state. It works with any torch DataLoader, and is stored in one attribute of it."""
 
+import contextlib
 import logging
 import os
 import time
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 from flatload import _torch
 from flatload._errors import BadValueError, FlatloadError
 from flatload._stable import stable
+from flatload.distributed import ranks
 from flatload.loader import events
 from flatload.loader.budget.worker_count import AutoWorkerCount
 from flatload.loader.checkpoint import saved_state
@@ -20,6 +22,8 @@ from flatload.loader.history import LoaderHistory
 from flatload.loader.settings import LoaderOptions, LoaderSettings
 from flatload.loader.stats import LoaderStats, measure
 from flatload.memory import segment
+from flatload.objects.rngs import OwnedRngs
+from flatload.objects.state import from_portable, to_portable
 from flatload.sharing.source import SharingReport, preview
 
 if TYPE_CHECKING:
@@ -54,8 +58,11 @@ class Engine:
         self._owner = os.getpid(), id(loader)
         self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
         self._latest: Prefetcher | None = None
-        self._described: dict[str, Any] | None = None
         self._loaded: dict[str, Any] | None = None
+        self._described: dict[str, Any] | None = None
+        self._before_iter: dict[str, Any] | None = None
+        """The latest position, while `iter()` is changing the sampler and might be interrupted."""
+        self._dataset_rngs: OwnedRngs | None = None
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> "Engine":
@@ -85,7 +92,11 @@ class Engine:
             self.history.warn_once("unserved", f"{reason}, so this loader runs on torch's own.")
             return otherwise()
         announcements = [listener.iterator_starting(loader) for listener in events.listeners]
+        if self._latest is not None and self._loaded is None and self._before_iter is None:
+            with contextlib.suppress(Exception):  # Only state_dict() reports a state that can't be saved.
+                self._before_iter = self._latest.position()
         iterator = self._next_iterator(loader, options)
+        self._before_iter = None
         for announce in announcements:
             announce(iterator)
         return iterator
@@ -103,9 +114,10 @@ class Engine:
             kept.prefetcher.close()
         settings = LoaderSettings.read(loader, options)
         log.info("Serving a %s with num_workers=%d.", type(loader.dataset).__name__, settings.num_workers)
-        prefetcher = self._latest = Prefetcher(settings, self.history, self._loaded)
+        content = None if self._loaded is None else saved_state.unwrap(self._loaded)
+        prefetcher = self._latest = Prefetcher(settings, self.history, content)
         self._prefetchers.add(prefetcher)
-        self._loaded = self._described = None
+        self._loaded = self._described = self._dataset_rngs = None
         iterator = BatchIterator(prefetcher, self.history, started, _torch.reported_length(loader))
         if settings.persistent:
             _torch.keep_iterator(loader, iterator)
@@ -116,25 +128,40 @@ class Engine:
             return dict(self._loaded)
         if self._latest is None:
             settings = LoaderSettings.read(loader, options)
-            return saved_state.wrap(saved_state.describe(settings), saved_state.before_first_epoch(settings))
-        self._described = self._described or saved_state.describe(self._latest.settings)
-        return saved_state.wrap(self._described, self._latest.position())
+            position = saved_state.before_first_epoch(settings)
+        else:
+            settings, position = self._latest.settings, self._before_iter or self._latest.position()
+        if "loader" in position:  # It was loaded, and nothing has been delivered since.
+            return saved_state.wrap(position)
+        # A dataset's length may be slow to get, and frameworks save after every batch.
+        described = self._described = (self._latest and self._described) or saved_state.describe(settings)
+        extras = {"loader": dict(described), "rank": ranks.rank(), "dataset rngs": self._save_dataset_rngs(settings)}
+        return saved_state.wrap({**position, **extras})
+
+    def _save_dataset_rngs(self, settings: LoaderSettings) -> Any:
+        """Each epoch's workers inherit these, and an unseeded one is different each time that the dataset is built."""
+        if not settings.num_workers:
+            return {}
+        self._dataset_rngs = self._dataset_rngs or OwnedRngs({"loader": settings.spec})
+        return to_portable(self._dataset_rngs.get())
 
     def load_state_dict(self, loader: DataLoader[Any], options: LoaderOptions, state: Mapping[str, Any]) -> None:
         if isinstance(state, Mapping) and not state:
             self.close(loader)
-            self._loaded = self._latest = None
+            self._loaded = self._latest = self._before_iter = None
             return
-        saved_state.check_format(state)
+        content = saved_state.unwrap(state)
         workers = loader.num_workers
         if isinstance(workers, AutoWorkerCount):
-            loader.num_workers = AutoWorkerCount(state["loader"]["num_workers"])
+            loader.num_workers = AutoWorkerCount(content["loader"]["num_workers"])
         try:
-            saved_state.check_fit(state, LoaderSettings.read(loader, options))
+            saved_state.check_fit(content, settings := LoaderSettings.read(loader, options))
         except BadValueError:
             vars(loader)["num_workers"] = workers
             raise
-        saved_state.warn_of_limits(state)
+        saved_state.warn_of_limits(content)
+        if content.get("dataset rngs") and content["rank"] == ranks.rank():
+            OwnedRngs({"loader": settings.spec}).set(from_portable(content["dataset rngs"]))
         self._loaded = dict(state)
 
     def stats(self) -> LoaderStats:

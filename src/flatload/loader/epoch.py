@@ -1,12 +1,26 @@
 """The bookkeeping of one epoch: what is drawn, pending and delivered. It touches no worker."""
 
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
-from flatload.loader.sampling.schedule import EXHAUSTED, IndexSchedule
+from flatload.loader.checkpoint.sampler import ResumableSchedule
+from flatload.loader.sampling.schedule import EXHAUSTED
 from flatload.loader.settings import LoaderSettings
-from flatload.loader.tasks import BatchTask
+from flatload.loader.tasks import BatchTask, without_batches
 from flatload.objects.state import from_portable, to_portable
+
+
+class Bookmark(NamedTuple):
+    """An epoch between two batches. It never changes, so it stays true whenever Ctrl-C stops the next batch."""
+
+    finished: bool
+    delivered: int
+    pending: tuple[BatchTask, ...]
+    next_slot: int
+    ended: frozenset[int]
+    steps: tuple[int, int, bool]
+    positions: tuple[int, ...]
+    """The number of tasks that have been taken from each worker slot."""
 
 
 class Epoch:
@@ -17,7 +31,7 @@ class Epoch:
     may share the global RNGs with the model. Only dispatch is ever delayed.
     """
 
-    def __init__(self, settings: LoaderSettings, schedule: IndexSchedule) -> None:
+    def __init__(self, settings: LoaderSettings, schedule: ResumableSchedule) -> None:
         self.pending: deque[BatchTask] = deque()
         self.held_back: deque[BatchTask] = deque()
         self.delivered = 0
@@ -28,7 +42,7 @@ class Epoch:
         self._depth, self._in_order = settings.depth, settings.in_order
         self._slots = max(settings.num_workers, 1)
         self._next_slot = 0
-        self._ended: set[int] = set()
+        self._ended: frozenset[int] = frozenset()
         """The worker slots whose copies of an iterable dataset have run out."""
         self._load = [0] * self._slots
 
@@ -73,30 +87,35 @@ class Epoch:
     def end_slot(self, slot: int) -> bool:
         """Give a worker slot no more tasks. Return False if it had ended already."""
         known = slot in self._ended
-        self._ended.add(slot)
+        self._ended |= {slot}
         return not known
 
     def drop_batches(self) -> None:
-        """Free the batches that were never delivered, and keep what `save` needs."""
-        self.pending = deque(BatchTask(task.slot, task.index) for task in self.pending)
+        """Free the batches that were never delivered."""
+        self.pending = deque(without_batches(self.pending))
         self.held_back.clear()
 
-    def save(self) -> dict[str, Any]:
-        """The epoch's part of a saved state, as of the last delivered batch."""
+    def bookmark(self, positions: list[int]) -> Bookmark:
+        place = self._next_slot, self._ended, self._schedule.steps, tuple(positions)
+        return Bookmark(self.finished, self.delivered, tuple(self.pending), *place)
+
+    def save(self, bookmark: Bookmark) -> dict[str, Any]:
+        """Return the epoch's part of a saved state."""
+        _, drawn, exhausted = bookmark.steps
         # A framework that knows the length never reaches StopIteration, so the last delivery counts as the end.
-        over = not self.pending and (self._schedule.exhausted or self._schedule.has_drawn_all())
+        over = not bookmark.pending and (exhausted or (not self._depth and self._schedule.is_last(drawn)))
         return {
-            "finished": self.finished or over,
-            "delivered": self.delivered,
-            "schedule": self._schedule.save(),
-            "pending": [(task.slot, to_portable(task.index)) for task in self.pending],
-            "next_lane": self._next_slot,
-            "ended": sorted(self._ended),
+            "finished": bookmark.finished or over,
+            "delivered": bookmark.delivered,
+            "schedule": self._schedule.save(*bookmark.steps),
+            "pending": [(task.slot, to_portable(task.index)) for task in bookmark.pending],
+            "next_lane": bookmark.next_slot,
+            "ended": sorted(bookmark.ended),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         """Restore a saved state's tasks. The schedule is restored separately, before the workers start."""
-        self.delivered, self._next_slot, self._ended = state["delivered"], state["next_lane"], set(state["ended"])
+        self.delivered, self._next_slot, self._ended = state["delivered"], state["next_lane"], frozenset(state["ended"])
         for slot, index in state["pending"]:
             self._add(BatchTask(slot, from_portable(index)))
 

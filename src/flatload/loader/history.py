@@ -1,8 +1,11 @@
 """What a loader remembers from one group of workers to the next."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from flatload._errors import warn
+from flatload.objects.attributes import AttributeTracker
 from flatload.sharing.source import SharedPart, SharingReport
 
 
@@ -32,6 +35,15 @@ class LoaderHistory:
     """False once sharing has made the dataset fail."""
     readings: list[MemoryReading] = field(default_factory=list)
     warned: set[str] = field(default_factory=set)
+    recyclable: bool | None = None
+    """Whether a worker can be replaced without changing its batches, once that has been tried."""
+    trackers: dict[str, tuple[Any, AttributeTracker]] = field(default_factory=dict)
+
+    def tracker(self, role: str, tracked: Any, make: Callable[[], AttributeTracker]) -> AttributeTracker:
+        """Return the tracker of the loader's sampler or dataset, which has known it since the loader's first epoch."""
+        if role not in self.trackers or self.trackers[role][0] is not tracked:
+            self.trackers[role] = tracked, make()
+        return self.trackers[role][1]
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned:

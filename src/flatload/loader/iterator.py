@@ -47,14 +47,27 @@ class BatchIterator:
         return self
 
     def __next__(self) -> Any:
+        prefetcher = self.prefetcher
+        if prefetcher.closed:
+            if prefetcher.epoch.finished:
+                raise StopIteration
+            raise closed_early()
         try:
             if _torch.is_profiling():
                 with torch.autograd.profiler.record_function("enumerate(DataLoader)#flatload.__next__"):
                     task = self._next_task()
             else:
                 task = self._next_task()
+        except BaseException:
+            # Ctrl-C nearly always arrives during the wait. Anywhere else, it may leave the bookkeeping inconsistent.
+            if not prefetcher.workers.waiting:
+                prefetcher.close()
+            prefetcher.workers.waiting = False
+            raise
         finally:
             del self  # A traceback keeps its frames' variables, and must not keep the workers alive through them.
+        # Python runs signal handlers only at calls and loops, so a batch is counted only if it is returned.
+        prefetcher.committed = prefetcher.staged
         if task is None:
             raise StopIteration
         if task.error is None:
@@ -65,17 +78,9 @@ class BatchIterator:
 
     def _next_task(self) -> BatchTask | None:
         prefetcher, started = self.prefetcher, time.monotonic()
-        if prefetcher.closed:
-            if prefetcher.epoch.finished:
-                return None
-            raise closed_early()
         try:
             task = prefetcher.next()
         except BaseException:
-            # Ctrl-C nearly always arrives during the wait. Anywhere else, it may leave the bookkeeping inconsistent.
-            if not prefetcher.workers.waiting:
-                prefetcher.close()
-            prefetcher.workers.waiting = False
             del self
             raise
         if task is None:

@@ -5,22 +5,24 @@ from typing import Any
 
 from flatload.distributed import ranks
 from flatload.loader.budget.controller import MemoryController
-from flatload.loader.checkpoint.saved_state import POSITION
+from flatload.loader.checkpoint.sampler import ResumableSchedule
 from flatload.loader.epoch import Epoch
 from flatload.loader.fetch.direct import DirectIndexer, is_inline
 from flatload.loader.history import LoaderHistory
-from flatload.loader.sampling.schedule import IndexSchedule
 from flatload.loader.settings import LoaderSettings
-from flatload.loader.tasks import BatchTask, samples_in
+from flatload.loader.tasks import BatchTask, samples_in, without_batches
 from flatload.loader.transport.pinning import BatchPinner
 from flatload.loader.workers.group import WorkerGroup, timed_out
 from flatload.loader.workers.local import InlineWorkers, ThreadWorkers
 from flatload.loader.workers.processes import ProcessWorkers
-from flatload.objects.state import from_portable
 
 
 class Prefetcher:
-    """Connects a group of `workers` to its current `epoch`. Persistent workers run several epochs in turn."""
+    """Connects a group of `workers` to its current `epoch`. Persistent workers run several epochs in turn.
+
+    `next` leaves a bookmark in `staged`. The iterator moves it to `committed` as the very last thing before it returns
+    the batch, and a saved state describes that one.
+    """
 
     def __init__(self, settings: LoaderSettings, history: LoaderHistory, state: dict[str, Any] | None) -> None:
         """Start the workers and an epoch, from a saved state if there is one."""
@@ -29,11 +31,14 @@ class Prefetcher:
         self._depth = settings.depth
         direct = DirectIndexer.of(settings.spec)
         self._inline = is_inline(settings)
+        self._has_processes = not self._inline and not settings.options.threaded
         self._controller = MemoryController(settings, history, workers=0 if self._inline else settings.num_workers)
-        self._schedule = IndexSchedule(settings, as_arrays=direct is not None)
+        logs_indices = self._has_processes and settings.in_order and not settings.spec.iterable
+        self._schedule = ResumableSchedule(settings, history, as_arrays=direct is not None, logs_indices=logs_indices)
         self._pinner = BatchPinner.for_loader(settings)
         self.epoch = Epoch(settings, self._schedule)
         self.workers = WorkerGroup()
+        self.committed = self.staged = self.epoch.bookmark([])
         # Lightning calls iter() before set_epoch(), so after a finished state the new epoch starts only at next().
         self._deferred = state if state and state["finished"] and self._schedule.has_epochs else None
         try:
@@ -42,6 +47,11 @@ class Prefetcher:
         except BaseException:
             self.close()
             raise
+        self.committed = self.staged = self.epoch.bookmark(self.workers.positions)
+        is_unchanged = state and (self._deferred or (not state["finished"] and state["rank"] == ranks.rank()))
+        self._loaded = state if is_unchanged else None
+        """The loaded state, which is the one to save until another bookmark is committed."""
+        self._loaded_at = self.committed.steps
 
     def _start(self, state: dict[str, Any] | None) -> None:
         if state is None:
@@ -49,24 +59,28 @@ class Prefetcher:
         elif state["rank"] != ranks.rank():
             self._start_at_position(state)
         elif not state["finished"]:
-            self._schedule.resume(from_portable(state["schedule"]))
+            self._schedule.resume(state["schedule"])
             self._start_workers(state["base_seed"], state["lanes"], afresh=False)
             self.epoch.restore(state)
             self._dispatch()
         else:
-            self._schedule.resume_after(from_portable(state["schedule"]))
-            if self.settings.persistent and state["base_seed"] is not None:
+            go_on = self.settings.persistent and state["base_seed"] is not None
+            self._schedule.resume_after(state["schedule"], run_forward=go_on and self._schedule.log.is_whole)
+            if go_on:
                 self._start_workers(state["base_seed"], state["lanes"], afresh=True)
-                self.restart()
+                self._begin_next_epoch()
             else:
                 # New worker processes start from the training process's dataset, so they ignore the saved states.
-                self._start_afresh(state["lanes"] if self._inline or self.settings.options.threaded else [])
+                self._start_afresh([] if self._has_processes else state["lanes"])
 
     def _start_afresh(self, slots: list[dict[str, Any]]) -> None:
-        self._schedule.begin()
+        if self._depth:
+            self._schedule.begin_unused()  # torch calls iter() on the sampler twice.
+        else:
+            self._schedule.begin()
         self._start_workers(self._schedule.draw_base_seed(), slots, afresh=True)
         if self._depth:
-            self._schedule.begin()  # torch calls iter() on the sampler twice.
+            self._schedule.begin()
             self._fill()
 
     def _start_at_position(self, state: dict[str, Any]) -> None:
@@ -75,7 +89,7 @@ class Prefetcher:
         if not position or self.settings.spec.iterable:
             self._schedule.follow_epoch(state["schedule"], finished=state["finished"])
             self._start_afresh([])
-            while self.epoch.delivered < position and self.next() is not None:
+            while self.epoch.delivered < position and self._next() is not None:
                 pass
             return
         self._start_workers(self._schedule.draw_base_seed(), [], afresh=True)
@@ -90,8 +104,8 @@ class Prefetcher:
         elif settings.options.threaded:
             self.workers = ThreadWorkers(settings, slots, self._controller)
         else:
-            expected = self._expected_samples()
-            self.workers = ProcessWorkers(settings, slots, base_seed, self._controller, self._history, expected)
+            shared = self._controller, self._history, self._schedule.log
+            self.workers = ProcessWorkers(settings, slots, base_seed, *shared, self._expected_samples())
 
     def _expected_samples(self) -> int | None:
         if self.settings.persistent:
@@ -101,8 +115,11 @@ class Prefetcher:
 
     def restart(self) -> None:
         """Begin the next epoch with the same workers."""
-        if self._deferred:
-            return
+        if not self._deferred:
+            self._begin_next_epoch()
+            self.committed = self.staged = self.epoch.bookmark(self.workers.positions)
+
+    def _begin_next_epoch(self) -> None:
         self._schedule.begin()
         # Finish the pending batches: torch's workers make them even if they are unwanted, which advances their RNGs.
         while self.epoch.pending and not self._inline:
@@ -114,9 +131,20 @@ class Prefetcher:
 
     def next(self) -> BatchTask | None:
         """Return the next task, or None at the end. If it raises, the caller must `close` unless `workers.waiting`."""
+        self.workers.committed = self.committed.positions or self.workers.committed
+        task = self._next()
+        # Without workers, Ctrl-C arrives as a task's error. The state must still lead to that batch.
+        if task is None or task.error is None or isinstance(task.error, Exception):
+            self.staged = self.epoch.bookmark(self.workers.positions)
+        return task
+
+    def _next(self) -> BatchTask | None:
         if state := self._deferred:
             self._deferred = None
-            self._start(state)
+            try:
+                self._start(state)
+            finally:
+                self.workers.waiting = False  # A start that was interrupted can't be taken up again.
         epoch = self.epoch
         while not epoch.finished:
             if not self._depth and (failure := self._try_draw()):
@@ -166,7 +194,7 @@ class Prefetcher:
             if not self._collect(self.settings.timeout or None):
                 return None
         self.epoch.remove(task)
-        self.workers.delivered(task)
+        self.workers.positions[task.slot] += 1
         return task
 
     def _collect(self, seconds: float | None) -> bool:
@@ -190,9 +218,15 @@ class Prefetcher:
 
     def position(self) -> dict[str, Any]:
         """Return the state of the epoch and workers as of the last delivered batch. It also works after `close`."""
-        if self._deferred:
-            return {name: self._deferred[name] for name in POSITION}
-        return {**self.epoch.save(), "base_seed": self._base_seed, "lanes": self.workers.save()}
+        bookmark = self.committed
+        if self._loaded is not None and bookmark.steps is self._loaded_at:
+            return self._loaded
+        self._loaded = None
+        return {
+            **self.epoch.save(bookmark),
+            "base_seed": self._base_seed,
+            "lanes": self.workers.save(bookmark.positions),
+        }
 
     def close(self) -> None:
         if self.closed:
@@ -200,6 +234,8 @@ class Prefetcher:
         self.closed = True
         self._schedule.close()
         self.epoch.drop_batches()
+        self.staged = self.staged._replace(pending=without_batches(self.staged.pending))
+        self.committed = self.committed._replace(pending=without_batches(self.committed.pending))
         if self._pinner:
             self._pinner.close()
         self.workers.close()

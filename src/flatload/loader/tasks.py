@@ -1,5 +1,6 @@
 """The unit of work that passes between an epoch and its workers."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,10 @@ class BatchTask:
     ended: bool = False
     """There is no batch, because the worker's copy of an iterable dataset has run out."""
     size: int = 0
-    snapshot: bytes | None = None
+
+
+def without_batches(tasks: Iterable[BatchTask]) -> tuple[BatchTask, ...]:
+    return tuple(BatchTask(task.slot, task.index) for task in tasks)
 
 
 def samples_in(index: Any) -> int:

@@ -1,5 +1,6 @@
 """What a dataset reaches through its code: the globals that its functions name, and its classes' attributes."""
 
+import dis
 import os
 import sys
 import types
@@ -13,9 +14,10 @@ _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
 
 
 class CodeFollower:
-    """Follows the program's own code, and that of any installed package that defines one of its datasets."""
+    """Follows the program's own code, and with `into_packages` that of any package that defines one of its datasets."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, into_packages: bool) -> None:
+        self._into_packages = into_packages
         self._packages: set[str] = set()
         self._classes: set[int] = set()
 
@@ -26,7 +28,7 @@ class CodeFollower:
             yield from self._named_by(value)
         elif id(owner := value if issubclass(kind, type) else kind) not in self._classes:
             self._classes.add(id(owner))
-            if Dataset in owner.__mro__:
+            if self._into_packages and Dataset in owner.__mro__:
                 self._packages.add(_package(owner.__module__))
             for base in owner.__mro__:
                 if self._is_followed(base.__module__):
@@ -60,6 +62,14 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if type(constant) is types.CodeType:
             yield from _names_in(constant)
+
+
+def global_names(code: types.CodeType) -> Iterator[str]:
+    """The names that code reads as globals. It is slower than `co_names`, which has those of attributes too."""
+    yield from (one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL")
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield from global_names(constant)
 
 
 def _attributes(kind: type) -> Iterator[tuple[str, Any, Any, Any]]:

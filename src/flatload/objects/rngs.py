@@ -2,9 +2,12 @@
 
 import array
 import contextlib
+import functools
+import itertools
 import pickle
 import random
 import types
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,11 +15,14 @@ import numpy as np
 import torch
 
 from flatload.objects import walk
+from flatload.objects.code import global_names
 from flatload.objects.walk import ObjectNode
 
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 _ALWAYS_ENTERED = 64
-_MOST_ENTERED = 4096
+_MOST_COMPARED = 4096
+_EXAMPLES = 4
+_CONTAINERS = (list, tuple, dict, deque, np.ndarray)
 
 
 def seed_worker(base_seed: int, worker_id: int) -> None:
@@ -31,9 +37,16 @@ def get_global_states() -> list[Any]:
 
 
 def set_global_states(states: list[Any]) -> None:
-    _set(random, states[0])
-    np.random.set_state(states[1])
-    _set(torch.default_generator, states[2])
+    for which, state in enumerate(states):
+        set_global_state(which, state)
+
+
+def set_global_state(which: int, state: Any) -> None:
+    """Set the RNG at one position of `get_global_states`."""
+    if which == 1:
+        np.random.set_state(state)
+    else:
+        _set(torch.default_generator if which else random, state)
 
 
 @contextlib.contextmanager
@@ -56,7 +69,12 @@ def _get(rng: Any) -> Any:
         return rng.get_state(legacy=False)
     if isinstance(rng, np.random.Generator | np.random.BitGenerator):
         return _bits(rng).state
-    version, words, gauss = rng.getstate()
+    return compact(rng.getstate())
+
+
+def compact(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the state of a `random.Random` in the form in which it is saved."""
+    version, words, gauss = state
     return version, array.array("I", words).tobytes(), gauss
 
 
@@ -71,18 +89,22 @@ def _set(rng: Any, state: Any) -> None:
         rng.setstate((state[0], tuple(array.array("I", state[1])), state[2]))
 
 
+def is_rng(value: Any) -> bool:
+    return issubclass(type(value), _KINDS)
+
+
 def _kind(value: Any) -> str | None:
+    """Return the name under which an RNG's state is saved, or None if it isn't one whose state can be."""
     kind = type(value)
-    # A subclass with state of its own, such as SystemRandom, has no state that we know how to save.
-    if not issubclass(kind, _KINDS) or (
-        issubclass(kind, random.Random) and kind.getstate is not random.Random.getstate
-    ):
+    if not issubclass(kind, _KINDS):
         return None
-    return (
-        next(base.__name__ for base in _KINDS[:-1] if issubclass(kind, base))
-        if kind is not torch.Generator
-        else "torch"
-    )
+    if issubclass(kind, torch.Generator):
+        # Reading the state of one on a GPU would kill a forked worker, which can't draw from it either.
+        return "torch" if value.device.type == "cpu" else None
+    # A subclass with state of its own, such as SystemRandom, has no state that we know how to save.
+    if issubclass(kind, random.Random) and kind.getstate is not random.Random.getstate:
+        return None
+    return next(base.__name__ for base in _KINDS if issubclass(kind, base))
 
 
 def _make(kind: str, state: Any) -> Any:
@@ -92,27 +114,93 @@ def _make(kind: str, state: Any) -> Any:
     return bits if kind == "BitGenerator" else getattr(np.random, kind)(bits)
 
 
-def _enter(node: ObjectNode) -> bool:
-    """Whether to search a container for RNGs. Long ones of plain data hold none, and reading would copy them."""
-    value = node.value
-    if type(value) not in (list, tuple, dict):
-        return issubclass(type(value), dict) and dict.__len__(value) <= _ALWAYS_ENTERED
-    if len(value) <= _ALWAYS_ENTERED:
+def _length(container: Any) -> int:
+    if isinstance(container, np.ndarray):
+        return container.size if container.dtype == object else 0
+    return next(base for base in _CONTAINERS if issubclass(type(container), base)).__len__(container)
+
+
+def is_short(node: ObjectNode) -> bool:
+    return not issubclass(type(node.value), set | frozenset) and 0 < _length(node.value) <= _ALWAYS_ENTERED
+
+
+def _some_items(container: Any, count: int) -> list[Any]:
+    """Return up to about `count` items: evenly spaced where the container can be indexed, or else from its two ends."""
+    if issubclass(type(container), dict | deque):
+        values = dict.values(container) if issubclass(type(container), dict) else container
+        return [item for end in (values, reversed(values)) for item in itertools.islice(end, count // 2)]
+    length = _length(container)
+    if isinstance(container, np.ndarray):
+        read: Any = container.flat.__getitem__
+    else:
+        read = functools.partial((list if issubclass(type(container), list) else tuple).__getitem__, container)
+    return [read(place) for place in (*range(0, length, length // count + 1), length - 1)]
+
+
+def _may_hold_rngs(node: ObjectNode) -> bool:
+    """Whether to search a container. Reading all of a long one would copy it, so a sample of its items decides."""
+    if not (length := _length(node.value)):
+        return False
+    if length <= _ALWAYS_ENTERED:
         return True
-    first = next(iter(value.values() if type(value) is dict else value))
-    return len(value) <= _MOST_ENTERED and type(first) not in walk.ATOMS and type(first) not in walk.CONTAINERS
+    items = _some_items(node.value, _MOST_COMPARED + 2 if length <= _MOST_COMPARED else _ALWAYS_ENTERED)
+    # Items of one type are probably alike, so a few of each type are searched.
+    by_type: dict[type, list[Any]] = {}
+    for item in items:
+        by_type.setdefault(type(item), []).append(item)
+    examples = [item for alike in by_type.values() for item in alike[:: len(alike) // _EXAMPLES + 1] + alike[-1:]]
+    roots = {str(place): item for place, item in enumerate(examples)}
+    found = walk.walk(roots, is_short, avoid=node.value, containers=_CONTAINERS, most=_MOST_COMPARED)
+    # Each record may refer to the dataset, and so to its RNG. That one needs no search.
+    rngs = {id(one.value) for one in found.values() if is_rng(one.value)}
+    return bool(rngs) and not rngs <= _held_by(node)
+
+
+def _held_by(node: ObjectNode) -> set[int]:
+    """Return the ids of what a container's holders reach without it."""
+    holders = {str(place): reference.holder.value for place, reference in enumerate(node.references)}
+    return set(walk.walk(holders, is_short, avoid=node.value, containers=_CONTAINERS, most=_MOST_COMPARED))
+
+
+def _search(roots: Mapping[str, Any], avoid: Any) -> dict[int, ObjectNode]:
+    entered = 0
+
+    def enter(node: ObjectNode) -> bool:
+        nonlocal entered
+        wanted = _may_hold_rngs(node)
+        entered += _length(node.value) if wanted and not is_short(node) else 0
+        return wanted
+
+    # An installed package's code leads to all of that package, and to RNGs that it keeps for purposes of its own.
+    search = functools.partial(
+        walk.walk, roots, enter, avoid=avoid, through_code=True, into_packages=False, containers=_CONTAINERS
+    )
+    nodes = search()
+    # The walk's limit is meant for a dataset that refers to the whole program, not for one with very many RNGs.
+    return search(most=walk.MOST_NODES + 100 * entered) if entered and len(nodes) >= walk.MOST_NODES else nodes
+
+
+def _is_namesake(node: ObjectNode) -> bool:
+    """Whether an RNG is a module's global that was reached only because `self.rng` has the same name as `rng`."""
+    for reference in node.references:
+        function = reference.holder.value
+        if type(function) is not types.FunctionType or reference.store is not function.__globals__:
+            return False
+        if reference.key in global_names(function.__code__):
+            return False
+    return bool(node.references)
 
 
 class OwnedRngs:
-    """The RNGs that some objects hold, at any depth, named by the path to them."""
+    """The RNGs that some objects hold or that their code names, at any depth, named by the path to them."""
 
     def __init__(self, roots: Mapping[str, Any], *, in_worker: bool = False, avoid: Any = None) -> None:
-        """With `in_worker`, also include module globals and class attributes, of which a worker has its own copies."""
-        self.nodes = walk.walk(roots, _enter, avoid=avoid)
+        """With `in_worker`, also include all globals of the objects' modules, of which a worker has its own copies."""
+        self.nodes = _search(roots, avoid)
         self._holders: dict[str, Any] = {node.path: node.value for node in self.nodes.values()}
         self._places: list[tuple[str, Any, str, Any]] = []
         for node in self.nodes.values():
-            if _kind(node.value) and not _is_global(node.value):
+            if _kind(node.value) and not _is_global(node.value) and not _is_namesake(node):
                 self._places.append((node.path, node.value, *_home(node)))
         if in_worker:
             classes = {base for node in self.nodes.values() for base in type(node.value).__mro__}

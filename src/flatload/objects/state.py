@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import numpy as np
+import torch
 
 _NUMPY = "flatload.numpy"
 _AS_THEY_ARE = frozenset({type(None), bool, int, float, str, bytes})
@@ -21,6 +22,19 @@ def state_of(value: Any) -> Any:
 def load_into(value: Any, state: Any) -> None:
     if state is not None and is_stateful(value):
         value.load_state_dict(state)
+
+
+def is_same_state(one: Any, other: Any) -> bool:
+    """Whether two states are equal. Objects of other classes are equal only if they say so."""
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(is_same_state(item, other[key]) for key, item in one.items())
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(is_same_state, one, other))
+    if isinstance(one, np.ndarray | torch.Tensor):
+        return one.shape == other.shape and bool((one == other).all())
+    return (one == other) is True or (isinstance(one, np.generic) and bool(one == other))
 
 
 def to_portable(value: Any) -> Any:

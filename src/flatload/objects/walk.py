@@ -39,7 +39,7 @@ _OPAQUE_PACKAGES = (
     "threading",
 )
 # A dataset may refer to the whole program, through a trainer or a callback.
-_MOST_NODES = 100_000
+MOST_NODES = 100_000
 
 
 @dataclass(eq=False)
@@ -62,23 +62,30 @@ class ObjectReference:
 
 
 def walk(
-    roots: Mapping[str, Any], enter: Callable[[ObjectNode], bool], *, avoid: Any = None, through_code: bool = False
+    roots: Mapping[str, Any],
+    enter: Callable[[ObjectNode], bool],
+    *,
+    avoid: Any = None,
+    through_code: bool = False,
+    into_packages: bool = True,
+    containers: tuple[type, ...] = CONTAINERS,
+    most: float = MOST_NODES,
 ) -> dict[int, ObjectNode]:
-    """Every object reached from the roots, by id, nearest first.
+    """Every object reached from the roots, by id, nearest first, up to about `most` of them.
 
-    `enter` says which containers to look inside. With `through_code`, globals and class attributes are reached too,
-    after all that the roots hold themselves.
+    `enter` says which of the `containers` to look inside. With `through_code`, globals and class attributes are reached
+    too, after all that the roots hold themselves.
     """
     nodes: dict[int, ObjectNode] = {}
     for name, root in roots.items():
         if type(root) not in ATOMS:
             nodes.setdefault(id(root), ObjectNode(root, name))
     queue = deque(nodes.values())
-    code, code_queue = CodeFollower(), deque[ObjectNode]()
-    while (queue or code_queue) and len(nodes) < _MOST_NODES:
+    code, code_queue = CodeFollower(into_packages=into_packages), deque[ObjectNode]()
+    while (queue or code_queue) and len(nodes) < most:
         if queue:
             holder = queue.popleft()
-            prefix, children = holder.path, _children(holder, enter)
+            prefix, children = holder.path, _children(holder, enter, containers)
             if through_code:
                 code_queue.append(holder)
         else:
@@ -95,9 +102,11 @@ def walk(
     return nodes
 
 
-def _children(node: ObjectNode, enter: Callable[[ObjectNode], bool]) -> Iterator[tuple[str, Any, Any, Any]]:
+def _children(
+    node: ObjectNode, enter: Callable[[ObjectNode], bool], containers: tuple[type, ...]
+) -> Iterator[tuple[str, Any, Any, Any]]:
     value, kind = node.value, type(node.value)
-    if issubclass(kind, CONTAINERS) and enter(node):
+    if issubclass(kind, containers) and enter(node):
         if issubclass(kind, dict):
             for position, (key, item) in enumerate(list(dict.items(value))):
                 if type(item) not in ATOMS:
@@ -105,6 +114,9 @@ def _children(node: ObjectNode, enter: Callable[[ObjectNode], bool]) -> Iterator
         elif issubclass(kind, list | tuple):
             items = list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
             yield from ((f"[{i}]", value, i, item) for i, item in enumerate(items) if type(item) not in ATOMS)
+        elif issubclass(kind, deque | np.ndarray):
+            items = iter(list(deque.__iter__(value) if issubclass(kind, deque) else np.asarray(value).flat))
+            yield from ((f"[{i}]", None, None, item) for i, item in enumerate(items) if type(item) not in ATOMS)
     if kind in CONTAINERS or issubclass(kind, _OPAQUE) or defining_module(kind).startswith(_OPAQUE_PACKAGES):
         return
     for name in _FIXED.get(kind, ()):

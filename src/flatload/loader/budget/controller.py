@@ -50,6 +50,11 @@ class MemoryController:
         use = self._uses[slot]
         return use.current if use else None
 
+    def is_half_grown(self, slot: int) -> bool:
+        """Whether a worker has used half of the room that its limit gives it to grow."""
+        use, limit = self._uses[slot], self.limit(slot)
+        return use is not None and limit is not None and 2 * use.current > use.baseline + limit
+
     def note(self, task: BatchTask, memory: int | None, *, first: bool) -> None:
         """Record a finished task. If it is its worker's `first`, then `memory` is that worker's baseline."""
         larger = task.size > self.batch * 1.05

@@ -1,1 +1,1 @@
-"""Snapshots of workers, and the format of a loader's saved state."""
+"""Snapshots of workers and samplers, checking a restore, and the format of a loader's saved state."""

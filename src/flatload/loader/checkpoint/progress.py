@@ -1,43 +1,188 @@
-"""How far a worker has got, as the training process keeps track of it."""
+"""What the training process knows of a worker's past: enough for another worker to get to the same position.
 
+A position counts the tasks that a worker slot has answered. The record runs ahead of the consumer by the prefetched
+batches, so a replacement asks for the latest position, and a saved state for that of the last delivered batch.
+"""
+
+import contextlib
+import functools
 import pickle
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, Self
 
+from flatload.loader.checkpoint.checks import FIRST_CHECKS, Checks, checks_wanted, thinned
+from flatload.loader.tasks import samples_in
+from flatload.objects.digests import Digest
 from flatload.objects.state import from_portable, to_portable
 
+_TASKS_BETWEEN_PRUNINGS = 64
 
-@dataclass
+
+@dataclass(frozen=True)
+class Replay:
+    """One way to a position: restore a snapshot, and then read forward."""
+
+    snapshot: bytes | None
+    """None to begin as a new worker does."""
+    start: int
+    position: int
+    indices: Iterable[Any]
+    """Those of each batch in turn. An iterable dataset's are all alike, so there is only one."""
+    restarts: frozenset[int]
+    """The positions at which an iterable dataset begins another pass."""
+    checks: Checks
+    give_up: str = "never"
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    position: int
+    data: bytes | None
+    is_origin: bool
+    """It was taken as the worker started, or between two passes of an iterable dataset."""
+
+    @functools.cached_property
+    def portable(self) -> Any:  # Frameworks save after every batch.
+        return self.data and to_portable(pickle.loads(self.data))
+
+
+def _portable(index: Any) -> Any:
+    """A list of ints needs no copy, as nothing changes it. Adding them up is the quickest way to tell."""
+    with contextlib.suppress(TypeError):
+        if type(index) is list and index and type(index[0]) is int and type(sum(index)) is int:
+            return index
+    return to_portable(index)
+
+
 class WorkerProgress:
-    """One worker's position: its last snapshot, and the batches that it has made since."""
+    """One worker slot's snapshots, and the indices and digests of its batches since."""
 
-    snapshot: bytes | None = None
-    """The pickled snapshot, or None if the worker has taken none yet."""
-    count: int = 0
-    indices: list[Any] = field(default_factory=list)
-    """The indices of each batch since the snapshot. An iterable dataset's are all alike, so only one is kept."""
-    _saved: dict[str, Any] | None = None
+    def __init__(self, *, iterable: bool) -> None:
+        self.position = 0
+        self.resumable = not iterable
+        """Whether the worker can take snapshots in the middle of an epoch."""
+        self._iterable = iterable
+        self._snapshots = [_Snapshot(0, None, is_origin=True)]
+        self._indices: dict[int, Any] = {}
+        self._portable_indices: dict[int, Any] = {}
+        self._restarts: frozenset[int] = frozenset()
+        self._checks: Checks = {}
+        self._wanted = 1
+        self.took_from_queue = False
 
-    def advance(self, index: Any, snapshot: bytes | None, *, iterable: bool) -> None:
+    def begin(self, origin: bytes) -> None:
+        """Record the snapshot that a new worker took before its first task."""
+        if self._snapshots[0].data is None:
+            self._snapshots[0] = _Snapshot(0, origin, is_origin=True)
+
+    def advance(
+        self, index: Any, digest: Digest | None, snapshot: bytes | None, is_origin: bool, saved_at: int
+    ) -> None:
+        """Record a batch. `saved_at` is the earliest position that may yet be asked for."""
+        position = self.position = self.position + 1
+        self._indices[0 if self._iterable else position] = index
+        if digest is not None:
+            self._checks[position] = digest
         if snapshot is not None:
-            self.snapshot, self.count, self.indices, self._saved = snapshot, 0, [], None
-        else:
-            self.count += 1
-            if not iterable or not self.indices:
-                self.indices.append(index)
+            self._snapshots.append(_Snapshot(position, snapshot, is_origin))
+            self._wanted = FIRST_CHECKS if self._iterable else checks_wanted(samples_in(index))
+        if len(self._snapshots) > 2 * FIRST_CHECKS + self.position - saved_at or not position % _TASKS_BETWEEN_PRUNINGS:
+            self._prune(saved_at)
 
-    def copy(self) -> Self:
-        return type(self)(self.snapshot, self.count, list(self.indices))
+    def restart(self, origin: bytes | None) -> None:
+        """Record that an iterable dataset has begun another pass."""
+        self.position += 1
+        self._restarts |= {self.position}
+        if origin is not None:
+            self._snapshots.append(_Snapshot(self.position, origin, is_origin=True))
 
-    def save(self) -> dict[str, Any]:
-        """Return the progress as plain data. Conversions are cached, since frameworks save after every batch."""
-        if self._saved is None:
-            self._saved = {"snapshot": self.snapshot and to_portable(pickle.loads(self.snapshot)), "indices": []}
-        converted = self._saved["indices"]
-        converted += map(to_portable, self.indices[len(converted) :])
-        return {"snapshot": self._saved["snapshot"], "count": self.count, "indices": list(converted)}
+    def is_unread(self) -> bool:
+        """Whether no task of the current pass has been answered."""
+        return not self.position or self.position in self._restarts
+
+    def _starts(self, position: int, wanted: int) -> tuple[_Snapshot | None, _Snapshot | None]:
+        """Return the latest snapshot that enough checks follow, or else any check, and the latest origin."""
+        earlier = [snapshot for snapshot in self._snapshots if snapshot.position <= position]
+        origin = next((snapshot for snapshot in reversed(earlier) if snapshot.is_origin), None)
+        others = [snapshot for snapshot in earlier if not snapshot.is_origin]
+        checked = [place for place in self._checks if place <= position][-wanted:]
+        recent = next((one for one in reversed(others) if len(checked) == wanted and one.position < checked[0]), None)
+        return recent or (others[0] if others and not origin else None), origin
+
+    def _prune(self, position: int) -> None:
+        recent, origin = self._starts(position, self._wanted)
+        oldest = recent.position if recent else origin.position if origin else 0
+        kept = [one for one in self._snapshots if one.position >= oldest or one is origin]
+        self._checks = thinned(self._checks, position, (one.position for one in kept))
+        self._snapshots = kept
+        self._restarts = frozenset(place for place in self._restarts if place > kept[0].position)
+        if not self._iterable:
+            self._indices = {place: index for place, index in self._indices.items() if place > oldest}
+            self._portable_indices = {place: index for place, index in self._portable_indices.items() if place > oldest}
+
+    def replays(
+        self, first_indices: Callable[[], Iterable[Any] | None], *, briefly: bool = False
+    ) -> tuple[Replay | None, Replay | None]:
+        """Return the ways to the latest position: from a recent snapshot, and from the origin. One at least exists.
+
+        Args:
+            first_indices: Gives a map-style worker's indices since it started, if they are known.
+            briefly: Whether one check is enough for the recent snapshot.
+        """
+        recent, origin = self._starts(self.position, 1 if briefly else self._wanted)
+        return self._replay(recent, first_indices), self._replay(origin, first_indices)
+
+    def _replay(self, start: _Snapshot | None, first_indices: Callable[[], Iterable[Any] | None]) -> Replay | None:
+        if start is None:
+            return None
+        places = range(start.position + 1, self.position + 1)
+        indices: Iterable[Any] | None = list(self._indices.values())
+        if not self._iterable:
+            indices = (
+                list(map(self._indices.get, places)) if not places or places[0] in self._indices else first_indices()
+            )
+        checks = {place: digest for place, digest in self._checks.items() if place in places}
+        return (
+            None
+            if indices is None
+            else Replay(start.data, start.position, self.position, indices, self._restarts, checks)
+        )
+
+    def save(self, position: int) -> dict[str, Any]:
+        """Return, as plain data, what another process needs to get to a position."""
+        recent, origin = self._starts(position, self._wanted)
+        start = (recent or origin).position  # type: ignore[union-attr]
+        places = list(self._indices) if self._iterable else range(start + 1, position + 1)
+        for place in places:
+            if place not in self._portable_indices:
+                self._portable_indices[place] = _portable(self._indices[place])
+        starts = [snapshot.position for snapshot in (recent, origin) if snapshot]
+        return {
+            "position": position,
+            "snapshot": recent and recent.portable,
+            "count": position - start,
+            "indices": [self._portable_indices[place] for place in places],
+            "origin": origin and (origin.position, origin.portable),
+            "restarts": sorted(place for place in self._restarts if min(starts) < place <= position),
+            "checks": [check for check in list(self._checks.items()) if check[0] <= position],
+            "resumable": self.resumable,
+            "took from a queue": self.took_from_queue,
+        }
 
     @classmethod
-    def load(cls, saved: dict[str, Any]) -> Self:
-        saved = from_portable(saved)
-        return cls(saved["snapshot"] and pickle.dumps(saved["snapshot"]), saved["count"], saved["indices"])
+    def load(cls, saved: dict[str, Any], *, iterable: bool) -> Self:
+        progress = cls(iterable=iterable)
+        progress.position, progress.resumable = saved["position"], saved["resumable"]
+        progress.took_from_queue = saved.get("took from a queue", False)
+        start = progress.position - saved["count"]
+        found = [(*saved["origin"], True)] if saved["origin"] else []
+        found += [(start, saved["snapshot"], False)] if saved["snapshot"] else []
+        progress._snapshots = [
+            _Snapshot(position, pickle.dumps(from_portable(content)) if content else None, is_origin)
+            for position, content, is_origin in sorted(found, key=lambda snapshot: snapshot[0])
+        ]
+        progress._indices = dict(enumerate(from_portable(saved["indices"]), 0 if iterable else start + 1))
+        progress._restarts = frozenset(saved["restarts"])
+        progress._checks = dict(saved["checks"])
+        return progress

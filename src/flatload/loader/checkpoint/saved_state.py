@@ -5,11 +5,13 @@ from typing import Any
 
 from flatload._errors import BadValueError, FlatloadError, warn
 from flatload.distributed import ranks
-from flatload.loader.sampling.schedule import IndexSchedule
+from flatload.loader.checkpoint.sampler import ResumableSchedule
+from flatload.loader.history import LoaderHistory
 from flatload.loader.settings import LoaderSettings
 
-FORMAT = 1
-POSITION = ("finished", "delivered", "base_seed", "schedule", "pending", "next_lane", "ended", "lanes")
+FORMAT = 2
+_POSITION = ("finished", "delivered", "base_seed", "schedule", "pending", "next_lane", "ended", "lanes")
+_RANK = "rank "
 
 
 def describe(settings: LoaderSettings) -> dict[str, Any]:
@@ -38,24 +40,55 @@ def _number(value: Any) -> int | None:
 
 
 def before_first_epoch(settings: LoaderSettings) -> dict[str, Any]:
-    schedule = IndexSchedule(settings, as_arrays=False).save()
-    return dict(zip(POSITION, (True, 0, None, schedule, [], 0, [], []), strict=True))
+    schedule = ResumableSchedule(settings, LoaderHistory(), as_arrays=False).save()
+    return dict(zip(_POSITION, (True, 0, None, schedule, [], 0, [], []), strict=True))
 
 
-def wrap(loader: dict[str, Any], position: dict[str, Any]) -> dict[str, Any]:
-    return {"format": FORMAT, "loader": dict(loader), "rank": ranks.rank(), **position}
+def wrap(content: dict[str, Any]) -> dict[str, Any]:
+    """Return the state that users get.
+
+    torch.distributed.checkpoint takes nested dicts and lists apart, needs the same keys when it loads, and keeps one
+    rank's value of each. So the content is in a tuple, which it leaves whole, under a key of the rank's own.
+    """
+    summary = {name: content[name] for name in ("finished", "delivered")}
+    return {"format": FORMAT, **summary, f"{_RANK}{content['rank']}": (content,)}
 
 
-def check_format(state: Mapping[str, Any]) -> None:
+def unwrap(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the content of a state of any format, in today's. It is this rank's, if the state has that."""
     if not isinstance(state, Mapping) or "format" not in state:
         raise BadValueError("This is not the state of a flatload.DataLoader. Pass what its state_dict() returned.")
-    if state["format"] != FORMAT:
+    if state["format"] not in (1, FORMAT):
         raise FlatloadError(
-            f"This state has format {state['format']!r}, and this flatload reads format {FORMAT}. "
+            f"This state has format {state['format']!r}, and this flatload reads formats up to {FORMAT}. "
             f"Upgrade flatload to load it."
         )
-    if missing := [key for key in ("loader", "rank", *POSITION) if key not in state]:
+    content = state
+    if state["format"] == FORMAT:
+        keys = [key for key in state if isinstance(key, str) and key.startswith(_RANK)]
+        mine = f"{_RANK}{ranks.rank()}"
+        content = state[mine if mine in keys else keys[0]][0] if keys else {}
+    if missing := [key for key in ("loader", "rank", *_POSITION) if key not in content]:
         raise BadValueError(f"This state has lost its {', '.join(missing)}. Pass all that state_dict() returned.")
+    return dict(content) if state["format"] == FORMAT else _from_format_1(content)
+
+
+def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 has no digests, so a restore from it has nothing to be checked against."""
+    schedule = state["schedule"]
+    unchecked: dict[str, Any] = {"origin": None, "end": None, "checks": [], "trials": [], "rngs": None}
+    return {
+        **{name: state[name] for name in ("loader", "rank", *_POSITION)},
+        "schedule": {**schedule, **unchecked, "steps": schedule["drawn"] + schedule["exhausted"]},
+        "lanes": list(map(_slot_from_format_1, state["lanes"])),
+    }
+
+
+def _slot_from_format_1(slot: dict[str, Any]) -> dict[str, Any]:
+    snapshot = slot["snapshot"]
+    is_origin = snapshot is None or not snapshot["begun"]
+    places = {"snapshot": None, "origin": (0, snapshot)} if is_origin else {"origin": None}
+    return {**slot, **places, "position": slot["count"], "restarts": [], "checks": []}
 
 
 def check_fit(state: Mapping[str, Any], settings: LoaderSettings) -> None:

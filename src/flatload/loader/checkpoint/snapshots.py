@@ -6,23 +6,39 @@ from typing import Any
 from flatload.loader.fetch.fetcher import BatchFetcher
 from flatload.loader.settings import FetchSpec
 from flatload.objects import rngs
-from flatload.objects.state import is_stateful, load_into, state_of
+from flatload.objects.attributes import AttributeTracker
+from flatload.objects.state import is_stateful, state_of
 
 # A snapshot costs more than a tiny batch, so it is taken only this often. A restore fetches the later batches again.
 _SECONDS = 0.2
 _BATCHES = 64
-_OVERHEAD = 0.03
+OVERHEAD = 0.01
+"""The share of a worker's time that may go to each of snapshots, digests and searching for RNGs."""
+# A list of shards fits in this. A cache or a leak doesn't, and a new worker is better off without it.
+_LARGEST_ATTRIBUTE = 1 << 20
+
+
+def track(spec: FetchSpec) -> AttributeTracker:
+    """Begin to track a dataset's attributes. A map-style dataset has no passes to count, so it has none."""
+    return AttributeTracker({"dataset": spec.dataset} if spec.iterable else {}, most_bytes=_LARGEST_ATTRIBUTE)
+
+
+def unsaved_by(snapshot: dict[str, Any]) -> list[str]:
+    """Return the attributes that a snapshot between two passes lacks. A dataset's own state is taken to have them."""
+    return [] if snapshot["dataset"] is not None else snapshot.get("attributes", {}).get("unsaved", [])
 
 
 class Snapshotter:
     """Takes and restores snapshots, in the process that fetches."""
 
-    def __init__(self, spec: FetchSpec, fetcher: BatchFetcher, *, in_worker: bool) -> None:
-        self._spec, self._fetcher, self._in_worker = spec, fetcher, in_worker
+    def __init__(self, spec: FetchSpec, fetcher: BatchFetcher, tracker: AttributeTracker, *, in_worker: bool) -> None:
+        self.batches = 0
+        """The number of batches since the last snapshot."""
+        self._spec, self._fetcher, self._tracker, self._in_worker = spec, fetcher, tracker, in_worker
         self._owned: rngs.OwnedRngs | None = None
         self._look_again = 0.0
-        self._cost = self._busy = 0.0
-        self._batches = 0
+        self._busy = 0.0
+        self._costs = 0.0, 0.0
 
     @property
     def resumable(self) -> bool:
@@ -32,47 +48,63 @@ class Snapshotter:
     def due(self, seconds: float) -> bool:
         """Count a batch that took `seconds`, and return whether a snapshot is due."""
         self._busy += seconds
-        self._batches += 1
-        # A stream may not give the same items twice, so its state is saved as often as can be afforded.
-        wanted = self._busy >= _SECONDS or self._batches >= _BATCHES or self._spec.iterable
-        return wanted and self._busy * _OVERHEAD >= self._cost and self.resumable
+        self.batches += 1
+        # A stream may be slow to read again, so its state is saved as often as can be afforded.
+        wanted = self._busy >= _SECONDS or self.batches >= _BATCHES or self._spec.iterable
+        return wanted and self._busy * OVERHEAD >= min(self._costs) and self.resumable
 
     def _find_rngs(self, *, afresh: bool) -> rngs.OwnedRngs:
         """Find the dataset's RNGs. It may create one on first use, so search again as often as is affordable."""
         started = time.monotonic()
         if self._owned is None or afresh or started > self._look_again:
+            is_first = self._owned is None
             self._owned = rngs.OwnedRngs({"loader": self._spec}, in_worker=self._in_worker)
-            self._look_again = started + (time.monotonic() - started) / _OVERHEAD
+            # The first search comes before any sample has been read.
+            self._look_again = 0 if is_first else started + (time.monotonic() - started) / OVERHEAD
         return self._owned
 
-    def take(self, *, begun: bool = True, last: bool = False, with_dataset: bool = True) -> dict[str, Any]:
-        """Take a snapshot. `begun` is False before an epoch's `iter(dataset)`, and `last` marks a worker's last."""
-        owned, started = self._find_rngs(afresh=last), time.monotonic()
+    def take(self, *, begun: bool = True, search: bool = False, with_state: bool = True) -> dict[str, Any]:
+        """Take a snapshot. `begun` is False before an epoch's `iter(dataset)`, and `search` looks for new RNGs."""
         dataset, iterator = self._spec.dataset, self._fetcher.iterator
+        # The attributes come first, since asking for a state may itself begin a pass.
+        is_between_passes = self._spec.iterable and (not begun or self._fetcher.ended)
+        attributes = {"attributes": self._tracker.save()} if is_between_passes else {}
+        owned, started = self._find_rngs(afresh=search), time.thread_time()
         snapshot = {
+            **attributes,
             "globals": rngs.get_global_states() if self._in_worker else None,
             "owned": owned.get(),
             "begun": begun,
             "ended": begun and self._fetcher.ended,
-            "dataset": state_of(dataset) if with_dataset else None,
-            "iterator": state_of(iterator) if begun and iterator is not dataset else None,
+            "dataset": state_of(dataset) if with_state else None,
+            "iterator": state_of(iterator) if with_state and begun and iterator is not dataset else None,
         }
-        self._cost, self._busy, self._batches = time.monotonic() - started, 0.0, 0
+        # One may be slow by chance, as the first is for its page faults.
+        self._costs = self._costs[1], (time.thread_time() - started) * begun
+        self._busy, self.batches = 0.0, 0
         return snapshot
+
+    def begin_pass(self) -> None:
+        self._tracker.forget_loads()
+        self._fetcher.begin()
 
     def restore(self, snapshot: dict[str, Any] | None) -> None:
         """Continue a snapshot's epoch, or begin a new one if it is None. Call it after `worker_init_fn`."""
         if snapshot is None:
-            self._fetcher.begin()
+            self.begin_pass()
             return
-        load_into(self._spec.dataset, snapshot["dataset"])
+        if "attributes" in snapshot or not snapshot["begun"]:
+            self._tracker.restore(snapshot.get("attributes"), self._spec.dataset, snapshot["dataset"])
+        else:
+            self._tracker.load(self._spec.dataset, snapshot["dataset"])
         if snapshot["ended"]:
             self._fetcher.ended = True
         elif snapshot["begun"]:
             self._fetcher.begin()
-            load_into(self._fetcher.iterator, snapshot["iterator"])
+            self._tracker.load(self._fetcher.iterator, snapshot["iterator"])
         if snapshot["globals"] is not None:
             rngs.set_global_states(snapshot["globals"])
         self._find_rngs(afresh=True).set(snapshot["owned"])
+        self._look_again = 0
         if not snapshot["begun"]:
             self._fetcher.begin()

@@ -7,12 +7,22 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch.utils import data
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
+from flatload import _torch
 from flatload.loader.sampling.shuffle_sampler import ShuffleSampler
 
 Block = npt.NDArray[Any]
 _BLOCK = 1 << 16
+_KNOWN_SAMPLERS = (
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    ShuffleSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+)
 
 
 class SamplerPass:
@@ -53,6 +63,14 @@ def _batches(batcher: BatchSampler, as_arrays: bool, made: list[Iterator[Any]]) 
             yield batch
         return
     yield from arrays if as_arrays else map(np.ndarray.tolist, arrays)
+
+
+def draws_only_at_first(sampler: Any) -> bool:
+    """Whether a sampler is known to use the global RNGs for its first index at most, and to need no trial."""
+    if _iterates_as(sampler, BatchSampler):
+        sampler = sampler.sampler
+    known = type(sampler) in (list, tuple, range, np.ndarray, torch.Tensor, _torch.EndlessSampler)
+    return known or any(_iterates_as(sampler, kind) for kind in _KNOWN_SAMPLERS)
 
 
 def _iterates_as(sampler: Any, kind: type[Any]) -> bool:

@@ -11,7 +11,6 @@ from typing import Any
 from flatload.ipc.channel import ChannelClosedError
 from flatload.loader.workers import worker
 from flatload.loader.workers.child import GRACE_SECONDS, ChildHandle, connect, wind_down
-from flatload.loader.workers.protocol import WorkerSetup
 from flatload.memory.segment import FileDescriptor
 from flatload.sharing.source import DatasetSource
 
@@ -33,8 +32,8 @@ class ForkServer(ChildHandle):
         self.channel.send(request)
         return self.channel.receive()
 
-    def fork(self, setup: WorkerSetup, ends: Sequence[FileDescriptor]) -> "ForkServerChild":
-        pid = self._ask(_FORK, setup, ends)
+    def fork(self, ends: Sequence[FileDescriptor]) -> "ForkServerChild":
+        pid = self._ask(_FORK, ends)
         if isinstance(pid, OSError):
             raise pid
         return ForkServerChild(self, pid)
@@ -71,8 +70,8 @@ def _serve(context: Any, source: DatasetSource, ends: Sequence[FileDescriptor]) 
     multiprocessing.current_process().daemon = False  # A daemon process may not have children.
     children: dict[int, Any] = {}
 
-    def fork(setup: WorkerSetup, worker_ends: Sequence[FileDescriptor]) -> int | OSError:
-        child = context.Process(target=worker.run, args=(source, setup, worker_ends), daemon=True)
+    def fork(worker_ends: Sequence[FileDescriptor]) -> int | OSError:
+        child = context.Process(target=worker.run, args=(source, worker_ends), daemon=True)
         try:
             child.start()
         except OSError as error:

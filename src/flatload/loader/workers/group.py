@@ -16,15 +16,18 @@ class WorkerGroup:
     waiting = False
     """True while `collect` is only waiting, when an exception from a signal handler leaves the state consistent."""
 
+    def __init__(self, slots: int = 0) -> None:
+        self.positions = [0] * slots
+        """The number of each slot's tasks that the prefetcher has taken."""
+        self.committed: tuple[int, ...] = (0,) * slots
+        """The earliest positions that `save` may yet be asked for."""
+
     def submit(self, task: BatchTask) -> None:
         raise NotImplementedError
 
     def collect(self, seconds: float | None) -> list[BatchTask]:
         """Wait for tasks to finish, and return them. The list is empty only if `seconds` pass first."""
         raise NotImplementedError
-
-    def delivered(self, task: BatchTask) -> None:
-        """Record that a task has been delivered to the consumer, so that `save` counts it."""
 
     def end_epoch(self) -> None:
         """Note that the epoch's last task has been delivered."""
@@ -35,8 +38,8 @@ class WorkerGroup:
     def close(self) -> None:
         """Stop the workers."""
 
-    def save(self) -> list[dict[str, Any]]:
-        """Return each worker slot's state, as of its last delivered task. It also works after `close`."""
+    def save(self, positions: tuple[int, ...]) -> list[dict[str, Any]]:
+        """Return each worker slot's state, as of these positions. It also works after `close`."""
         return []
 
     def processes(self) -> list[Any]:

@@ -4,37 +4,38 @@ import os
 import time
 from typing import Any
 
-from flatload._errors import warn
+from flatload._errors import WorkerCrashError, warn
 from flatload.ipc.channel import ChannelClosedError, close_on_fork
 from flatload.loader.transport.blocks import BorrowedBlocks
-from flatload.loader.workers import worker
+from flatload.loader.workers import protocol, worker
 from flatload.loader.workers.child import GRACE_SECONDS, UNWIND_SECONDS, ChildHandle, wind_down
 from flatload.loader.workers.fork_server import ForkServer, ForkServerChild
 from flatload.loader.workers.protocol import WorkerSetup
 from flatload.memory.segment import Segment
 from flatload.sharing.source import DatasetSource
 
+_ATTEMPTS = 5
+
 
 class WorkerHandle(ChildHandle):
     """The training process's handle on one worker process."""
 
-    def __init__(self) -> None:
+    def __init__(self, setup: WorkerSetup) -> None:
         super().__init__()
         self.borrowed = BorrowedBlocks()
         close_on_fork(self.borrowed)
-        status = Segment.create("status", 8)
-        self._status = status.map().array().data.cast("q")
+        status = Segment.create("status", 24)
+        self.status = status.map().array().data.cast("q")
+        """See `protocol`. It can still be read after the worker has died."""
         self.far_ends.append(status)
-
-    @property
-    def status(self) -> int:
-        """The number of the task that the worker is working on, or was when it died."""
-        return self._status[0]
+        # As an argument of the process, it could fill a pipe that a spawned worker, killed early, would never empty.
+        self.channel.send(setup, wait=False)
 
     def close(self) -> None:
+        self.status[protocol.RECYCLING] = protocol.EXIT
         self.channel.close()
         self.borrowed.close()
-        self._status = memoryview(bytes(self._status)).cast("q")  # A copy, so that the segment is freed.
+        self.status = memoryview(bytearray(self.status)).cast("q")  # A copy, so that the segment is freed.
 
 
 class WorkerLauncher:
@@ -49,35 +50,42 @@ class WorkerLauncher:
         self.fork_server = ForkServer(context, source) if source.forked else None
 
     def start(self, setup: WorkerSetup, *, replacement: bool) -> WorkerHandle:
-        handle = WorkerHandle()
-        try:
-            handle.process = (self._fork if replacement and self.fork_server else self._start_child)(setup, handle)
-        finally:
-            handle.close_far_ends()
-        self._handles.append(handle)
-        return handle
+        """Start a worker. If whatever forks it is killed meanwhile, it may or may not exist, so start another."""
+        for _ in range(_ATTEMPTS):
+            handle = WorkerHandle(setup)
+            try:
+                handle.process = self._start_process(handle, replacement=replacement)
+            except (ChannelClosedError, EOFError, ConnectionError):
+                handle.kill()
+                handle.close()
+            else:
+                self._handles.append(handle)
+                return handle
+            finally:
+                handle.close_far_ends()
+            if replacement and self.fork_server:
+                self._replace_fork_server()
+        raise WorkerCrashError(
+            f"DataLoader worker {setup.id} could not be started: it, or the process that forks it, died {_ATTEMPTS} "
+            f"times. See any output above. If there is none, memory has probably run out: lower num_workers."
+        )
 
-    def _start_child(self, setup: WorkerSetup, handle: WorkerHandle) -> Any:
-        process = self._context.Process(target=worker.run, args=(self._source, setup, handle.far_ends), daemon=True)
+    def _start_process(self, handle: WorkerHandle, *, replacement: bool) -> Any:
+        if replacement and self.fork_server:
+            return self.fork_server.fork(handle.far_ends)
+        process = self._context.Process(target=worker.run, args=(self._source, handle.far_ends), daemon=True)
         process.start()
         return process
 
-    def _fork(self, setup: WorkerSetup, handle: WorkerHandle) -> Any:
+    def _replace_fork_server(self) -> None:
         assert self.fork_server is not None
-        try:
-            return self.fork_server.fork(setup, handle.far_ends)
-        except ChannelClosedError:
-            warn(
-                "The fork server, which keeps the dataset as the workers first saw it, was killed. Replacement workers "
-                "see the dataset as it is now, so if you changed it during this epoch, their batches show that."
-            )
-            self.fork_server.kill()
-            self.fork_server.process.join()
-            # Start this worker first, or the new server would inherit its descriptors.
-            process = self._start_child(setup, handle)
-            handle.close_far_ends()
-            self.fork_server = ForkServer(self._context, self._source)
-            return process
+        self.fork_server.kill()
+        self.fork_server.process.join()
+        self.fork_server = ForkServer(self._context, self._source)
+        warn(
+            "The fork server, which keeps the dataset as the workers first saw it, was killed. Replacement workers "
+            "see the dataset as it is now, so if you changed it during this epoch, their batches show that."
+        )
 
     def dismiss(self, handle: WorkerHandle) -> None:
         """Release a worker that has died or is exiting by itself, without making its replacement wait for it."""
@@ -99,6 +107,8 @@ class WorkerLauncher:
         try:
             for child in children:
                 child.channel.close()
+            for handle in handles:
+                handle.status[protocol.RECYCLING] = protocol.EXIT
             wind_down([handle.process for handle in handles if not isinstance(handle.process, ForkServerChild)])
             if server:  # The server winds down its own children.
                 server.process.join(max(deadline - time.monotonic(), 0))

@@ -1,15 +1,16 @@
 """Fetching without worker processes: in the consumer's own thread, or in a thread for each worker slot."""
 
 import math
-import pickle
 import queue
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from flatload import _torch
 from flatload.loader.budget.controller import MemoryController
-from flatload.loader.checkpoint.progress import WorkerProgress
+from flatload.loader.checkpoint import snapshots
+from flatload.loader.checkpoint.inline import InlineProgress
 from flatload.loader.checkpoint.snapshots import Snapshotter
 from flatload.loader.fetch import batches
 from flatload.loader.fetch.direct import DirectIndexer
@@ -19,70 +20,42 @@ from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask
 from flatload.loader.workers.group import WorkerGroup, closed_early
 from flatload.memory import heap
-from flatload.objects import rngs
-from flatload.objects.state import from_portable, is_stateful, to_portable
+from flatload.objects.state import from_portable, to_portable
 
 
-class LocalWorkers(WorkerGroup):
-    """Workers in this process. They use the user's own dataset object, so `save` reads its state directly."""
-
-    def __init__(self, settings: LoaderSettings) -> None:
-        self._spec = settings.spec
-        self._fetcher = BatchFetcher(settings.spec)
-        self._snapshots = Snapshotter(settings.spec, self._fetcher, in_worker=False)
-
-    def _run(self, task: BatchTask, where: str | None) -> None:
-        """Run a task. An exception is wrapped as torch does if `where` names a worker, and otherwise kept as it is."""
-        try:
-            task.batch = self._fetcher.fetch(task.index)
-            task.ended = task.batch is ENDED
-        except Exception as error:
-            task.error = error if where is None else _torch.rebuild_error(_torch.capture_error(where))
-        except BaseException as error:  # Ctrl-C, or SystemExit, which in a thread would leave the consumer waiting.
-            task.error = error
-
-    def save(self) -> list[dict[str, Any]]:
-        return [{"snapshot": to_portable(self._snapshots.take()), "count": 0, "indices": [], "resumable": True}]
+def _run(task: BatchTask, fetch: Callable[[Any], Any], where: str | None) -> None:
+    """Run a task. An exception is wrapped as torch does if `where` names a worker, and otherwise kept as it is."""
+    try:
+        task.batch = fetch(task.index)
+        task.ended = task.batch is ENDED
+    except Exception as error:
+        task.error = error if where is None else _torch.rebuild_error(_torch.capture_error(where))
+    except BaseException as error:  # Ctrl-C, or SystemExit, which in a thread would leave the consumer waiting.
+        task.error = error
 
 
-class InlineWorkers(LocalWorkers):
+class InlineWorkers(WorkerGroup):
     """Fetches a batch when the consumer asks for it."""
 
     def __init__(
         self, settings: LoaderSettings, saved: list[dict[str, Any]], history: LoaderHistory, *, afresh: bool
     ) -> None:
         """With `afresh`, the saved epoch is over, and only the state that outlasts it is restored."""
-        super().__init__(settings)
+        super().__init__(max(settings.num_workers, 1))
         self._as_worker = settings.num_workers > 0
         self._history = history
         direct = DirectIndexer.of(settings.spec) if self._as_worker and settings.forks else None
         self._tensors = direct.private_tensors() if direct else []
         self._versions = list(map(_torch.version, self._tensors))
         self._waiting: deque[BatchTask] = deque()
-        self._replay: WorkerProgress | None = None
-        """For an iterable dataset that can't save its state: the epoch's start, and the batches since."""
-        progress = WorkerProgress.load(saved[0]) if saved else WorkerProgress()
-        snapshot = pickle.loads(progress.snapshot) if progress.snapshot else None
-        if afresh:
-            self._begin(snapshot)
+        self._progress = InlineProgress(settings.spec, history)
+        if not afresh:
+            self._progress.resume(saved[0])
+            self.positions[0] = self._progress.position
             return
-        with rngs.globals_preserved():
-            self._snapshots.restore(snapshot)
-            for _ in range(progress.count):
-                self._run(task := BatchTask(0, progress.indices[0]), None)
-                if task.error is not None and not isinstance(task.error, Exception):
-                    raise task.error
-        self._replay = None if self._snapshots.resumable else progress
-
-    def _begin(self, earlier: dict[str, Any] | None) -> None:
-        if earlier is not None:
-            self._snapshots.restore({**earlier, "globals": None, "ended": True})
-        start = None
-        if self._spec.iterable and not is_stateful(self._spec.dataset):
-            start = {**self._snapshots.take(begun=False), "globals": rngs.get_global_states()}
-        self._fetcher.begin()
-        if not self._snapshots.resumable:
-            self._replay = WorkerProgress(pickle.dumps(start))
+        if saved:
+            self._progress.resume_after(saved[0])
+        self._progress.begin()
 
     def submit(self, task: BatchTask) -> None:
         self._waiting.append(task)
@@ -99,31 +72,29 @@ class InlineWorkers(LocalWorkers):
                 "the old values, give the dataset a clone of the tensor.",
             )
         task = self._waiting.popleft()
-        self._run(task, f"in DataLoader worker process {task.slot}" if self._as_worker else None)
+        _run(task, self._progress.fetch, f"in DataLoader worker process {task.slot}" if self._as_worker else None)
         task.done = True
-        if self._replay is not None:
-            self._replay.advance(task.index, None, iterable=True)
         return [task]
 
     def restart(self) -> None:
         self._waiting.clear()
 
-    def save(self) -> list[dict[str, Any]]:
-        if self._replay is None or self._fetcher.ended:
-            return super().save()
-        return [{**self._replay.save(), "resumable": False}]
+    def save(self, positions: tuple[int, ...]) -> list[dict[str, Any]]:
+        return [self._progress.save(sum(positions))]
 
     def close(self) -> None:
         self._waiting.clear()
-        if not is_stateful(self._fetcher.iterator):
-            self._fetcher.iterator = None
+        self._progress.close()
 
 
-class ThreadWorkers(LocalWorkers):
-    """A thread for each worker slot, all sharing one dataset and the global RNGs."""
+class ThreadWorkers(WorkerGroup):
+    """A thread for each worker slot, all sharing one dataset and the global RNGs. So no restore of theirs is exact."""
 
     def __init__(self, settings: LoaderSettings, saved: list[dict[str, Any]], controller: MemoryController) -> None:
-        super().__init__(settings)
+        super().__init__(settings.num_workers)
+        self._spec = settings.spec
+        self._fetcher = BatchFetcher(self._spec)
+        self._snapshots = Snapshotter(self._spec, self._fetcher, snapshots.track(self._spec), in_worker=False)
         if saved:
             self._snapshots.restore(from_portable(saved[0]["snapshot"]))
         self._controller = controller
@@ -145,7 +116,7 @@ class ThreadWorkers(LocalWorkers):
             failure = _torch.capture_error(where)
         while (task := self._queues[slot].get()) is not None and not self._closed:
             if failure is None:
-                self._run(task, where)
+                _run(task, self._fetcher.fetch, where)
             else:
                 task.error = _torch.rebuild_error(failure)
             self._done.put(task)
@@ -173,6 +144,9 @@ class ThreadWorkers(LocalWorkers):
             self._untrimmed = 0
             heap.trim()
         return [task]
+
+    def save(self, positions: tuple[int, ...]) -> list[dict[str, Any]]:
+        return [{"snapshot": to_portable(self._snapshots.take()), "count": 0, "resumable": True}]
 
     def close(self) -> None:
         self._closed = True

@@ -1,19 +1,26 @@
 """What the training process and a worker process tell each other.
 
-Requests and replies are sent as plain tuples, which pickle faster than named ones.
+A worker first receives its `WorkerSetup`, and replies READY. It then answers each task with one reply. Requests and
+replies are sent as plain tuples, which pickle faster than named ones.
 """
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from flatload.loader.checkpoint.progress import WorkerProgress
+from flatload.loader.checkpoint.progress import Replay
+from flatload.objects.digests import Digest
 
 # The kinds of request: make a batch, begin a stream's next epoch, or take an update from the dataset's source.
 FETCH, RESTART, UPDATE = range(3)
 # The kinds of reply. SHARING_FAILED is an exception that the dataset might not have raised if it weren't shared.
-BATCH, FAILED, SHARING_FAILED, FINISHED, RESTARTED = range(5)
-# The values of a worker's status other than the number of its current task.
-STARTING, IDLE = 0, -1
+BATCH, FAILED, SHARING_FAILED, FINISHED, RESTARTED, READY = range(6)
+
+# A worker's status is a few numbers in shared memory, which outlive it. These are their places.
+DOING, RECYCLING, TOOK_FROM_QUEUE = range(3)
+# What it is doing, other than the task of that number. While STARTING it hasn't read from the dataset.
+STARTING, IDLE, RESTORING = 0, -1, -2
+# Whether it exits when it outgrows its limit. The training process decides, and an outgrown worker waits for that.
+UNDECIDED, EXIT, CARRY_ON = range(3)
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,7 @@ class WorkerSetup:
     num_workers: int
     base_seed: int
     prefetch_factor: int
-    progress: WorkerProgress
+    replay: Replay
     may_share: bool
 
 
@@ -44,13 +51,14 @@ class WorkerRequest(NamedTuple):
 class WorkerReply(NamedTuple):
     kind: int
     content: Any
-    """An encoded batch, or a captured exception."""
+    """An encoded batch, a captured exception, or for READY how the restore compared (None if it never began)."""
     snapshot: bytes | None
-    memory: int | None
-    forgotten: list[int]
-    """The numbers of the blocks that the worker has freed."""
-    kept: list[int]
-    """The numbers of this batch's blocks that the dataset or collate function still has views of."""
     resumable: bool
-    outgrown: bool
-    """The worker has passed its limit. If it is resumable, this reply has a snapshot and is its last."""
+    digest: Digest | None = None
+    memory: int | None = None
+    forgotten: Any = ()
+    """The numbers of the blocks that the worker has freed."""
+    kept: Any = ()
+    """The numbers of this batch's blocks that the dataset or collate function still has views of."""
+    outgrown: bool = False
+    """The worker has passed its limit. Unless it is told to carry on, this reply is its last."""

@@ -4,23 +4,19 @@ import reprlib
 import signal
 from collections import Counter
 from dataclasses import dataclass
-from multiprocessing import synchronize
 from typing import Any
 
 from flatload._errors import WorkerCrashError
-from flatload.loader.settings import FetchSpec
-from flatload.loader.workers.protocol import IDLE, STARTING
+from flatload.loader.workers.protocol import IDLE, RESTORING, STARTING
 from flatload.memory.sizes import format_size
-from flatload.objects import rngs
 
 _STRIKES = 3
 # A worker that is killed while it starts or waits is probably not at fault, so allow it more deaths.
 _INNOCENT_STRIKES = 20
-_LOCK_SECONDS = 10.0
 
 FORGETS = (
-    "A replacement gets the old worker's RNG states and the dataset's state_dict(), but forgets anything else "
-    "that the old one had changed, such as a counter or a cache."
+    "A replacement gets the old worker's RNG states and the dataset's state_dict(), and is checked against the old "
+    "one's last batches. It forgets anything that those don't depend on, such as a cache."
 )
 
 
@@ -30,7 +26,7 @@ class WorkerDeath:
     pid: int
     exit_code: int | None
     status: int
-    """The number of the worker's current task, or STARTING or IDLE."""
+    """The number of the worker's current task, or STARTING, RESTORING or IDLE."""
     index: Any
     memory: int | None
 
@@ -46,7 +42,7 @@ class WorkerDeath:
         )
 
 
-def judge(death: WorkerDeath, strikes: Counter[int], *, replayable: bool) -> None:
+def judge(death: WorkerDeath, strikes: Counter[int], *, took_from_queue: bool) -> None:
     """Raise unless the worker should be replaced. `strikes` counts its slot's deaths since the last reply."""
     killed = death.exit_code in (None, -signal.SIGKILL, -signal.SIGTERM)
     advice = (
@@ -54,13 +50,13 @@ def judge(death: WorkerDeath, strikes: Counter[int], *, replayable: bool) -> Non
         if death.exit_code == -signal.SIGKILL
         else "Run with num_workers=0 to see the failure in the main process."
     )
-    if not replayable:
+    if took_from_queue:
         raise WorkerCrashError(
-            f"{death} It can't be replaced without losing or repeating samples, because the iterable dataset can't "
-            f"save its place. Give the dataset state_dict() and load_state_dict()."
+            f"{death} It can't be replaced without losing samples, because the iterable dataset takes them from a "
+            f"queue, and those that it had taken are gone. Neither can state_dict() bring them back. {advice}"
         )
     strikes[death.status] += 1
-    if death.status not in (STARTING, IDLE):
+    if death.status not in (STARTING, RESTORING, IDLE):
         if strikes[death.status] >= _STRIKES:
             shown = reprlib.Repr()
             shown.maxlist = shown.maxtuple = 256
@@ -70,19 +66,5 @@ def judge(death: WorkerDeath, strikes: Counter[int], *, replayable: bool) -> Non
                 f"Its sample indices are {shown.repr(index)}. {advice}"
             )
     elif strikes[death.status] >= (_INNOCENT_STRIKES if killed else _STRIKES if (death.exit_code or 0) < 0 else 1):
-        doing = "starting" if death.status == STARTING else "reading a task"
+        doing = "reading a task" if death.status == IDLE else "starting"
         raise WorkerCrashError(f"{death} It died while {doing}; see its own output above. {advice}")
-
-
-def check_locks(death: WorkerDeath, spec: FetchSpec) -> None:
-    """Raise if the worker seems to have died holding one of the dataset's locks, which nobody can then release."""
-    if death.status == IDLE:
-        return
-    for node in rngs.OwnedRngs({"loader": spec}).nodes.values():
-        if issubclass(type(node.value), synchronize.Lock | synchronize.RLock):
-            if not node.value.acquire(timeout=_LOCK_SECONDS):
-                raise WorkerCrashError(
-                    f"{death} It can't be replaced, because it seems to have held {node.path}, for which every worker "
-                    f"would wait for ever. Use a lock that ends with its holder, such as fcntl.flock on a file."
-                )
-            node.value.release()

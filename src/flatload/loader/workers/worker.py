@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import itertools
 import os
 import pickle
 import sys
@@ -15,28 +14,29 @@ import torch
 from flatload import _torch
 from flatload.ipc.channel import Channel, ChannelClosedError
 from flatload.ipc.pickler import compact_dumps
-from flatload.loader.checkpoint.progress import WorkerProgress
-from flatload.loader.checkpoint.snapshots import Snapshotter
+from flatload.loader.checkpoint import checks, restore, snapshots
+from flatload.loader.checkpoint.snapshots import OVERHEAD, Snapshotter
 from flatload.loader.fetch.collate import serve_default_collate
 from flatload.loader.fetch.fetcher import ENDED, BatchFetcher
 from flatload.loader.settings import FetchSpec
 from flatload.loader.tasks import samples_in
 from flatload.loader.transport.blocks import BlockPool
 from flatload.loader.transport.encoding import BatchEncoder
-from flatload.loader.workers import protocol
+from flatload.loader.workers import protocol, queues
 from flatload.loader.workers.child import connect, unwindable
-from flatload.loader.workers.protocol import WorkerReply, WorkerRequest, WorkerSetup
+from flatload.loader.workers.protocol import DOING, WorkerReply, WorkerRequest, WorkerSetup
 from flatload.memory import heap
 from flatload.memory.meter import PrivateMemoryMeter
 from flatload.memory.segment import FileDescriptor, Segment
 from flatload.objects import rngs
+from flatload.objects.digests import Digest
 from flatload.sharing.source import DatasetSource
 
 _SPIN_SECONDS = 0.0005
 _REPORT_SECONDS = 0.05
 
 
-def run(source: DatasetSource, setup: WorkerSetup, ends: Sequence[FileDescriptor]) -> None:
+def run(source: DatasetSource, ends: Sequence[FileDescriptor]) -> None:
     if source.forked:
         source.after_fork()
     channel = connect(ends)
@@ -44,7 +44,7 @@ def run(source: DatasetSource, setup: WorkerSetup, ends: Sequence[FileDescriptor
         with contextlib.suppress(RuntimeError, OSError, ValueError, AttributeError):  # stderr may have no descriptor.
             faulthandler.enable(sys.__stderr__ or 2)
     with contextlib.suppress(ChannelClosedError), unwindable():
-        _WorkerLoop(source, setup, channel, Segment(ends[2].detach())).serve()
+        _WorkerLoop(source, channel.receive(), channel, Segment(ends[2].detach())).serve()
 
 
 class _WorkerLoop:
@@ -57,11 +57,14 @@ class _WorkerLoop:
         self._encoder = BatchEncoder(self._blocks)
         self._dumps = compact_dumps()
         self._failure: tuple[int, bytes] | None = None
-        self._unsaveable = self._in_demand = False
+        self._unsaveable = self._in_demand = self._has_finished = False
         self._limit: float | None = None
         self._peak = 0
         self._next_report = 0.0
         self._last_peak: int | None = None
+        self._has_snapshot = False
+        """Whether this worker has sent a snapshot from the middle of the pass, which a replacement could check."""
+        self._digest_credit = 0.0
         self._initialise()
 
     def _initialise(self) -> None:
@@ -77,22 +80,37 @@ class _WorkerLoop:
             self._failure = self._capture(error)
         serve_default_collate(self._blocks.allocate)
         self._fetcher = BatchFetcher(spec, self._blocks.allocate)
-        self._snapshots = Snapshotter(spec, self._fetcher, in_worker=True)
-        try:
-            if self._failure is None:
-                self._catch_up(setup.progress)
-        except Exception as error:
-            self._failure = self._capture(error)
-        self._fetcher.before_collate = self._note_memory
+        self._snapshots = Snapshotter(spec, self._fetcher, snapshots.track(spec), in_worker=True)
+        if spec.iterable:
+            queues.notice_reading(lambda: self._status.__setitem__(protocol.TOOK_FROM_QUEUE, 1))
 
-    def _catch_up(self, progress: WorkerProgress) -> None:
-        self._snapshots.restore(pickle.loads(progress.snapshot) if progress.snapshot else None)
-        for index in itertools.islice(itertools.cycle(progress.indices), progress.count):
-            started = time.monotonic()
-            with contextlib.suppress(Exception):  # The consumer has already received that exception.
-                self._fetcher.fetch(index)
+    def _catch_up(self) -> WorkerReply:
+        """Get to the slot's position, and return the reply that says how that went."""
+        way = self._setup.replay
+        origin = self._snapshot(begun=False) if way.snapshot is None and self._failure is None else None
+        self._status[DOING] = protocol.RESTORING
+        comparison = None
+        if self._failure is None and way.position:
+            comparison = restore.replay(way, self._snapshots, self._fetch_again, iterable=self._spec.iterable)
+        elif self._failure is None:
+            try:
+                self._snapshots.restore(pickle.loads(way.snapshot) if way.snapshot else None)
+            except Exception as error:  # As under torch, it is raised at the first batch.
+                self._failure = self._capture(error)
+        self._fetcher.before_collate = self._note_memory
+        if self._failure is not None and self._failure[0] == protocol.SHARING_FAILED:
+            return WorkerReply(*self._failure, None, self._resumable)
+        return WorkerReply(protocol.READY, comparison, origin, self._resumable)
+
+    def _fetch_again(self, index: Any) -> Any:
+        try:
+            return self._fetcher.fetch(index)
+        except Exception as error:
+            if (failure := self._capture(error))[0] == protocol.SHARING_FAILED:
+                self._failure = failure
+            return error
+        finally:
             self._dataset.end_batch(samples_in(index))
-            self._snapshots.due(time.monotonic() - started)
 
     def _capture(self, error: Exception) -> tuple[int, bytes]:
         """Return the kind and content of the reply that reports an exception."""
@@ -107,16 +125,23 @@ class _WorkerLoop:
                 return self._capture(substitute)
 
     def serve(self) -> None:
+        self._channel.send(tuple(self._catch_up()))
         while True:
-            self._status[0] = protocol.IDLE
+            self._status[DOING] = protocol.IDLE
             request = self._next_request()
-            self._status[0] = request.number
+            self._status[DOING] = request.number
             if request.kind == protocol.UPDATE:
                 self._dataset.apply_update(request.content)
             elif request.kind == protocol.RESTART:
                 self._restart()
-            elif not self._answer(request):
+            elif self._answer(request) and self._must_exit():
                 return
+
+    def _must_exit(self) -> bool:
+        self._status[DOING] = protocol.IDLE
+        while self._status[protocol.RECYCLING] == protocol.UNDECIDED:
+            time.sleep(0.002)
+        return self._status[protocol.RECYCLING] == protocol.EXIT
 
     def _next_request(self) -> WorkerRequest:
         """Wait for a request. Spin briefly if they come fast, since waking a process costs more than a tiny batch."""
@@ -128,27 +153,29 @@ class _WorkerLoop:
         return request
 
     def _restart(self) -> None:
-        snapshot, self._failure = self._snapshot(begun=False), None
+        snapshot, self._failure = self._snapshot(begun=False, search=True), None
+        self._has_finished = False
         try:
-            self._fetcher.begin()
+            self._snapshots.begin_pass()
         except Exception as error:
             self._failure = self._capture(error)
-        self._channel.send(tuple(WorkerReply(protocol.RESTARTED, None, snapshot, None, [], [], self._resumable, False)))
+        self._channel.send(tuple(WorkerReply(protocol.RESTARTED, None, snapshot, self._resumable)))
 
     @property
     def _resumable(self) -> bool:
         return self._snapshots.resumable and not (self._unsaveable and self._spec.iterable)
 
-    def _snapshot(self, *, begun: bool = True, last: bool = False) -> bytes | None:
+    def _snapshot(self, *, begun: bool = True, search: bool = False) -> bytes | None:
         try:
-            return self._dumps(self._snapshots.take(begun=begun, last=last))
+            return self._dumps(self._snapshots.take(begun=begun, search=search))
         except Exception as error:
             # torch never asks a dataset for its state, so a failure here must not end the run.
-            self._unsaveable = True
-            if self._spec.iterable:
+            is_origin = not begun or self._fetcher.ended
+            self._unsaveable |= not is_origin
+            if self._spec.iterable and not is_origin:
                 return None
-            reason = f"{type(error).__name__}: {error}"
-            return self._dumps({**self._snapshots.take(begun=begun, last=last, with_dataset=False), "error": reason})
+            snapshot = self._snapshots.take(begun=begun, with_state=False)
+            return self._dumps(snapshot if is_origin else {**snapshot, "error": f"{type(error).__name__}: {error}"})
 
     def _note_memory(self) -> None:
         if self._limit is not None:
@@ -160,47 +187,70 @@ class _WorkerLoop:
         elif self._last_peak is None:
             self._peak = max(self._peak, self._meter.estimate())
 
-    def _would_outgrow(self, memory: int) -> bool:
-        """Whether the next batch would pass the limit. Never for a first batch, where a replacement is no better."""
+    def _would_outgrow(self, memory: int, batches: int = 1) -> bool:
+        """Whether more batches would pass the limit. Never for a first batch, where a replacement is no better."""
         if self._limit is None or self._last_peak is None:
             return False
-        return memory + max(memory - self._last_peak, 0) > self._limit
+        return memory + batches * max(memory - self._last_peak, 0) > self._limit
 
     def _answer(self, request: WorkerRequest) -> bool:
-        """Make a batch and send the reply. Return False if this worker must now exit, to be replaced."""
+        """Make a batch and send the reply. Return whether this worker has outgrown its limit."""
         started = time.monotonic()
         self._blocks.take_back(request.returned, request.forgotten)
         self._limit, self._peak = request.limit, 0
-        kind, content, new = self._make_batch(request.content)
-        self._dataset.end_batch(samples_in(request.content))
+        samples = samples_in(request.content)
+        kind, content, digest, new = self._make_batch(request.content, samples)
+        self._dataset.end_batch(samples)
 
-        due = self._snapshots.due(time.monotonic() - started) or kind == protocol.FINISHED
-        memory, outgrown = None, False
+        seconds = time.monotonic() - started
+        self._digest_credit += seconds * OVERHEAD
+        due = self._snapshots.due(seconds)
+        memory, outgrown, is_near = None, False, False
         if self._peak or started >= self._next_report:
             self._next_report = started + _REPORT_SECONDS
             memory = (self._peak or self._meter.estimate()) + self._blocks.scratch_bytes()
-            outgrown, self._last_peak = self._would_outgrow(memory), memory
-        last = outgrown and self._resumable
-        snapshot = self._snapshot(last=last) if (due or last) and self._failure is None else None
-        outgrown = outgrown and (snapshot is not None or not self._resumable)
+            may_exit = self._resumable and self._status[protocol.RECYCLING] != protocol.CARRY_ON
+            outgrown = self._would_outgrow(memory) and (self._has_snapshot or not may_exit)
+            # A replacement reads again what came after the snapshot, and so leaks it again. Keep that short.
+            is_near = (
+                may_exit and self._limit is not None and (self._would_outgrow(memory, 3) or not self._has_snapshot)
+            )
+            self._last_peak = memory
+        snapshot = None
+        if self._failure is None and kind == protocol.FINISHED:
+            snapshot = None if self._has_finished else self._snapshot(search=True)
+            self._has_finished = True
+        elif self._failure is None and (due or is_near) and self._resumable and not self._fetcher.ended:
+            snapshot = self._snapshot(search=is_near and not self._has_snapshot)
+            self._has_snapshot = True
 
-        reply = WorkerReply(
-            kind, content, snapshot, memory, self._blocks.forgotten(), self._blocks.kept(), self._resumable, outgrown
-        )
-        self._channel.send(tuple(reply))
+        blocks = self._blocks.forgotten(), self._blocks.kept()
+        self._channel.send((kind, content, snapshot, self._resumable, digest, memory, *blocks, outgrown))
         self._blocks.end_batch(new, self._setup.prefetch_factor)
-        return not (outgrown and reply.resumable)
+        return outgrown
 
-    def _make_batch(self, index: Any) -> tuple[int, Any, Iterable[Segment]]:
-        """Return the kind of reply, its content, and the segments of any new blocks."""
+    def _make_batch(self, index: Any, samples: int) -> tuple[int, Any, Digest | None, Iterable[Segment]]:
+        """Return the kind of reply, its content, its digest if one is wanted, and the segments of any new blocks."""
         if self._failure is not None:
-            return *self._failure, []
+            return *self._failure, None, []
+        digest = None
         try:
             batch = self._fetcher.fetch(index)
+            digest = self._digest(batch, samples)
             if batch is ENDED:
-                return protocol.FINISHED, None, []
+                return protocol.FINISHED, None, digest, []
             self._note_memory()
             encoded = self._encoder.encode(batch)
         except Exception as error:
-            return *self._capture(error), []
-        return protocol.BATCH, tuple(encoded), encoded.new_blocks.values()
+            return *self._capture(error), digest or checks.digest_outcome(error), []
+        return protocol.BATCH, tuple(encoded), digest, encoded.new_blocks.values()
+
+    def _digest(self, batch: Any, samples: int) -> Digest | None:
+        """A stream may go astray at any batch. Other datasets are checked after a snapshot, and as is affordable."""
+        if self._spec.iterable or self._snapshots.batches < checks.checks_wanted(samples):
+            return checks.digest_outcome(batch)
+        if self._digest_credit <= 0:
+            return None
+        started, digest = time.monotonic(), checks.digest_outcome(batch)
+        self._digest_credit -= time.monotonic() - started
+        return digest

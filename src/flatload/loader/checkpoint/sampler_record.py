@@ -1,0 +1,172 @@
+"""Recording a sampler's pass as it is drawn, so that it can be saved at any batch and checked when it is restored.
+
+A *trial* is a draw before which the state of a sampler that has a `state_dict()` was saved.
+"""
+
+import array
+import contextlib
+import time
+import zlib
+from typing import Any
+
+from flatload.loader.checkpoint import checks
+from flatload.loader.checkpoint.checks import Checks
+from flatload.loader.checkpoint.snapshots import OVERHEAD
+from flatload.loader.history import LoaderHistory
+from flatload.loader.sampling.index_log import IndexLog
+from flatload.loader.sampling.indices import draws_only_at_first
+from flatload.loader.sampling.schedule import EXHAUSTED, IndexSchedule
+from flatload.loader.settings import LoaderSettings
+from flatload.objects import rngs
+from flatload.objects.attributes import AttributeTracker
+from flatload.objects.digests import digest
+from flatload.objects.rng_log import GlobalRngLog
+from flatload.objects.state import is_stateful, state_of, to_portable
+from flatload.objects.walk import instance_dict
+
+_TRIALS = 2
+_SECONDS_BETWEEN_TRIALS = 1.0
+
+
+class RecordedSchedule(IndexSchedule):
+    def __init__(
+        self, settings: LoaderSettings, history: LoaderHistory, *, as_arrays: bool, logs_indices: bool = False
+    ) -> None:
+        """With `logs_indices`, the first pass's indices are kept in `log`."""
+        super().__init__(settings, as_arrays=as_arrays)
+        dataset = settings.spec.dataset
+        roots = {"sampler": settings.sampler, "batch_sampler": settings.index_sampler}
+        self.log, self._logs_indices = IndexLog(wanted=logs_indices), logs_indices
+        self._owned = rngs.OwnedRngs({"generator": settings.generator, **roots}, avoid=dataset)
+        self._tracker = history.tracker("sampler", settings.sampler, lambda: AttributeTracker(roots, avoid=dataset))
+        parts = set(map(id, self._tracker.parts.values()))
+        self._counters = {
+            node.path: instance_dict(node.value)
+            for node in self._owned.nodes.values()
+            if type(instance_dict(node.value).get("epoch")) is int
+            and (id(node.value) in parts or hasattr(type(node.value), "set_epoch"))
+        }
+        inner = getattr(settings.index_sampler, "sampler", None)
+        self._sampler = settings.index_sampler if is_stateful(settings.index_sampler) else inner
+        self._is_plain = draws_only_at_first(settings.index_sampler)
+        self._iterator: Any = None
+        self._clear()
+
+    def _clear(self) -> None:
+        self._marks: list[Any] = []
+        """The RNGs and epochs before `iter(sampler)`, and before the first index."""
+        self._origin: dict[str, Any] | None = None
+        self._end: dict[str, Any] | None = None
+        self._steps = 0
+        """The number of draws that have been begun, including the one that found the end."""
+        self._checks: Checks = {}
+        self._rng_log = GlobalRngLog()
+        self._trials: list[tuple[int, Any]] = []
+        self._next_trial = 0.0
+
+    @property
+    def has_epochs(self) -> bool:
+        return bool(self._counters) or any(hasattr(type(part), "set_epoch") for part in self._tracker.parts.values())
+
+    def begin_unused(self) -> None:
+        """Begin a pass that will never be drawn from, as torch's loader does before it starts workers."""
+        self.log, self._steps = IndexLog(wanted=self._logs_indices), 0
+        self._tracker.forget_loads()
+        super().begin()
+
+    def begin(self) -> None:
+        if self._steps:
+            self.log.drop()
+        self._clear()
+        self._tracker.forget_loads()
+        self._marks = [to_portable(self._mark())]
+        self._origin = {"attributes": self._tracker.save(), "sampler": None}
+        with contextlib.suppress(Exception):  # It may have no state before its first pass.
+            self._origin["sampler"] = to_portable(state_of(self._sampler))
+        super().begin()
+
+    def draw(self) -> Any:
+        if self.exhausted:
+            return EXHAUSTED
+        step = self._steps = self._steps + 1
+        if step == 1:
+            # A sampler shuffles either in iter() or at its first index, and the model may use the RNGs in between.
+            self._marks.append(to_portable(self._mark()))
+        index = super().draw() if self._is_plain or step == 1 else self._draw_watched(step)
+        if index is EXHAUSTED:
+            self._end = self._tracker.save()
+        elif self.log.is_whole:
+            self.log.add(index)
+        if not self._is_plain or step.bit_count() == 1:
+            self._checks[step] = digest(comparable(index))
+            if not step % 256:
+                self._checks = self._thinned_checks(step)
+        return index
+
+    def _thinned_checks(self, step: int) -> Checks:
+        return checks.thinned(self._checks, step, [0, *(trial[0] - 1 for trial in self._trials)])
+
+    def _draw_watched(self, step: int) -> Any:
+        before = None
+        if step <= 1 + _TRIALS or time.monotonic() > self._next_trial:
+            started = time.monotonic()
+            with contextlib.suppress(Exception):  # torch never asks a sampler for its state.
+                state = self._state()
+                before = to_portable({**state, **self._mark()}) if holds_a_state(state) else None
+            self._next_trial = started + max(_SECONDS_BETWEEN_TRIALS, (time.monotonic() - started) / OVERHEAD)
+        index = self._rng_log.record(step, super().draw)
+        if before is not None and index is not EXHAUSTED:
+            self._trials = [*self._trials[-_TRIALS:], (step, before)]
+        return index
+
+    def close(self) -> None:
+        if self._indices is not None:
+            iterator = self._indices.iterator()
+            self._iterator = iterator if is_stateful(iterator) else None
+        self.log.drop()
+        super().close()
+
+    def _mark(self) -> dict[str, Any]:
+        return {"globals": rngs.get_global_states(), **self._own_state()}
+
+    def _own_state(self) -> dict[str, Any]:
+        return {"owned": self._owned.get(), "epochs": {path: held["epoch"] for path, held in self._counters.items()}}
+
+    def _state(self) -> dict[str, Any]:
+        iterator = self._indices.iterator() if self._indices else self._iterator
+        return {
+            "sampler": state_of(self._sampler),
+            "iterator": None if iterator is self._sampler else state_of(iterator),
+        }
+
+    @property
+    def steps(self) -> tuple[int, int, bool]:
+        """How far the pass has got, for `save`."""
+        return self._steps, self.drawn, self.exhausted
+
+    def save(self, steps: int = 0, drawn: int = 0, exhausted: bool = False) -> dict[str, Any]:
+        """Return the state as of `steps`. If Ctrl-C came after a later draw, the sampler's own state is of no use."""
+        return {
+            "steps": steps,
+            "drawn": drawn,
+            "exhausted": exhausted,
+            "marks": self._marks[: steps + 1],
+            "now": to_portable({**self._own_state(), **self._state()}) if steps == self._steps else None,
+            "origin": self._origin,
+            "end": self._end if exhausted else None,
+            "checks": [check for check in self._thinned_checks(steps).items() if check[0] <= steps],
+            "trials": [trial for trial in self._trials if trial[0] <= steps][-_TRIALS:],
+            "rngs": self._rng_log.save(),
+        }
+
+
+def comparable(index: Any) -> Any:
+    """Return what to take the digest of. For a batch of ints that is their checksum, which is quicker to get."""
+    if type(index) is list:
+        with contextlib.suppress(TypeError, OverflowError):
+            return zlib.crc32(array.array("q", index))
+    return None if index is EXHAUSTED else index
+
+
+def holds_a_state(state: dict[str, Any]) -> bool:
+    return state["sampler"] is not None or state["iterator"] is not None

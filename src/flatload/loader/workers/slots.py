@@ -1,0 +1,78 @@
+"""Worker slots, which outlive their workers, and the one poll over all their channels."""
+
+import select
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from flatload.loader.budget.controller import MemoryController
+from flatload.loader.checkpoint.progress import WorkerProgress
+from flatload.loader.checkpoint.restore import Attempts
+from flatload.loader.tasks import BatchTask
+from flatload.loader.workers import protocol
+from flatload.loader.workers.launcher import WorkerHandle
+from flatload.loader.workers.protocol import WorkerRequest
+
+RESTART = object()
+"""Takes the place of indices, in the task that begins an iterable dataset's next pass."""
+
+
+@dataclass(eq=False)
+class WorkerSlot:
+    """One of torch's worker ids, with its current process and everything that a replacement would need."""
+
+    id: int
+    progress: WorkerProgress
+    handle: WorkerHandle = field(init=False)
+    unanswered: deque[BatchTask] = field(default_factory=deque)
+    strikes: Counter[int] = field(default_factory=Counter)
+    is_new: bool = True
+    """Whether the worker's next report of its memory is what any new worker would need."""
+    attempts: Attempts | None = None
+    """The ways to restore the worker, until one has been accepted."""
+    event: str = ""
+    """Why the worker is being restored, as a sentence."""
+    crashed: bool = False
+    unproven: bool = False
+    """A worker died reading a stream, and no batch yet shows that the stream can be read twice."""
+
+
+class SlotPoller:
+    """Sends requests without waiting, since a worker may itself be waiting for us to read its replies."""
+
+    def __init__(self, controller: MemoryController) -> None:
+        self.slots: dict[int, WorkerSlot] = {}
+        """By the descriptor of the channel."""
+        self._controller = controller
+        self._poller = select.poll()
+        self.poll = self._poller.poll
+
+    def add(self, slot: WorkerSlot) -> None:
+        """Listen to a slot's new worker, and send it the tasks that are unanswered."""
+        self.slots[slot.handle.channel.fd] = slot
+        self._poller.register(slot.handle.channel.fd, select.POLLIN | select.POLLOUT)
+        for task in slot.unanswered:
+            self.send(slot, task)
+
+    def remove(self, slot: WorkerSlot) -> None:
+        self._poller.unregister(slot.handle.channel.fd)
+        del self.slots[slot.handle.channel.fd]
+
+    def send(self, slot: WorkerSlot, task: BatchTask) -> None:
+        if task.index is RESTART:
+            self.post(slot, tuple(WorkerRequest(protocol.RESTART, task.number)))
+        else:
+            blocks = slot.handle.borrowed.hand_back(self._controller.batch)
+            self.post(slot, (protocol.FETCH, task.number, task.index, *blocks, self._controller.limit(slot.id)))
+
+    def post(self, slot: WorkerSlot, request: tuple[Any, ...]) -> None:
+        channel = slot.handle.channel
+        channel.send(request, wait=False)
+        if channel.outbox:
+            self._poller.modify(channel.fd, select.POLLIN | select.POLLOUT)
+
+    def flush(self, slot: WorkerSlot) -> None:
+        channel = slot.handle.channel
+        channel.flush()
+        if not channel.outbox:
+            self._poller.modify(channel.fd, select.POLLIN)

@@ -1,0 +1,242 @@
+"""Keeping each worker slot going: restoring its worker on resume, after a crash, or when it outgrows the budget.
+
+A new worker says in its first reply how its restore compared with the batches that were delivered. If that isn't good
+enough, it is dismissed unheard, and another tries the next way.
+
+Recycling is a choice, so it is *rehearsed* first: a spare worker is restored while the old one still lives.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from flatload._errors import FlatloadError, WorkerCrashError
+from flatload.ipc.channel import ChannelClosedError
+from flatload.loader.budget.controller import MemoryController
+from flatload.loader.checkpoint import checks, restore
+from flatload.loader.checkpoint.checks import Comparison
+from flatload.loader.checkpoint.progress import Replay
+from flatload.loader.history import LoaderHistory
+from flatload.loader.sampling.index_log import IndexLog
+from flatload.loader.settings import LoaderSettings
+from flatload.loader.workers import protocol, recovery
+from flatload.loader.workers.child import GRACE_SECONDS
+from flatload.loader.workers.launcher import WorkerLauncher
+from flatload.loader.workers.locks import LockWatch
+from flatload.loader.workers.protocol import DOING, RECYCLING, TOOK_FROM_QUEUE, WorkerReply, WorkerSetup
+from flatload.loader.workers.slots import RESTART, SlotPoller, WorkerSlot
+from flatload.memory.sizes import format_size
+from flatload.sharing.source import SHARING_STOPPED
+
+# worker_init_fn may wait for something that the old worker holds.
+_REHEARSAL_SECONDS = 120.0
+
+
+class WorkerSupervisor:
+    def __init__(
+        self,
+        settings: LoaderSettings,
+        base_seed: int,
+        launcher: WorkerLauncher,
+        poller: SlotPoller,
+        controller: MemoryController,
+        history: LoaderHistory,
+        index_log: IndexLog,
+    ) -> None:
+        self._settings, self._base_seed, self._launcher, self._poller = settings, base_seed, launcher, poller
+        self._controller, self._history, self._index_log = controller, history, index_log
+        self._iterable = settings.spec.iterable
+        self._locks: LockWatch | None = None
+
+    def _setup(self, slot: WorkerSlot, way: Replay) -> WorkerSetup:
+        settings = self._settings
+        return WorkerSetup(
+            slot.id, settings.num_workers, self._base_seed, settings.prefetch_factor, way, self._history.may_share
+        )
+
+    def _replays(self, slot: WorkerSlot, *, briefly: bool = False) -> tuple[Replay | None, Replay | None]:
+        first_indices = functools.partial(self._index_log.of_slot, slot.id, self._settings.num_workers)
+        recent, origin = slot.progress.replays(first_indices, briefly=briefly)
+        # A stream that has ended for good needs nothing more from its past.
+        has_ended = self._iterable and origin is not None and origin.start > 0 and not self._settings.persistent
+        return None if has_ended else recent, origin
+
+    def start(self, slot: WorkerSlot) -> None:
+        """Start a slot's first worker, at the position of a loaded state if there is one."""
+        recent, origin = self._replays(slot)
+        if slot.progress.took_from_queue:
+            if origin is None or not origin.start or origin.start in origin.restarts:
+                raise FlatloadError(
+                    "The loader can't resume in the middle of an epoch, because the iterable dataset takes its samples "
+                    "from a queue, and those that had been prefetched are gone. To go on with what the queue holds "
+                    "now, load {} in place of the state."
+                )
+            recent = None
+        slot.attempts = restore.attempts(recent, origin, iterable=self._iterable)
+        slot.event = "The loader is resuming."
+        self._launch(slot, next(slot.attempts), replacement=False)
+
+    def _replace(self, slot: WorkerSlot, event: str, *, briefly: bool = False) -> None:
+        slot.attempts = restore.attempts(*self._replays(slot, briefly=briefly), iterable=self._iterable)
+        slot.event = event
+        self._launch(slot, next(slot.attempts), replacement=True)
+
+    def _launch(self, slot: WorkerSlot, way: Replay, *, replacement: bool) -> None:
+        if replacement:
+            self._poller.remove(slot)
+            self._launcher.dismiss(slot.handle)
+            self._controller.replaced(slot.id)
+        slot.handle = self._launcher.start(self._setup(slot, way), replacement=replacement)
+        # A worker that replays batches may grow meanwhile, so its first report is not used as a baseline.
+        slot.is_new = way.start == way.position
+        self._poller.add(slot)
+
+    def ready(self, slot: WorkerSlot, reply: WorkerReply) -> None:
+        """Take a new worker's first reply, and keep the worker or try another way."""
+        if reply.snapshot is not None:
+            slot.progress.begin(reply.snapshot)
+        attempts, slot.attempts = slot.attempts, None
+        assert attempts is not None
+        if reply.content is None:
+            return
+        try:
+            way = attempts.send(reply.content)
+        except StopIteration as last:
+            comparison, was_reread = last.value
+        else:
+            slot.attempts = attempts
+            self._launch(slot, way, replacement=True)
+            return
+        if not self._settings.persistent:  # No other pass will follow, in which that could matter.
+            comparison.unsaved = []
+        error = WorkerCrashError if slot.crashed else FlatloadError
+        checks.conclude(comparison, self._history, event=slot.event, iterable=self._iterable, error=error)
+        if was_reread:
+            self._history.recyclable = False
+            checks.warn_of_rereading(self._history, slot.event)
+
+    def answered(self, slot: WorkerSlot, reply: WorkerReply) -> None:
+        """Follow up a worker's answer to a task."""
+        if slot.strikes:
+            slot.strikes.clear()
+        if self._locks:
+            self._locks.heard_from_workers()
+        if slot.unproven and reply.kind != protocol.RESTARTED:
+            self._prove(slot, reply)
+        elif reply.memory is not None and (
+            reply.outgrown or (not self._iterable and self._controller.is_half_grown(slot.id))
+        ):
+            # It is decided while the budget has room for a spare worker, unless reading again might use up a stream.
+            self._consider_recycling(slot, reply)
+
+    def _prove(self, slot: WorkerSlot, reply: WorkerReply) -> None:
+        """Have another worker make the batch that this one has just made. A stream that is used up won't repeat it."""
+        if reply.kind == protocol.FINISHED:
+            raise WorkerCrashError(
+                f"{slot.event} The iterable dataset gave its replacement nothing, so it may have been used up, and its "
+                f"samples lost. Make it one that can be read again from the start."
+            )
+        slot.unproven = False
+        self._replace(slot, slot.event)
+
+    def _consider_recycling(self, slot: WorkerSlot, reply: WorkerReply) -> None:
+        status = slot.handle.status
+        if status[RECYCLING] == protocol.UNDECIDED:
+            recyclable = self._is_recyclable(slot)
+            if recyclable is not None or reply.outgrown:
+                status[RECYCLING] = protocol.EXIT if recyclable else protocol.CARRY_ON
+        if not reply.outgrown:
+            return
+        size = format_size(reply.memory or 0)
+        grown = f"DataLoader worker {slot.id} has grown to {size}, the most that memory_budget allows it"
+        if status[RECYCLING] == protocol.EXIT:
+            slot.crashed = False
+            self._replace(slot, f"{grown}, and was replaced.", briefly=True)
+            self._history.replacements += 1
+            self._history.warn_once(
+                "replaced", f"{grown}, and was replaced. {recovery.FORGETS} Look for a leak, or raise memory_budget."
+            )
+            return
+        why = (
+            "the iterable dataset can't save its place" if not reply.resumable else "a new one would give other batches"
+        )
+        if status[TOOK_FROM_QUEUE]:
+            why = "the iterable dataset takes its samples from a queue"
+        self._history.warn_once(
+            "irreplaceable",
+            f"{grown}, but can't be replaced, because {why}. So it goes on growing. Give the dataset a state_dict() "
+            f"and load_state_dict() that include its buffers and counters, or find what it keeps.",
+        )
+
+    def _is_recyclable(self, slot: WorkerSlot) -> bool | None:
+        """Whether a replacement would go on as the worker does. None if it is too early to tell."""
+        if not slot.progress.resumable or slot.handle.status[TOOK_FROM_QUEUE]:
+            return False
+        if self._history.recyclable is None and (
+            recent := self._replays(slot)[0] or self._replays(slot, briefly=True)[0]
+        ):
+            short = dataclasses.replace(recent, position=min(recent.position, recent.start + checks.FIRST_CHECKS))
+            self._history.recyclable = self._rehearse(slot, short)
+        return self._history.recyclable
+
+    def _rehearse(self, slot: WorkerSlot, way: Replay) -> bool:
+        first = self._restore_spare(slot, way)
+        if first is None or first.exact:  # If a spare can't run beside the worker, the restore's own check must do.
+            return True
+        second = self._restore_spare(slot, dataclasses.replace(way, checks=first.made))
+        if second is None or second.exact:  # Both forgot the same thing.
+            return False
+        if self._iterable and second.suggests_other_samples:
+            raise FlatloadError(
+                f"DataLoader worker {slot.id} is outgrowing memory_budget. To see whether it could be replaced, a few "
+                f"of its batches were read again, twice, and the iterable dataset gave other samples each time. If it "
+                f"takes them from a queue, those are now lost. Seed its shuffles, or pass memory_budget=None."
+            )
+        # No two runs of this dataset are alike, so there is no exact result to keep, and indices fix its samples.
+        return not self._iterable
+
+    def _restore_spare(self, slot: WorkerSlot, way: Replay) -> Comparison | None:
+        spare = self._launcher.start(self._setup(slot, way), replacement=True)
+        try:
+            reply = WorkerReply._make(spare.channel.receive()) if spare.channel.readable(_REHEARSAL_SECONDS) else None
+        except ChannelClosedError:
+            return None
+        finally:
+            self._launcher.dismiss(spare)
+        return reply.content if reply and reply.kind == protocol.READY else None
+
+    def stop_sharing(self, slot: WorkerSlot) -> bool:
+        """Replace the worker with one whose dataset isn't shared, which makes the batch again. False if it can't be."""
+        if slot.handle.status[TOOK_FROM_QUEUE] and slot.attempts is None:
+            return False
+        self._history.may_share, self._history.sharing = False, None
+        self._replace(slot, f"DataLoader worker {slot.id} was replaced by one whose dataset isn't shared.")
+        self._history.warn_once("unshared", SHARING_STOPPED)
+        return True
+
+    def look_after(self, slots: Sequence[WorkerSlot]) -> None:
+        """Call it when no worker has replied for a while."""
+        for slot in slots:
+            if not slot.handle.process.is_alive() and not slot.handle.channel.readable():
+                self.recover(slot)
+        if self._locks:
+            self._locks.check([slot.handle.process.pid for slot in slots if slot.handle.status[DOING] != protocol.IDLE])
+
+    def recover(self, slot: WorkerSlot) -> None:
+        """Replace a worker that has died, or raise."""
+        handle, doing = slot.handle, slot.handle.status[DOING]
+        handle.process.join(GRACE_SECONDS)
+        index = next((task.index for task in slot.unanswered if task.number == doing), RESTART)
+        # It may have died between answering a task and saying that it was idle.
+        status = protocol.IDLE if index is RESTART and doing > 0 else doing
+        memory = self._controller.memory(slot.id)
+        death = recovery.WorkerDeath(slot.id, handle.process.pid, handle.process.exitcode, status, index, memory)
+        recovery.judge(death, slot.strikes, took_from_queue=bool(handle.status[TOOK_FROM_QUEUE]))
+        self._locks = LockWatch(str(death), self._settings.spec)
+        slot.unproven |= self._iterable and doing != protocol.STARTING and slot.progress.is_unread()
+        slot.crashed = True
+        self._replace(slot, str(death))
+        self._history.crashes += 1
+        self._history.warn_once(
+            "crashed", f"{death} It was replaced, and its batches are fetched again. {recovery.FORGETS}"
+        )
