@@ -1,4 +1,5 @@
 import gc
+import os
 import threading
 import time
 
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.datasets import Computed, Holder, OwnGenerators, image, records
 from support.oracle import same_as_torch
-from support.processes import MIB, eventually
+from support.processes import MIB, descendants, eventually
 
 import flatload
 from flatload import FlatloadWarning, MemoryBudgetError
@@ -16,7 +17,7 @@ from flatload.loader.budget import controller, policy
 from flatload.loader.budget.policy import WorkerMemory
 from flatload.loader.history import MemoryReading
 from flatload.memory.limits import Headroom
-from flatload.memory.usage import footprint
+from flatload.memory.usage import anonymous_bytes, footprint
 
 METHODS = ["multiprocessing", "thread"]
 
@@ -82,10 +83,12 @@ def test_without_workers_there_is_nothing_to_bound():
 def small_machine(monkeypatch):
     """Makes the loader see a machine that has 600 MiB beyond what this process uses now."""
     gc.collect()
-    used = footprint().total
+    at_first, others = anonymous_bytes(os.getpid()), descendants()
 
     def headroom():
-        return Headroom(600 * MIB, max(600 * MIB - (footprint().total - used), 0))
+        # A forked worker starts with its parent's total. The footprint would take most of this test's time to read.
+        used = sum(max(anonymous_bytes(pid) - at_first, 0) for pid in {os.getpid(), *descendants()} - others)
+        return Headroom(600 * MIB, max(600 * MIB - used, 0))
 
     monkeypatch.setattr(controller, "headroom", headroom)
     return headroom

@@ -94,7 +94,8 @@ def test_map_style(length, order, batching, workers, own_generator, interrupted)
 @drawn(20, st.integers(0, 12), batching(), worker_options(), st.booleans())
 def test_iterable(length, batching, workers, interrupted):
     consume = lambda loader: epochs_of(loader, 3, 1 if interrupted else None)  # noqa: E731
-    same_as_torch(Stream(length), consume=consume, **batching, **workers)
+    # How far torch's workers have read ahead depends on timing once a stream has ended, so none ends before the break.
+    same_as_torch(Stream(length + 40 * interrupted), consume=consume, **batching, **workers)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,152 @@
+"""Ctrl-C loses no batch, and a death at an awkward moment ends in a recovery or an error, never a hang."""
+
+import functools
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+from support.datasets import Holder, OwnGenerators
+from support.oracle import same_as_torch
+from support.processes import descendants, eventually, running
+from support.resumable import CountingStream
+from support.state_machine import END, ctrl_c_at
+
+import flatload
+from flatload import FlatloadWarning, WorkerCrashError
+from flatload.loader.workers import locks
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(
+    ("stream", "workers", "stride"), [(False, 0, 1), (True, 0, 9), pytest.param(False, 1, 5, marks=pytest.mark.slow)]
+)
+def test_a_state_saved_after_ctrl_c_leads_to_the_batch_that_was_not_returned(stream, workers, stride):
+    def make():
+        if stream:
+            return flatload.DataLoader(CountingStream(16), 2, collate_fn=lambda samples: [one["id"] for one in samples])
+        return flatload.DataLoader(
+            range(16), 2, sampler=flatload.ShuffleSampler(16), num_workers=workers, collate_fn=list
+        )
+
+    expected = list(make())
+    for place in itertools.count(1, stride):
+        first, second = make(), make()
+        batches = iter(first)
+        seen, fetch = list(itertools.islice(batches, 4)), functools.partial(next, batches, END)
+        with ctrl_c_at(place):
+            try:
+                fetch()
+                break
+            except KeyboardInterrupt:
+                pass
+        second.load_state_dict(first.state_dict())
+        assert seen + list(second) == expected, place
+    assert place > 20
+
+
+def test_ctrl_c_while_an_epoch_starts_leaves_the_last_epochs_state():
+    class Interrupted(flatload.ShuffleSampler):
+        def __iter__(self):
+            for position, index in enumerate(super().__iter__()):
+                if self.is_doomed and position == 3:
+                    raise KeyboardInterrupt
+                yield index
+
+    Interrupted.is_doomed = False
+    first, second = (flatload.DataLoader(range(9), None, sampler=Interrupted(9), num_workers=2) for _ in range(2))
+    list(first)
+    first.sampler.is_doomed = True
+    with pytest.raises(KeyboardInterrupt):
+        iter(first)
+    second.load_state_dict(first.state_dict())
+    assert sorted(second) == list(range(9))
+
+
+@pytest.mark.filterwarnings("ignore:DataLoader worker")
+@pytest.mark.parametrize("home", ["attribute", "semaphore", "out of sight"])
+def test_a_worker_that_dies_holding_a_lock(monkeypatch, tmp_path, home):
+    lock = multiprocessing.Semaphore() if home == "semaphore" else multiprocessing.Lock()
+    monkeypatch.setattr(os, "hidden_lock", lock, raising=False)
+    monkeypatch.setattr(locks, "_SECONDS", 0.1)
+
+    def read(dataset, index):
+        with vars(os)["hidden_lock"]:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    dataset = Holder(2, read, lock=None if home == "out of sight" else lock)
+    name = "a multiprocessing lock" if home == "out of sight" else "loader.dataset.lock"
+    with pytest.raises(WorkerCrashError, match=f"held {name}"):
+        list(flatload.DataLoader(dataset, num_workers=1))
+
+
+def test_a_lock_that_a_living_worker_holds_is_not_blamed_on_a_dead_one(monkeypatch, tmp_path):
+    def read(dataset, index):
+        if index:
+            with dataset.lock:
+                (tmp_path / "held").touch()
+                time.sleep(2.5)
+        elif eventually((tmp_path / "held").exists, 30) and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return index
+
+    monkeypatch.setattr(locks, "_SECONDS", 0.1)
+    with pytest.warns(FlatloadWarning, match="was replaced"):
+        assert list(flatload.DataLoader(Holder(2, read, lock=multiprocessing.Lock()), None, num_workers=2)) == [0, 1]
+
+
+def kill_the_first_worker(loader):
+    batches = iter(loader)
+    first = next(batches)
+    if isinstance(loader, flatload.DataLoader):
+        os.kill(batches._workers[0].pid, signal.SIGKILL)
+    return first, list(batches)
+
+
+def test_the_fork_server_is_killed_just_after_it_has_forked(monkeypatch, tmp_path):
+    start, trainer, before = multiprocessing.process.BaseProcess.start, os.getpid(), descendants()
+
+    def start_and_die(process):
+        start(process)
+        if os.getpid() != trainer and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr(multiprocessing.process.BaseProcess, "start", start_and_die)
+    with pytest.warns(FlatloadWarning) as caught:
+        same_as_torch(OwnGenerators(40), consume=kill_the_first_worker, num_workers=2)
+    assert any("fork server" in str(warning.message) for warning in caught)
+    assert eventually(lambda: not running(descendants() - before))
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_is_killed_as_it_starts():
+    """Its state is larger than a pipe holds, and nothing is left to read it."""
+
+    def make():
+        return flatload.DataLoader(range(10**6), 30_000, num_workers=1, collate_fn=sum, **options)
+
+    def kill_the_next_spawned():
+        while not (found := [child for child in psutil.Process().children() if is_new_worker(child)]):
+            pass
+        found[0].kill()
+
+    def is_new_worker(child):
+        try:
+            return child.pid not in before and "--multiprocessing-fork" in child.cmdline()
+        except psutil.Error:
+            return False
+
+    options = {}
+    batches = iter(first := make())
+    list(itertools.islice(batches, 30))
+    options, before = {"multiprocessing_context": "spawn"}, descendants()
+    (second := make()).load_state_dict(first.state_dict())
+    threading.Thread(target=kill_the_next_spawned, daemon=True).start()
+    with pytest.warns(FlatloadWarning, match="SIGKILL"):
+        assert list(second) == list(batches)
