@@ -120,7 +120,9 @@ def test_only_what_several_workers_would_copy_is_mirrored():
     def large_objects(worker, count):
         return order[worker * count :][:count]
 
-    assert mirror.worth_mirroring(copies(8, 400, small_objects), 100).mean() > 0.8
-    assert not mirror.worth_mirroring(copies(8, 40, small_objects), 100).any()  # Too early to tell.
-    assert not mirror.worth_mirroring(copies(8, 400, small_objects), 1.5).any()  # The epoch is nearly over.
-    assert not mirror.worth_mirroring(copies(8, 400, large_objects), 100).any()
+    assert mirror.worth_mirroring(copies(8, 400, small_objects), 100)[0].mean() > 0.8
+    assert not mirror.worth_mirroring(copies(8, 40, small_objects), 100)[0].any()  # Too early to tell.
+    assert not mirror.worth_mirroring(copies(8, 400, small_objects), 1.5)[0].any()  # The epoch is nearly over.
+    assert not mirror.worth_mirroring(copies(8, 400, large_objects), 100)[0].any()
+    are_apart = [mirror.worth_mirroring(copies(8, 400, kind), 100)[1] for kind in (small_objects, large_objects)]
+    assert are_apart == [False, True]

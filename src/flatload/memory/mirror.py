@@ -43,8 +43,8 @@ def is_possible(workers: int) -> bool:
     return AVAILABLE and workers >= LEAST_WORKERS and os.access("/proc/self/pagemap", os.R_OK)
 
 
-def worth_mirroring(copied: Bitmaps, growth: float) -> npt.NDArray[np.bool_]:
-    """Which chunks the workers would otherwise copy several times over.
+def worth_mirroring(copied: Bitmaps, growth: float) -> tuple[npt.NDArray[np.bool_], bool]:
+    """Which chunks the workers would otherwise copy several times over, and whether each mostly copies its own pages.
 
     Args:
         copied: For each worker and chunk, a bit for each page that the worker has copied.
@@ -53,7 +53,7 @@ def worth_mirroring(copied: Bitmaps, growth: float) -> npt.NDArray[np.bool_]:
     workers, touched = len(copied), np.flatnonzero(copied.any(0))
     wanted = np.zeros(copied.shape[1], bool)
     if len(touched) < len(_NEIGHBOURS):
-        return wanted
+        return wanted, False
 
     def share(bitmaps: Bitmaps) -> npt.NDArray[np.float64]:
         return np.asarray(_BITS[bitmaps[..., None].view(np.uint8)].sum(-1) / _CHUNK_PAGES)
@@ -66,8 +66,9 @@ def worth_mirroring(copied: Bitmaps, growth: float) -> npt.NDArray[np.bool_]:
     # Pages with many small objects are copied by several workers, about as often as chance would have it. A page with
     # one large object, or one that is read in order, goes to one worker alone, and a mirror of it saves nothing.
     by_chance = total - smooth(1 - (1 - each).prod(0))
-    wanted[touched] = (workers * union >= 1.5) & (total - union >= 0.6 * by_chance) & (total * growth >= 2)
-    return wanted
+    overlaps = total - union >= 0.6 * by_chance
+    wanted[touched] = (workers * union >= 1.5) & overlaps & (total * growth >= 2)
+    return wanted, bool(overlaps.mean() < 0.5)
 
 
 class HeapMirror:
@@ -143,14 +144,13 @@ class PageReturner:
                 is_copy = pages.are_copies(np.frombuffer(entries, np.uint64))
                 self._own[position : position + len(part)] = np.packbits(is_copy).view(np.uint64)
                 position, copied = position + len(part), copied + int(is_copy.sum())
-        wanted = worth_mirroring(mirror.copied, mirror.samples_each / max(self._samples, 1))
+        wanted, are_apart = worth_mirroring(mirror.copied, mirror.samples_each / max(self._samples, 1))
         if mirror.states.any() or int(wanted.sum()) * _CHUNK * (len(mirror.copied) - 1) >= LEAST_SAVING:
             self._wanted = wanted
-        # Most faults may be for new memory or for mirrored pages, and then there is little to see.
+        # There is little to see if most faults are for new memory or mirrored pages, or the workers' copies are apart.
         copying = copied - self._pages > faults // 8
-        self._faults_per_look = (
-            self._least_faults if copying else min(2 * self._faults_per_look, 64 * self._least_faults)
-        )
+        later = min((4 if are_apart else 2) * max(self._faults_per_look, faults * are_apart), 64 * self._least_faults)
+        self._faults_per_look = self._least_faults if copying and not are_apart else later
         self._pages, self._last_look = copied, _faults()
 
 

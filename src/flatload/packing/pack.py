@@ -23,6 +23,7 @@ from flatload.packing.records import RecordCodec
 
 Ids = npt.NDArray[np.int64]
 _NO_IDS = np.empty(0, np.int64)
+_FEW = 16
 _CHANGED = "another thread changed it while it was being packed"
 
 
@@ -238,7 +239,10 @@ class Packer:
                 self._require_plain(items)
             # A forked worker reads the original of a record that the dataset holds elsewhere too.
             is_held = np.isin(_ids(items), self._held) if self._forked else np.zeros(0, bool)
+            known = len(codec.common)
             blobs = codec.dump_originals(items, list(compress(items, ~is_held)) if is_held.any() else items)
+            if np.isin(_ids(codec.common[known:]), _ids(items)).sum() > len(items) // 2 + _FEW:
+                raise _UnfitError("its records refer to one another")
             # Only the training process can hand common objects on to workers.
             if len(codec.common) > (0 if self._isolated else most_common):
                 raise _UnfitError("its records refer to objects that can't be stored with them")
