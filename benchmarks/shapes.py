@@ -247,7 +247,7 @@ def sent():
     cell = f"{ours['ratio']:.2f}x; {ours['first']:.1f} s; {ours['seconds']:.1f} s"
     yield (
         "small_tensors, 4 workers, forkserver",
-        "too many open files",
+        "",
         cell,
         "runs",
         ours["digest"] == forked["digest"],
