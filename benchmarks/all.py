@@ -13,7 +13,7 @@ from pathlib import Path
 from flatload.memory.limits import headroom, usable_cores
 from flatload.memory.sizes import format_size
 
-SCRIPTS = ("loader", "shapes", "containers", "budget", "restores", "cache", "doctor", "ranks", "peers")
+SCRIPTS = ("loader", "shapes", "containers", "budget", "restores", "seeding", "cache", "doctor", "ranks", "peers")
 PACKAGES = (
     "flatload",
     "torch",

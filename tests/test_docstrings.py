@@ -14,7 +14,8 @@ from flatload import _stable
 # `@public` and `@stable` change `__module__`, so doctest's own finder would pass over these.
 NAMES = {name: getattr(flatload, name) for name in flatload.__all__}
 RESULTS = {
-    name: getattr(_stable, name) for name in ("CacheInfo", "Finding", "LoaderStats", "SharedPart", "WatchReport")
+    name: getattr(_stable, name)
+    for name in ("CacheInfo", "Finding", "LoaderStats", "SampleError", "SharedPart", "WatchReport")
 }
 METHODS = {
     f"{owner.__name__}.{name}": member

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 # Where each `@stable` name is defined. It is imported only when a pickle asks for it.
 _DEFINED_IN = {
-    "AutoWorkerCount": "loader.budget.worker_count",
+    "AutoWorkerCount": "loader.settings",
     "BadTypeError": "_errors",
     "BadValueError": "_errors",
     "Cache": "cache.handle",
@@ -30,6 +30,7 @@ _DEFINED_IN = {
     "HeldData": "sharing.report",
     "LoaderStats": "loader.stats",
     "Report": "doctor.report",
+    "SampleError": "loader.tasks",
     "SharedColumn": "sharing.frames",
     "SharedDtype": "sharing.frames",
     "SharedObjectArray": "containers.object_array",

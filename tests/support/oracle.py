@@ -10,7 +10,7 @@ import torch
 
 import flatload
 
-OUR_OPTIONS = ("memory_budget", "auto_share", "worker_method", "cast")
+OUR_OPTIONS = ("memory_budget", "auto_share", "worker_method", "cast", "on_error", "sample_timeout")
 
 
 def seed_all(seed=0):

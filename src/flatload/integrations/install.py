@@ -28,8 +28,8 @@ def install(**options: Any) -> None:
     no methods. A subclass that builds its own iterator is left alone. A second call replaces the options.
 
     Args:
-        **options: Any of `memory_budget`, `auto_share`, `worker_method` and `cast`, as `flatload.DataLoader` takes
-            them. They apply to each loader separately, including a flatload loader that leaves them at their defaults.
+        **options: Any of the arguments that `flatload.DataLoader` adds to torch's, from `memory_budget` on. They apply
+            to each loader separately, including a flatload loader that leaves them at their defaults.
 
     Raises:
         TypeError: If an option is unknown or has the wrong type.
@@ -47,7 +47,7 @@ def install(**options: Any) -> None:
         raise BadTypeError(
             f"install() has no option {unknown[0]!r}. It takes {', '.join(LoaderOptions.__dataclass_fields__)}."
         )
-    LoaderOptions(**options)
+    LoaderOptions(**options).check_against(iterable=False)
     _activate(options)
 
 

@@ -33,7 +33,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         batch_sampler: Yields a list of indices per batch, in place of `batch_size`, `shuffle`, `sampler` and
             `drop_last`.
         num_workers: The number of workers, or 0 to load in this process. "auto" divides the usable cores among the
-            ranks on this machine, up to 16 workers and one per 256 MiB of an explicit `memory_budget`.
+            ranks on this machine, up to 16 workers and one per 256 MiB of an explicit `memory_budget`. Under
+            `seeding="sample"` it then adds and drops workers, by how long the loop waits and by the free memory.
         collate_fn: Merges a list of samples into a batch.
         pin_memory: Whether to copy batches to page-locked memory.
         drop_last: Whether to drop an incomplete last batch.
@@ -56,11 +57,20 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             GIL. Threads share the global RNGs, so their random augmentations are not reproducible.
         cast: Dtypes for fields of each batch, by key or position: `{"image": torch.float16}` or `{0: torch.float16}`.
             Workers cast after collating, so prefetched batches take less memory.
+        seeding: "worker" seeds each worker, as torch does. "sample" seeds each sample of a map-style dataset, so that
+            batches are the same for any number of workers. A slow sample then holds up no other worker, and a state
+            can be loaded with another `num_workers`, `batch_size` or number of ranks.
+        on_error: What to do with a sample of a map-style dataset that raises, kills its worker twice or times out
+            twice: "raise", "skip" it, which gives a shorter batch, or "replace" it with another. The number of batches
+            doesn't change. `stats().errors` lists such samples.
+        max_errors: The most samples that may be skipped or replaced in an epoch.
+        sample_timeout: The seconds after which a worker that is still reading one sample is replaced.
 
     Raises:
         ValueError: If an argument has a bad value or conflicts with another.
-        TypeError: If `auto_share` or `cast` has the wrong type.
-        FlatloadError: If an explicit budget, threads or `cast` are requested where torch's iterator must be used.
+        TypeError: If one of flatload's own arguments has the wrong type.
+        FlatloadError: If one of those is set where torch's iterator must be used, or during iteration if more than
+            `max_errors` samples fail.
         MemoryBudgetError: During iteration, if an explicit budget is too small for new workers and one batch.
         WorkerCrashError: During iteration, if a worker died and replacing it is impossible or doesn't help.
 
@@ -94,8 +104,19 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         auto_share: bool = True,
         worker_method: Literal["multiprocessing", "thread"] = "multiprocessing",
         cast: Cast | None = None,
+        seeding: Literal["worker", "sample"] = "worker",
+        on_error: Literal["raise", "skip", "replace"] = "raise",
+        max_errors: int = 100,
+        sample_timeout: float | None = None,
     ) -> None:
-        options = LoaderOptions(memory_budget, auto_share, worker_method, cast)
+        options = LoaderOptions(
+            memory_budget, auto_share, worker_method, cast, seeding, on_error, max_errors, sample_timeout
+        )
+        if sample_timeout is not None and num_workers == 0:
+            raise BadValueError(
+                "sample_timeout needs workers, because the training process can't be replaced if it is stuck. Set "
+                "num_workers above 0, or sample_timeout to None."
+            )
         if isinstance(num_workers, str) and num_workers != AUTO:
             raise BadValueError(f'num_workers must be a number or "auto", not {num_workers!r}.')
         super().__init__(
@@ -122,10 +143,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.auto_share = auto_share
         self.worker_method = worker_method
         self.cast = cast
+        self.seeding = seeding
+        self.on_error = on_error
+        self.max_errors = max_errors
+        self.sample_timeout = sample_timeout
         why_unserved(self, options)
 
     def _options(self) -> LoaderOptions:
-        return LoaderOptions(self.memory_budget, self.auto_share, self.worker_method, self.cast).with_installed()
+        # A loader that an earlier release pickled lacks the later options.
+        names = LoaderOptions.__dataclass_fields__
+        return LoaderOptions(**{name: getattr(self, name) for name in names if hasattr(self, name)}).with_installed()
 
     def __iter__(self) -> Any:
         return Engine.of(self).iterate(self, self._options(), super().__iter__)
@@ -161,7 +188,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         only values would differ, and raises FlatloadError where samples would be lost or repeated.
 
         Args:
-            state_dict: The result of `state_dict()` on a loader built with the same arguments. `{}` starts afresh.
+            state_dict: The result of `state_dict()` on a loader built with the same arguments. Under
+                `seeding="sample"` the workers, `batch_size` and number of ranks may differ. `{}` starts afresh.
 
         Raises:
             ValueError: If it is not a loader's state, or the loader was built differently.
@@ -187,7 +215,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
         Returns:
             A LoaderStats, with the `footprint` in bytes and its parts, the counts of `batches`, `replacements` and
-                `crashes`, the containers that were `shared`, and the `waiting_share` of the time.
+                `crashes`, the containers that were `shared`, the `waiting_share` of the time, and `errors`.
 
         Example:
             >>> loader = flatload.DataLoader(range(6), batch_size=2)

@@ -15,15 +15,14 @@ from flatload._errors import BadValueError, FlatloadError
 from flatload._stable import stable
 from flatload.distributed import ranks
 from flatload.loader import events
-from flatload.loader.budget.worker_count import AutoWorkerCount
 from flatload.loader.checkpoint import saved_state
 from flatload.loader.fetch.direct import is_inline
 from flatload.loader.history import LoaderHistory
-from flatload.loader.settings import LoaderOptions, LoaderSettings
+from flatload.loader.settings import AutoWorkerCount, LoaderOptions, LoaderSettings
 from flatload.loader.stats import LoaderStats, measure
 from flatload.memory import segment
 from flatload.objects.rngs import OwnedRngs
-from flatload.objects.state import from_portable, to_portable
+from flatload.objects.state import from_portable, load_into, state_of, to_portable
 from flatload.sharing.source import SharingReport, preview
 
 if TYPE_CHECKING:
@@ -41,11 +40,7 @@ def why_unserved(loader: DataLoader[Any], options: LoaderOptions) -> str | None:
         reason = "flatload's engine doesn't serve DataPipes"
     if reason and (asked := options.asked_by_name()):
         raise FlatloadError(f"{reason}, so {' and '.join(asked)} can't be honoured. Leave that at its default.")
-    if options.threaded and _torch.is_iterable(loader):
-        raise BadValueError(
-            'worker_method="thread" serves map-style datasets only: threads have no copy of their own to iterate. '
-            'Use worker_method="multiprocessing".'
-        )
+    options.check_against(iterable=_torch.is_iterable(loader))
     return reason
 
 
@@ -105,6 +100,7 @@ class Engine:
         # These need Linux, and the loader must import elsewhere too.
         from flatload.loader.iterator import BatchIterator
         from flatload.loader.prefetcher import Prefetcher
+        from flatload.loader.seeded_prefetcher import SeededPrefetcher
 
         started, kept = time.monotonic(), _torch.kept_iterator(loader)
         if isinstance(kept, BatchIterator) and not kept.prefetcher.closed:
@@ -115,7 +111,10 @@ class Engine:
         settings = LoaderSettings.read(loader, options)
         log.info("Serving a %s with num_workers=%d.", type(loader.dataset).__name__, settings.num_workers)
         content = None if self._loaded is None else saved_state.unwrap(self._loaded)
-        prefetcher = self._latest = Prefetcher(settings, self.history, content)
+        if options.sample_timeout and not settings.num_workers:
+            self.history.warn_once("untimed", "This loader has no workers, so sample_timeout doesn't apply to it.")
+        kind = SeededPrefetcher if options.seeded else Prefetcher
+        prefetcher = self._latest = kind(settings, self.history, content)
         self._prefetchers.add(prefetcher)
         self._loaded = self._described = self._dataset_rngs = None
         iterator = BatchIterator(prefetcher, self.history, started, _torch.reported_length(loader))
@@ -136,11 +135,13 @@ class Engine:
         # A dataset's length may be slow to get, and frameworks save after every batch.
         described = self._described = (self._latest and self._described) or saved_state.describe(settings)
         extras = {"loader": dict(described), "rank": ranks.rank(), "dataset rngs": self._save_dataset_rngs(settings)}
+        if options.seeded:  # No worker's copy of the dataset may matter.
+            extras["dataset"] = to_portable(state_of(loader.dataset))
         return saved_state.wrap({**position, **extras})
 
     def _save_dataset_rngs(self, settings: LoaderSettings) -> Any:
         """Each epoch's workers inherit these, and an unseeded one is different each time that the dataset is built."""
-        if not settings.num_workers:
+        if not settings.num_workers or settings.options.seeded:
             return {}
         self._dataset_rngs = self._dataset_rngs or OwnedRngs({"loader": settings.spec})
         return to_portable(self._dataset_rngs.get())
@@ -152,14 +153,15 @@ class Engine:
             return
         content = saved_state.unwrap(state)
         workers = loader.num_workers
-        if isinstance(workers, AutoWorkerCount):
+        if isinstance(workers, AutoWorkerCount) and not options.seeded:
             loader.num_workers = AutoWorkerCount(content["loader"]["num_workers"])
         try:
             saved_state.check_fit(content, settings := LoaderSettings.read(loader, options))
         except BadValueError:
             vars(loader)["num_workers"] = workers
             raise
-        saved_state.warn_of_limits(content)
+        saved_state.warn_of_limits(content, settings)
+        load_into(loader.dataset, from_portable(content.get("dataset")))
         if content.get("dataset rngs") and content["rank"] == ranks.rank():
             OwnedRngs({"loader": settings.spec}).set(from_portable(content["dataset rngs"]))
         self._loaded = dict(state)

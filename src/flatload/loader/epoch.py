@@ -21,6 +21,8 @@ class Bookmark(NamedTuple):
     steps: tuple[int, int, bool]
     positions: tuple[int, ...]
     """The number of tasks that have been taken from each worker slot."""
+    rest: Any = None
+    """What a subclass adds."""
 
 
 class Epoch:
@@ -37,6 +39,8 @@ class Epoch:
         self.delivered = 0
         self.samples = 0
         """The number of samples in the batches that this process has delivered."""
+        self.failed: set[str] = set()
+        """The indices of the samples that were skipped or replaced, as text."""
         self.finished = False
         self._schedule = schedule
         self._depth, self._in_order = settings.depth, settings.in_order

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flatload._errors import warn
+from flatload.loader.tasks import SampleError
 from flatload.objects.attributes import AttributeTracker
 from flatload.sharing.source import SharedPart, SharingReport
 
@@ -37,6 +38,16 @@ class LoaderHistory:
     warned: set[str] = field(default_factory=set)
     recyclable: bool | None = None
     """Whether a worker can be replaced without changing its batches, once that has been tried."""
+    errors: dict[str, SampleError] = field(default_factory=dict)
+    """The samples that were skipped or replaced, by their index as text."""
+    may_split: bool = True
+    """False once a part of a batch couldn't be pickled."""
+    useful_workers: int = 0
+    """How many workers "auto" last wanted."""
+    fitting_workers: int = 1
+    """How many workers last fitted in the budget."""
+    drew_ahead: bool = False
+    """Whether an epoch was left with its sampler's own RNGs wherever prefetching had taken them."""
     trackers: dict[str, tuple[Any, AttributeTracker]] = field(default_factory=dict)
 
     def tracker(self, role: str, tracked: Any, make: Callable[[], AttributeTracker]) -> AttributeTracker:

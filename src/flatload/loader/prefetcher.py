@@ -4,10 +4,12 @@ import time
 from typing import Any
 
 from flatload.distributed import ranks
+from flatload.loader import bad_samples
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint.sampler import ResumableSchedule
 from flatload.loader.epoch import Epoch
 from flatload.loader.fetch.direct import DirectIndexer, is_inline
+from flatload.loader.fetch.samples import ReadOptions
 from flatload.loader.history import LoaderHistory
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask, samples_in, without_batches
@@ -33,7 +35,8 @@ class Prefetcher:
         self._inline = is_inline(settings)
         self._has_processes = not self._inline and not settings.options.threaded
         self._controller = MemoryController(settings, history, workers=0 if self._inline else settings.num_workers)
-        logs_indices = self._has_processes and settings.in_order and not settings.spec.iterable
+        may_replay = self._has_processes and not settings.options.seeded
+        logs_indices = may_replay and settings.in_order and not settings.spec.iterable
         self._schedule = ResumableSchedule(settings, history, as_arrays=direct is not None, logs_indices=logs_indices)
         self._pinner = BatchPinner.for_loader(settings)
         self.epoch = Epoch(settings, self._schedule)
@@ -49,7 +52,7 @@ class Prefetcher:
             raise
         self.committed = self.staged = self.epoch.bookmark(self.workers.positions)
         is_unchanged = state and (self._deferred or (not state["finished"] and state["rank"] == ranks.rank()))
-        self._loaded = state if is_unchanged else None
+        self._loaded = state if is_unchanged and (self._deferred or not settings.options.seeded) else None
         """The loaded state, which is the one to save until another bookmark is committed."""
         self._loaded_at = self.committed.steps
 
@@ -99,13 +102,14 @@ class Prefetcher:
 
     def _start_workers(self, base_seed: int, slots: list[dict[str, Any]], *, afresh: bool) -> None:
         settings, self._base_seed = self.settings, base_seed
+        reading = ReadOptions.of(settings)
         if self._inline:
-            self.workers = InlineWorkers(settings, slots, self._history, afresh=afresh)
+            self.workers = InlineWorkers(settings, reading, slots, self._history, afresh=afresh)
         elif settings.options.threaded:
-            self.workers = ThreadWorkers(settings, slots, self._controller)
+            self.workers = ThreadWorkers(settings, reading, slots, self._controller)
         else:
             shared = self._controller, self._history, self._schedule.log
-            self.workers = ProcessWorkers(settings, slots, base_seed, *shared, self._expected_samples())
+            self.workers = ProcessWorkers(settings, reading, slots, base_seed, *shared, self._expected_samples())
 
     def _expected_samples(self) -> int | None:
         if self.settings.persistent:
@@ -121,13 +125,15 @@ class Prefetcher:
 
     def _begin_next_epoch(self) -> None:
         self._schedule.begin()
-        # Finish the pending batches: torch's workers make them even if they are unwanted, which advances their RNGs.
-        while self.epoch.pending and not self._inline:
-            if self._take() is None:
-                raise timed_out(self.settings.timeout)
+        self._finish_pending()  # torch's workers make them even if they are unwanted, which advances their RNGs.
         self.workers.restart()
         self.epoch = Epoch(self.settings, self._schedule)
         self._fill()
+
+    def _finish_pending(self) -> None:
+        while self.epoch.pending and not self._inline:
+            if self._take() is None:
+                raise timed_out(self.settings.timeout)
 
     def next(self) -> BatchTask | None:
         """Return the next task, or None at the end. If it raises, the caller must `close` unless `workers.waiting`."""
@@ -214,6 +220,8 @@ class Prefetcher:
         self._history.samples_read = self.epoch.samples
         if self._pinner and task.error is None:
             task.batch, task.error = self._pinner.finish(task.batch)
+        if task.failures or task.warnings:
+            bad_samples.account(task, self.epoch.failed, self.settings.options, self._history)
         return task
 
     def position(self) -> dict[str, Any]:

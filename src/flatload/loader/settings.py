@@ -10,11 +10,18 @@ from torch.utils.data import DataLoader
 
 from flatload import _torch
 from flatload._errors import BadTypeError, BadValueError
+from flatload._stable import stable
 from flatload.loader import defaults
+from flatload.loader.defaults import CHOICES, check_limits
 from flatload.memory.sizes import parse_size
 
 AUTO = "auto"
 Cast = Mapping[Any, torch.dtype]
+
+
+@stable
+class AutoWorkerCount(int):
+    """A `num_workers` chosen by "auto". As an int subclass, it survives a framework's rebuilding of the loader."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +32,18 @@ class LoaderOptions:
     auto_share: bool = True
     worker_method: str = "multiprocessing"
     cast: Cast | None = None
+    seeding: str = "worker"
+    on_error: str = "raise"
+    max_errors: int = 100
+    sample_timeout: float | None = None
 
     def __post_init__(self) -> None:
         self.budget_bytes()
-        if self.worker_method not in ("multiprocessing", "thread"):
-            raise BadValueError(f'worker_method must be "multiprocessing" or "thread", not {self.worker_method!r}.')
+        for name, choices in CHOICES.items():
+            if not isinstance(value := getattr(self, name), str) or value not in choices:
+                *others, last = (f'"{choice}"' for choice in choices)
+                raise BadValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}.")
+        check_limits(self.max_errors, self.sample_timeout)
         if not isinstance(self.auto_share, bool):
             raise BadTypeError(f"auto_share must be True or False, not {self.auto_share!r}.")
         cast = self.cast
@@ -52,6 +66,11 @@ class LoaderOptions:
     def threaded(self) -> bool:
         return self.worker_method == "thread"
 
+    @property
+    def seeded(self) -> bool:
+        """Whether each sample is seeded, so that any worker may read it."""
+        return self.seeding == "sample"
+
     def budget_bytes(self) -> int | None:
         """The explicit budget, if there is one."""
         if self.memory_budget is None or self.memory_budget == AUTO:
@@ -60,8 +79,41 @@ class LoaderOptions:
 
     def asked_by_name(self) -> list[str]:
         """List the options that the user requested explicitly, which must raise an error if they can't work."""
-        asked = {"memory_budget": self.budget_bytes(), "worker_method": self.threaded, "cast": self.cast}
+        asked: dict[str, Any] = {
+            "memory_budget": self.budget_bytes(),
+            "worker_method": self.threaded,
+            "cast": self.cast,
+        }
+        asked |= {"seeding": self.seeded, "on_error": self.on_error != "raise", "sample_timeout": self.sample_timeout}
         return [name for name, value in asked.items() if value]
+
+    def check_against(self, *, iterable: bool) -> None:
+        """Raise if these options conflict with each other, or with the kind of dataset."""
+        if self.threaded and iterable:
+            raise BadValueError(
+                'worker_method="thread" serves map-style datasets only: threads have no copy of their own to iterate. '
+                'Use worker_method="multiprocessing".'
+            )
+        if self.seeded and iterable:
+            raise BadValueError(
+                'seeding="sample" serves map-style datasets only: each worker reads its own copy of an iterable '
+                'dataset, so its batches depend on num_workers. Use seeding="worker".'
+            )
+        if self.seeded and self.threaded:
+            raise BadValueError(
+                'seeding="sample" needs worker processes: threads share the global RNGs, so one would reseed those '
+                'that another is using. Use worker_method="multiprocessing".'
+            )
+        if self.on_error != "raise" and iterable:
+            raise BadValueError(
+                f'on_error="{self.on_error}" serves map-style datasets only: an exception ends a generator, so there '
+                f"would be no next sample. Catch it inside the dataset's __iter__."
+            )
+        if self.sample_timeout and self.threaded:
+            raise BadValueError(
+                "sample_timeout needs worker processes, because a thread that is stuck can't be stopped. Use "
+                'worker_method="multiprocessing".'
+            )
 
 
 @dataclass
@@ -86,6 +138,8 @@ class LoaderSettings:
     batch_size: int | None
     generator: torch.Generator | None
     num_workers: int
+    is_auto: bool
+    """Whether `num_workers` was "auto"."""
     prefetch_factor: int
     persistent: bool
     in_order: bool
@@ -120,6 +174,7 @@ class LoaderSettings:
             batch_size=getattr(loader, "batch_size", None),
             generator=loader.generator,
             num_workers=workers,
+            is_auto=isinstance(loader.num_workers, AutoWorkerCount),
             prefetch_factor=prefetch_factor,
             # fastai's loader has the attribute, but builds a new iterator for each epoch regardless.
             persistent=loader.persistent_workers and workers > 0 and isinstance(loader, DataLoader),
@@ -138,5 +193,8 @@ class LoaderSettings:
 
     @property
     def depth(self) -> int:
-        """How many index batches torch draws ahead of the consumer."""
-        return self.num_workers * self.prefetch_factor
+        """How many index batches are drawn ahead of the consumer.
+
+        Under sample seeding it is one at least, so that a sampler begins and ends at the same moments without workers.
+        """
+        return max(self.num_workers * self.prefetch_factor, self.options.seeded)

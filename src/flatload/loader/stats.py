@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from flatload._stable import allow_first_path, stable
 from flatload.loader.history import LoaderHistory
+from flatload.loader.tasks import SampleError
 from flatload.memory import segment, usage
 from flatload.sharing.source import SharedPart
 
@@ -29,10 +30,11 @@ class LoaderStats:
         held_bytes: Delivered batches that you still hold, in the current workers' blocks.
         workers: The number of running worker processes.
         batches: The number of batches delivered.
-        replacements: The number of workers that were replaced, because they grew or died.
-        crashes: The number of those workers that died.
+        replacements: The number of workers that were replaced, because they grew, died or were stuck.
+        crashes: The number of those workers that died or were stuck.
         shared: The containers that the latest workers read from shared memory, each with its `path` and `items`.
         waiting_share: The fraction of the epochs' time, from 0 to 1, that was spent in `iter()` and `next()`.
+        errors: The samples that `on_error` has skipped or replaced, once each, with their `index` and `message`.
 
     Example:
         >>> stats = flatload.DataLoader(range(4)).stats()
@@ -53,6 +55,7 @@ class LoaderStats:
     crashes: int
     shared: tuple[SharedPart, ...]
     waiting_share: float
+    errors: tuple[SampleError, ...] = ()
 
 
 def measure(history: LoaderHistory, prefetchers: "Sequence[Prefetcher]") -> LoaderStats:
@@ -75,6 +78,7 @@ def measure(history: LoaderHistory, prefetchers: "Sequence[Prefetcher]") -> Load
         crashes=history.crashes,
         shared=history.shared,
         waiting_share=history.waited / history.elapsed if history.elapsed else 0.0,
+        errors=tuple(history.errors.values()),
     )
 
 

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from flatload.objects import rngs
+from flatload.objects.seeding import RngSeeder, derive_seed
 from flatload.objects.state import from_portable, to_portable
 
 T = TypeVar("T")
@@ -120,3 +121,27 @@ class GlobalRngLog:
                     rngs.set_global_state(which, _join_state(which, *states[step]))
 
         return prepare
+
+
+class SeededSteps:
+    """Takes a log's place where steps mustn't depend on the training loop: it seeds the global RNGs for each."""
+
+    exact_from = 0
+
+    def __init__(self, seed: int) -> None:
+        self._seed, self._seeder = seed, RngSeeder({})
+
+    def record(self, step: int, function: Callable[..., T], *arguments: Any) -> T:
+        with self._seeder.preserved():
+            self._prepare(step)
+            return function(*arguments)
+
+    def _prepare(self, step: int) -> None:
+        if step > 1:  # The first step is made as `iter()` is called, on the RNGs as it finds them.
+            self._seeder.seed(derive_seed(self._seed, -step, 0))
+
+    def save(self) -> dict[str, Any]:
+        return {"seed": self._seed}
+
+    def replayer(self, steps: int) -> Callable[[int], None]:
+        return self._prepare

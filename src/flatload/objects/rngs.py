@@ -23,6 +23,11 @@ _ALWAYS_ENTERED = 64
 _MOST_COMPARED = 4096
 _EXAMPLES = 4
 _CONTAINERS = (list, tuple, dict, deque, np.ndarray)
+GLOBAL_RNGS: dict[str, Any] = {
+    "random": random.random.__self__,  # type: ignore[attr-defined]
+    "numpy.random": np.random.rand.__self__,  # type: ignore[attr-defined]
+    "torch": torch.default_generator,
+}
 
 
 def seed_worker(base_seed: int, worker_id: int) -> None:
@@ -33,7 +38,7 @@ def seed_worker(base_seed: int, worker_id: int) -> None:
 
 
 def get_global_states() -> list[Any]:
-    return [_get(random), np.random.get_state(legacy=False), _get(torch.default_generator)]
+    return [get_state(random), np.random.get_state(legacy=False), get_state(torch.default_generator)]
 
 
 def set_global_states(states: list[Any]) -> None:
@@ -46,7 +51,7 @@ def set_global_state(which: int, state: Any) -> None:
     if which == 1:
         np.random.set_state(state)
     else:
-        _set(torch.default_generator if which else random, state)
+        set_state(torch.default_generator if which else random, state)
 
 
 @contextlib.contextmanager
@@ -62,7 +67,7 @@ def _bits(rng: Any) -> Any:
     return getattr(rng, "bit_generator", rng)
 
 
-def _get(rng: Any) -> Any:
+def get_state(rng: Any) -> Any:
     if isinstance(rng, torch.Generator):
         return rng.get_state().numpy().tobytes()
     if isinstance(rng, np.random.RandomState):
@@ -78,7 +83,7 @@ def compact(state: tuple[Any, ...]) -> tuple[Any, ...]:
     return version, array.array("I", words).tobytes(), gauss
 
 
-def _set(rng: Any, state: Any) -> None:
+def set_state(rng: Any, state: Any) -> None:
     if isinstance(rng, torch.Generator):
         rng.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(rng, np.random.RandomState):
@@ -213,17 +218,20 @@ class OwnedRngs:
                     if issubclass(type(value), _KINDS) and _kind(value) and not _is_global(value):
                         self._places.append((f"{name}.{key}", value, name, key))
 
+    def by_path(self) -> dict[str, Any]:
+        return {path: rng for path, rng, *_ in self._places}
+
     def get(self) -> dict[str, Any]:
         states = {}
         for path, found, holder, key in self._places:
             # The dataset may have put a new RNG in the same place since.
             current = _read(self._holders.get(holder), key)
             rng = current if _kind(current) else found
-            states[path] = _kind(rng), _get(rng), holder, key
+            states[path] = _kind(rng), get_state(rng), holder, key
         return states
 
     def set(self, states: Mapping[str, Any]) -> None:
-        present = {path: rng for path, rng, *_ in self._places}
+        present = self.by_path()
         for path, (kind, state, holder, key) in states.items():
             rng = present.get(path)
             if _kind(rng) != kind:
@@ -233,7 +241,7 @@ class OwnedRngs:
                 rng = _make(kind, state)
                 _write(self._holders[holder], key, rng)
                 self._places.append((path, rng, holder, key))
-            _set(rng, state)
+            set_state(rng, state)
 
 
 def watch(owned: OwnedRngs, function: Callable[[], Any]) -> tuple[Any, str | None]:
@@ -248,7 +256,7 @@ def watch(owned: OwnedRngs, function: Callable[[], Any]) -> tuple[Any, str | Non
 
 
 def _is_global(rng: Any) -> bool:
-    return any(rng is one for one in (torch.default_generator, random.random.__self__, np.random.rand.__self__))  # type: ignore[attr-defined]
+    return any(rng is one for one in GLOBAL_RNGS.values())
 
 
 def _home(node: ObjectNode) -> tuple[str, Any]:

@@ -81,7 +81,7 @@ class DatasetSource:
         opened = WorkerDataset(self._root, registry, may_share=may_share)
         if self._sharing and may_share:
             opened.sharing, opened.copies_on_read = self._sharing, self._sharing.install(registry)
-        if self._mirror:
+        if self._mirror and worker < len(self._mirror.copied):  # It has no row for a worker that was added later.
             opened.pages = PageReturner(self._mirror, worker)
         return opened
 

@@ -25,22 +25,46 @@ class MemoryController:
         """`workers` is the number that will really run, which may be 0 whatever `num_workers` says."""
         self.batch = 0
         """The expected size of a batch in bytes: the largest recent one."""
-        self._depth = max(settings.depth, 1)
-        self._history = history
+        self.depth = max(settings.depth, 1)
+        self._history, self._prefetch_factor = history, settings.prefetch_factor
         self._explicit = settings.options.budget_bytes() if workers else None
         self._automatic = settings.options.memory_budget == AUTO
+        self._may_drop_workers = settings.options.seeded
         self._cast = bool(settings.spec.cast)
         self._uses: list[WorkerMemory | None] = [None] * workers
+        self._share = math.inf
+        """Under "auto": the memory that the loader may take."""
         self._short = False
         self._next_look = 0.0
         self._next_update = 0.0
+        self.limits = self._first_limits()
+
+    def _first_limits(self) -> MemoryLimits:
         # The size of a batch is unknown until the first one arrives, so start with a small window.
-        window = self._depth
+        window, workers = self.depth, len(self._uses)
         if self._explicit:
             window = 1
         elif self._automatic and workers:
             window = min(window, _TORCH_PREFETCH * workers)
-        self.limits = MemoryLimits(window, (math.inf,) * workers, math.inf)
+        return MemoryLimits(window, (math.inf,) * workers, math.inf)
+
+    def resize(self, workers: int) -> None:
+        """Note that workers have been added, or the last ones dropped."""
+        self._uses = (self._uses + [None] * workers)[:workers]
+        self.depth = workers * self._prefetch_factor
+        self.limits, self._next_look = self._first_limits(), 0.0
+        if self._explicit and any(self._uses):
+            self._update_limits(self._explicit)
+
+    def workers_that_fit(self) -> float | None:
+        """Return how many workers there is memory for, or None until one has reported."""
+        if not any(self._uses):
+            return None
+        return policy.workers_within(self._explicit or self._share, self.batch, self._workers())
+
+    def has_room_for(self, batches: int) -> bool:
+        """Whether this many batches fit beside those that the window allows."""
+        return batches * self.batch <= self.limits.spare and (self.batch > 0 or not self._explicit)
 
     def limit(self, slot: int) -> float | None:
         """Return the memory limit to send to a worker slot, or None if its worker needn't measure."""
@@ -81,12 +105,12 @@ class MemoryController:
         return [use or WorkerMemory(baseline, baseline) for use in self._uses]
 
     def _update_limits(self, total: int) -> None:
-        self.limits = policy.divide_budget(total, self.batch, self._workers(), self._depth)
+        self.limits = policy.divide_budget(total, self.batch, self._workers(), self.depth)
         self._next_update = time.monotonic() + 0.005
 
     def _check(self, task: BatchTask) -> None:
         assert self._explicit is not None
-        workers = self._workers()
+        workers = self._workers()[: 1 if self._may_drop_workers else None]
         needed = policy.least_budget(self.batch, workers)
         if needed <= self._explicit:
             return
@@ -112,7 +136,8 @@ class MemoryController:
         in_workers = sum(worker.current for worker in workers)
         if any(self._uses) or self.batch:
             in_use = in_workers + under_way * self.batch
-            self._update_limits(policy.automatic_budget(memory, in_use, workers, ranks.local_ranks()))
+            self._share = policy.fair_share(memory, in_use, local_ranks := ranks.local_ranks())
+            self._update_limits(policy.automatic_budget(memory, in_use, workers, local_ranks))
         if "growth" not in self._history.warned:
             self._take_reading(now, in_workers)
             if self._short:

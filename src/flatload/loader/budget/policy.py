@@ -38,6 +38,11 @@ def least_budget(batch: int, workers: Sequence[WorkerMemory]) -> int:
     return batch + sum(worker.baseline + _LEAST_SLACK for worker in workers)
 
 
+def workers_within(budget: float, batch: int, workers: Sequence[WorkerMemory]) -> float:
+    """How many workers like these fit, each with a batch of its own and room to settle."""
+    return budget / (max(worker.baseline for worker in workers) * 1.25 + _LEAST_SLACK + batch)
+
+
 def divide_budget(budget: int, batch: int, workers: Sequence[WorkerMemory], depth: int) -> MemoryLimits:
     """Split a budget. Prefetch shrinks first, down to one batch per worker, and workers may grow into the rest."""
     batch = max(batch, 1)
@@ -65,14 +70,15 @@ def seconds_until_next_look(memory: Headroom) -> float:
     return min(max((memory.available - _SHORT * memory.limit) / _FASTEST_GROWTH, 0.1), 1.0)
 
 
-def automatic_budget(memory: Headroom, in_use: int, workers: Sequence[WorkerMemory], ranks: int) -> int:
-    """Return the loader's current use plus its share of the free memory beyond a reserve, which may be negative.
+def fair_share(memory: Headroom, in_use: int, ranks: int) -> float:
+    """Return the loader's current use plus its share of the free memory beyond a reserve, which may be negative."""
+    return in_use + (memory.available - _RESERVE * memory.limit) / ranks
 
-    There is a floor: on a machine that others have filled, starving the loader would cost much and save little.
-    """
-    share = (memory.available - _RESERVE * memory.limit) / ranks
+
+def automatic_budget(memory: Headroom, in_use: int, workers: Sequence[WorkerMemory], ranks: int) -> int:
+    """Return the fair share, with a floor: where others have filled the machine, starving the loader saves little."""
     floor = sum(worker.baseline for worker in workers) + max(0.02 * memory.limit / ranks, 32 * MIB * len(workers))
-    return int(max(in_use + share, floor))
+    return int(max(fair_share(memory, in_use, ranks), floor))
 
 
 def growth(history: Sequence[MemoryReading], limit: int) -> tuple[str, float] | None:

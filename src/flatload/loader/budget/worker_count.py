@@ -1,22 +1,44 @@
-"""Choosing the number of workers for `num_workers="auto"`."""
+"""Choosing the number of workers for `num_workers="auto"`: at first, and under sample seeding as they run."""
 
-from flatload._stable import stable
+from dataclasses import dataclass
+
 from flatload.distributed.ranks import local_ranks
+from flatload.loader.settings import AutoWorkerCount
 from flatload.memory.limits import usable_cores
 
-_MOST_WORKERS = 16
+MOST_WORKERS = 16
 _BUDGET_PER_WORKER = 256 * 1024 * 1024  # Enough for a spawned worker's torch, or a forked one's large batches.
 
 
-@stable
-class AutoWorkerCount(int):
-    """A `num_workers` chosen by "auto". As an int subclass, it survives a framework's rebuilding of the loader."""
+def worker_cores() -> int:
+    cores = usable_cores() // local_ranks()
+    # The training loop gets a core of its own once there are enough.
+    return max(cores - (cores > 4), 1)
 
 
 def choose_workers(budget: int | None) -> AutoWorkerCount:
-    cores = usable_cores() // local_ranks()
-    # The training loop gets a core of its own once there are enough.
-    workers = min(cores - (cores > 4), _MOST_WORKERS)
+    workers = min(worker_cores(), MOST_WORKERS)
     if budget is not None:
         workers = min(workers, budget // _BUDGET_PER_WORKER)
     return AutoWorkerCount(max(workers, 1))
+
+
+@dataclass(frozen=True)
+class WorkerLoad:
+    """How a stretch of time was spent. Each figure is a multiple of its length."""
+
+    waiting: float
+    """The consumer, waiting for a batch."""
+    busy: float
+    """All workers together, making batches."""
+    computing: float
+    """All workers together, running or waiting for a core."""
+
+
+def adjust_workers(workers: int, load: WorkerLoad, cores: int) -> int:
+    """Add workers while the consumer waits and they would get a core. Drop one if the rest would have time to spare."""
+    if load.waiting > 0.05 and load.busy > 0.7 * workers:
+        # Workers that mostly wait, for a network or a disk, can outnumber the cores.
+        room = round(cores * load.busy / max(load.computing, 0.01))
+        return max(workers, min(2 * workers, room, MOST_WORKERS))
+    return workers - (load.waiting < 0.02 and load.busy < 0.6 * (workers - 1))

@@ -30,9 +30,9 @@ _EVENT = "The loader is resuming."
 class InlineProgress:
     """Fetches batches in this process, and keeps what a checked restore needs."""
 
-    def __init__(self, spec: FetchSpec, history: LoaderHistory) -> None:
+    def __init__(self, spec: FetchSpec, fetcher: BatchFetcher, history: LoaderHistory) -> None:
         self.position = 0
-        self.fetcher = BatchFetcher(spec)
+        self.fetcher = fetcher
         self._spec, self._history = spec, history
         self._tracker = history.tracker("dataset", spec.dataset, lambda: snapshots.track(spec))
         self._snapshots = Snapshotter(spec, self.fetcher, self._tracker, in_worker=False)

@@ -17,6 +17,7 @@ from flatload.objects.digests import Digest
 from flatload.objects.state import from_portable, to_portable
 
 _TASKS_BETWEEN_PRUNINGS = 64
+_MOST_FATAL = 1000
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Replay:
     restarts: frozenset[int]
     """The positions at which an iterable dataset begins another pass."""
     checks: Checks
+    fatal: dict[int, list[int]]
+    """For each batch that was made without samples that ended their workers: those samples' positions."""
     give_up: str = "never"
 
 
@@ -68,6 +71,7 @@ class WorkerProgress:
         self._portable_indices: dict[int, Any] = {}
         self._restarts: frozenset[int] = frozenset()
         self._checks: Checks = {}
+        self._fatal: dict[int, list[int]] = {}
         self._wanted = 1
         self.took_from_queue = False
 
@@ -89,6 +93,10 @@ class WorkerProgress:
             self._wanted = FIRST_CHECKS if self._iterable else checks_wanted(samples_in(index))
         if len(self._snapshots) > 2 * FIRST_CHECKS + self.position - saved_at or not position % _TASKS_BETWEEN_PRUNINGS:
             self._prune(saved_at)
+
+    def note_fatal(self, samples: Iterable[int]) -> None:
+        """Record the samples that the latest batch was made without."""
+        self._fatal = dict([*self._fatal.items(), (self.position, list(samples))][-_MOST_FATAL:])
 
     def restart(self, origin: bytes | None) -> None:
         """Record that an iterable dataset has begun another pass."""
@@ -146,7 +154,7 @@ class WorkerProgress:
         return (
             None
             if indices is None
-            else Replay(start.data, start.position, self.position, indices, self._restarts, checks)
+            else Replay(start.data, start.position, self.position, indices, self._restarts, checks, self._fatal)
         )
 
     def save(self, position: int) -> dict[str, Any]:
@@ -166,6 +174,7 @@ class WorkerProgress:
             "origin": origin and (origin.position, origin.portable),
             "restarts": sorted(place for place in self._restarts if min(starts) < place <= position),
             "checks": [check for check in list(self._checks.items()) if check[0] <= position],
+            "fatal": {place: samples for place, samples in self._fatal.items() if place <= position},
             "resumable": self.resumable,
             "took from a queue": self.took_from_queue,
         }
@@ -184,5 +193,5 @@ class WorkerProgress:
         ]
         progress._indices = dict(enumerate(from_portable(saved["indices"]), 0 if iterable else start + 1))
         progress._restarts = frozenset(saved["restarts"])
-        progress._checks = dict(saved["checks"])
+        progress._checks, progress._fatal = dict(saved["checks"]), dict(saved.get("fatal", {}))
         return progress

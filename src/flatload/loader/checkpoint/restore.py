@@ -10,6 +10,7 @@ from flatload.loader.checkpoint.checks import Comparison, compare, has_batches
 from flatload.loader.checkpoint.progress import Replay
 from flatload.loader.checkpoint.snapshots import Snapshotter, unsaved_by
 from flatload.loader.fetch.fetcher import ENDED
+from flatload.loader.tasks import ReadPlan
 
 Attempts = Generator[Replay, Comparison, tuple[Comparison, bool]]
 
@@ -34,7 +35,9 @@ def attempts(recent: Replay | None, origin: Replay | None, *, iterable: bool) ->
     return (yield recent), False
 
 
-def replay(way: Replay, snapshots: Snapshotter, fetch: Callable[[Any], Any], *, iterable: bool) -> Comparison:
+def replay(
+    way: Replay, snapshots: Snapshotter, fetch: Callable[[Any, ReadPlan | None], Any], *, iterable: bool
+) -> Comparison:
     """In a new worker: restore and read forward. `fetch` returns a batch, ENDED, or the exception that was raised."""
     snapshot = pickle.loads(way.snapshot) if way.snapshot else None
     last: Any = None
@@ -47,7 +50,8 @@ def replay(way: Replay, snapshots: Snapshotter, fetch: Callable[[Any], Any], *, 
                 snapshots.begin_pass()
             else:
                 last = None  # Free a batch before making the next.
-                yield position, (last := fetch(next(indices)))
+                plan = ReadPlan(fatal=dict.fromkeys(way.fatal[position], "")) if position in way.fatal else None
+                yield position, (last := fetch(next(indices), plan))
 
     try:
         snapshots.restore(snapshot)

@@ -15,7 +15,7 @@ from flatload.loader.sampling.schedule import EXHAUSTED, IndexSchedule
 from flatload.loader.sampling.shuffle_sampler import ShuffleSampler
 from flatload.loader.settings import LoaderSettings
 from flatload.objects import rngs
-from flatload.objects.rng_log import GlobalRngLog
+from flatload.objects.rng_log import GlobalRngLog, SeededSteps
 from flatload.objects.state import from_portable, is_same_state
 
 
@@ -50,7 +50,8 @@ class ResumableSchedule(RecordedSchedule):
         now = from_portable(state["now"])
         self._marks, self._origin, self._end = list(state["marks"]), state["origin"], state["end"]
         self._checks, self._trials = dict(state["checks"]), list(state["trials"])
-        self._steps, self._rng_log = state["steps"], GlobalRngLog(state["rngs"])
+        self._steps, log = state["steps"], state["rngs"]
+        self._rng_log = SeededSteps(log["seed"]) if log and "seed" in log else GlobalRngLog(log)
         latest = now if now is not None and holds_a_state(now) else None
         # Format 1 has nothing to check a state against, and our own sampler's state needs no check.
         is_ours = self._is_plain and getattr(type(self._sampler), "state_dict", None) is ShuffleSampler.state_dict
@@ -84,7 +85,7 @@ class ResumableSchedule(RecordedSchedule):
             return False
         if comparison.exact:  # The trials have moved it since.
             comparison = self._run_forward(start, steps)
-        _require_same(comparison, self._settings, self._rng_log)
+        _require_same(comparison, self._settings, self._rng_log.exact_from)
         return True
 
     def _load(self, state: dict[str, Any]) -> None:
@@ -140,8 +141,10 @@ class ResumableSchedule(RecordedSchedule):
                 self._tracker.restore(None, self._sampler, now["sampler"])
         self._set_epochs(chosen, forward_only=True)
 
-    def follow_epoch(self, state: dict[str, Any], *, finished: bool) -> None:
-        """Take only the samplers' epochs from a state that another rank saved."""
+    def follow_epoch(self, state: dict[str, Any], *, finished: bool, with_rngs: bool = False) -> None:
+        """Take only the samplers' epochs from a state that another rank may have saved, and perhaps their RNGs."""
+        if with_rngs:
+            self._owned.set(from_portable((state["now"] or state["marks"][-1])["owned"]))
         if finished:
             self._set_epochs((state["now"] or state["marks"][-1])["epochs"], forward_only=True)
         else:
@@ -158,12 +161,12 @@ def _saved_attributes(state: dict[str, Any]) -> tuple[Any, Any]:
     return state["origin"] and state["origin"]["attributes"], state["end"]
 
 
-def _require_same(comparison: Comparison, settings: LoaderSettings, rng_log: GlobalRngLog) -> None:
+def _require_same(comparison: Comparison, settings: LoaderSettings, exact_from: int) -> None:
     if comparison.exact:
         return
     name = type(getattr(settings.index_sampler, "sampler", settings.index_sampler)).__name__
     cause = "It may shuffle without a seed, have been built differently, or depend on something that has changed."
-    if rng_log.exact_from:
+    if exact_from:
         cause = "It drew from a global RNG between the model's draws more often than a state has room for."
     raise FlatloadError(
         f"The loader can't resume: when its {name} was run again it gave other indices than before, so going on would "

@@ -20,8 +20,8 @@ from flatload.loader.settings import LoaderSettings
 from flatload.objects import rngs
 from flatload.objects.attributes import AttributeTracker
 from flatload.objects.digests import digest
-from flatload.objects.rng_log import GlobalRngLog
-from flatload.objects.state import is_stateful, state_of, to_portable
+from flatload.objects.rng_log import GlobalRngLog, SeededSteps
+from flatload.objects.state import is_same_state, is_stateful, state_of, to_portable
 from flatload.objects.walk import instance_dict
 
 _TRIALS = 2
@@ -60,7 +60,9 @@ class RecordedSchedule(IndexSchedule):
         self._steps = 0
         """The number of draws that have been begun, including the one that found the end."""
         self._checks: Checks = {}
-        self._rng_log = GlobalRngLog()
+        self._rng_log: GlobalRngLog | SeededSteps = GlobalRngLog()
+        self._first_rngs: Any = None
+        """Under sample seeding: the sampler's own RNGs after its first index."""
         self._trials: list[tuple[int, Any]] = []
         self._next_trial = 0.0
 
@@ -85,6 +87,14 @@ class RecordedSchedule(IndexSchedule):
             self._origin["sampler"] = to_portable(state_of(self._sampler))
         super().begin()
 
+    def seed_draws(self, base_seed: int) -> None:
+        """Keep the rest of this pass apart from the training loop's use of the global RNGs."""
+        self._rng_log = SeededSteps(base_seed)
+
+    def has_used_own_rngs(self) -> bool:
+        """Whether the sampler has drawn from an RNG of its own since its first index."""
+        return self._first_rngs is not None and not is_same_state(self._first_rngs, self._owned.get())
+
     def draw(self) -> Any:
         if self.exhausted:
             return EXHAUSTED
@@ -93,6 +103,8 @@ class RecordedSchedule(IndexSchedule):
             # A sampler shuffles either in iter() or at its first index, and the model may use the RNGs in between.
             self._marks.append(to_portable(self._mark()))
         index = super().draw() if self._is_plain or step == 1 else self._draw_watched(step)
+        if step == 1 and self._settings.options.seeded:
+            self._first_rngs = self._owned.get()
         if index is EXHAUSTED:
             self._end = self._tracker.save()
         elif self.log.is_whole:

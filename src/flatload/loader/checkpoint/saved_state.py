@@ -7,11 +7,14 @@ from flatload._errors import BadValueError, FlatloadError, warn
 from flatload.distributed import ranks
 from flatload.loader.checkpoint.sampler import ResumableSchedule
 from flatload.loader.history import LoaderHistory
+from flatload.loader.sampling.indices import regrouping, sharded_sampler
 from flatload.loader.settings import LoaderSettings
 
 FORMAT = 2
 _POSITION = ("finished", "delivered", "base_seed", "schedule", "pending", "next_lane", "ended", "lanes")
+_ELASTIC = ("num_workers", "prefetch_factor", "persistent_workers")
 _RANK = "rank "
+_ANY_RANK = "any rank"
 
 
 def describe(settings: LoaderSettings) -> dict[str, Any]:
@@ -19,7 +22,7 @@ def describe(settings: LoaderSettings) -> dict[str, Any]:
     spec = settings.spec
     sampler: Any = settings.index_sampler
     batcher, inner = (sampler, getattr(sampler, "sampler", None)) if spec.batched else (None, sampler)
-    return {
+    described: dict[str, Any] = {
         "dataset kind": "iterable" if spec.iterable else "map-style",
         "dataset length": len(spec.dataset) if not spec.iterable and hasattr(spec.dataset, "__len__") else None,
         "batch_size": _number(getattr(batcher, "batch_size", None)),
@@ -32,7 +35,14 @@ def describe(settings: LoaderSettings) -> dict[str, Any]:
         "worker_method": settings.options.worker_method,
         "persistent_workers": settings.persistent,
         "prefetch_factor": settings.prefetch_factor if settings.num_workers else None,
+        "seeding": settings.options.seeding,
     }
+    if settings.options.seeded:
+        described["in_order"] = settings.in_order
+        described["use of a BatchSampler"] = regrouping(sampler) is not None
+        if (sharded := sharded_sampler(sampler)) is not None:
+            described["sampler's shuffle and drop_last"] = getattr(sharded, "shuffle", True), sharded.drop_last
+    return described
 
 
 def _number(value: Any) -> int | None:
@@ -48,10 +58,16 @@ def wrap(content: dict[str, Any]) -> dict[str, Any]:
     """Return the state that users get.
 
     torch.distributed.checkpoint takes nested dicts and lists apart, needs the same keys when it loads, and keeps one
-    rank's value of each. So the content is in a tuple, which it leaves whole, under a key of the rank's own.
+    rank's value of each. So the content is in a tuple, which it leaves whole, under a key of the rank's own. Where a
+    state suits any rank, it is there a second time for ranks that didn't exist when it was saved.
     """
     summary = {name: content[name] for name in ("finished", "delivered")}
-    return {"format": FORMAT, **summary, f"{_RANK}{content['rank']}": (content,)}
+    keys = [f"{_RANK}{content['rank']}", *([_ANY_RANK] if _is_sharded(content["loader"]) else [])]
+    return {"format": FORMAT, **summary, **dict.fromkeys(keys, (content,))}
+
+
+def _is_sharded(described: Mapping[str, Any]) -> bool:
+    return "sampler's shuffle and drop_last" in described
 
 
 def unwrap(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,6 +84,9 @@ def unwrap(state: Mapping[str, Any]) -> dict[str, Any]:
         keys = [key for key in state if isinstance(key, str) and key.startswith(_RANK)]
         mine = f"{_RANK}{ranks.rank()}"
         content = state[mine if mine in keys else keys[0]][0] if keys else {}
+        # A new rank's own key isn't in the checkpoint, so torch.distributed.checkpoint leaves it as it was.
+        if _ANY_RANK in state and state[_ANY_RANK][0]["loader"]["num_replicas"] != content["loader"]["num_replicas"]:
+            content = state[_ANY_RANK][0]
     if missing := [key for key in ("loader", "rank", *_POSITION) if key not in content]:
         raise BadValueError(f"This state has lost its {', '.join(missing)}. Pass all that state_dict() returned.")
     return dict(content) if state["format"] == FORMAT else _from_format_1(content)
@@ -92,26 +111,46 @@ def _slot_from_format_1(slot: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_fit(state: Mapping[str, Any], settings: LoaderSettings) -> None:
-    saved, mine = state["loader"], describe(settings)
-    # Ranks may hold shards of different lengths, with seeds of their own.
-    excused = ("dataset length", "sampler seed") if state["rank"] != ranks.rank() else ()
-    differences = [
-        f"{name} was {saved.get(name)!r} and is {value!r}"
-        for name, value in mine.items()
-        if saved.get(name) != value and name not in excused
-    ]
-    if differences:
-        raise BadValueError(
-            f"This state doesn't fit the loader: {'; '.join(differences)}. Build the loader as it was when the state "
-            f"was saved, or start the epoch afresh without loading it."
-        )
+    saved, mine = {"seeding": "worker", **state["loader"]}, describe(settings)
+    differing = [name for name, value in mine.items() if saved.get(name) != value]
+    if "seeding" in differing:
+        differing = ["seeding"]
+    excused = list(_ELASTIC) if settings.options.seeded else []
+    if settings.options.seeded and regrouping(settings.index_sampler):
+        excused.append("batch_size")
+    if "num_replicas" in differing and _is_sharded(mine) and (settings.in_order or state["finished"]):
+        excused.append("num_replicas")
+    elif state["rank"] != ranks.rank():  # Ranks may hold shards of different lengths, with seeds of their own.
+        excused += ["dataset length", "sampler seed"]
+    if not (differing := [name for name in differing if name not in excused]):
+        return
+    differences = "; ".join(f"{name} was {saved.get(name)!r} and is {mine[name]!r}" for name in differing)
+    is_elastic = saved["dataset kind"] == "map-style" and set(differing) <= {*_ELASTIC, "batch_size", "num_replicas"}
+    hint = ' A state that was saved under seeding="sample" allows this.' if is_elastic else ""
+    if settings.options.seeded and "num_replicas" in differing:
+        hint = " The number of ranks can change only with ShuffleSampler or DistributedSampler, and in_order=True."
+    elif settings.options.seeded:
+        hint = ""
+    raise BadValueError(
+        f"This state doesn't fit the loader: {differences}. Build the loader as it was when the state was saved, or "
+        f"start the epoch afresh without loading it.{hint}"
+    )
 
 
-def warn_of_limits(state: Mapping[str, Any]) -> None:
-    if state["rank"] != ranks.rank():
+def warn_of_limits(state: Mapping[str, Any], settings: LoaderSettings) -> None:
+    whose = f"This state was saved by rank {state['rank']}, and this is rank {ranks.rank()}."
+    if _is_sharded(state["loader"]) and settings.in_order:
+        # With another number of ranks there is no unbroken run to differ from.
+        is_same_job = sharded_sampler(settings.index_sampler).num_replicas == state["loader"]["num_replicas"]
+        if state["rank"] != ranks.rank() and is_same_job and not state["finished"]:
+            warn(
+                f"{whose} It goes on with this rank's own samples, but with that rank's base seed. So unless all ranks "
+                f"were seeded alike, random augmentations differ from an unbroken run's."
+            )
+    elif state["rank"] != ranks.rank():
         warn(
-            f"This state was saved by rank {state['rank']}, and this is rank {ranks.rank()}. Only the position is "
-            f"restored, so random augmentations differ from an unbroken run's. For those, save each rank's own state."
+            f"{whose} Only the position is restored, so random augmentations differ from an unbroken run's. For "
+            f"those, save each rank's own state."
         )
     elif not state["finished"] and any(slot["count"] and not slot["resumable"] for slot in state["lanes"]):
         warn(

@@ -27,14 +27,14 @@ class DirectIndexer:
         if inspect.unwrap(_torch.collate_functions[torch.Tensor]) is not _torch.stack_tensors:
             return None  # The user has registered another way to collate tensors.
         dataset, subsets = spec.dataset, []
-        while _reads_as(dataset, Subset):
+        while reads_as(dataset, Subset):
             subsets.append(dataset)
             dataset = dataset.dataset
-        if _reads_as(dataset, TensorDataset):
+        if reads_as(dataset, TensorDataset):
             plain = all(type(t) is torch.Tensor and not t.requires_grad for t in dataset.tensors)
             if not plain or any(map(why_not_indexable, dataset.tensors)) or not dataset.tensors:
                 return None
-        elif not _reads_as(dataset, ArrayDataset):
+        elif not reads_as(dataset, ArrayDataset):
             return None
         return cls(dataset, tuple(subsets))
 
@@ -78,7 +78,7 @@ def is_inline(settings: LoaderSettings) -> bool:
     return not settings.num_workers or (direct is not None and not direct.needs_workers(settings.spec))
 
 
-def _reads_as(dataset: Any, kind: type[Any]) -> bool:
+def reads_as(dataset: Any, kind: type[Any]) -> bool:
     """Whether a dataset is a `kind` that doesn't override how samples are read."""
     methods = ("__getitem__", "__getitems__")
     same = (getattr(type(dataset), name, None) is getattr(kind, name, None) for name in methods)

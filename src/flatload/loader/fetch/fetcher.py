@@ -1,5 +1,6 @@
 """Reading a batch's samples, and collating them."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,40 +9,54 @@ import numpy as np
 from flatload.loader import events
 from flatload.loader.fetch import batches
 from flatload.loader.fetch.direct import DirectIndexer
+from flatload.loader.fetch.samples import ALL_SAMPLES, NO_SAMPLE, ReadOptions, SampleReader, Status, reads_together
+from flatload.loader.fetch.seed_check import SeedCheck
 from flatload.loader.settings import FetchSpec
+from flatload.loader.tasks import ReadPlan
 
 ENDED = object()
 
 
 class BatchFetcher:
-    """Turns indices into a batch. Every kind of worker uses one, and so does a loader without workers."""
+    """Turns indices into a batch. Each worker has one, and so does a loader without workers."""
 
-    def __init__(self, spec: FetchSpec, allocate: batches.Allocate | None = None) -> None:
+    def __init__(
+        self,
+        spec: FetchSpec,
+        reading: ReadOptions,
+        allocate: batches.Allocate | None = None,
+        status: Status | None = None,
+    ) -> None:
         self.iterator: Iterator[Any] | None = None
         self.ended = False
         """True once an iterable dataset has run out."""
         self.before_collate: Callable[[], None] | None = None
-        self._spec = spec
-        self._allocate = allocate
-        self._direct = DirectIndexer.of(spec)
+        self.reader = SampleReader(spec, reading, [NO_SAMPLE, 0, -1] if status is None else status)
+        self._spec, self._reading, self._allocate = spec, reading, allocate
+        self._direct: DirectIndexer | None = None
+        self._check = SeedCheck(self.reader) if reading.options.seeded else None
 
     def begin(self) -> None:
+        """Call it after `worker_init_fn`, and before each pass."""
+        self._direct = DirectIndexer.of(self._spec)
         if self._spec.iterable:
             self.iterator, self.ended = iter(self._spec.dataset), False
+        elif self.reader.seeder is not None and self._spec.worker_init_fn is not None:
+            self.reader.seeder.search()
 
-    def fetch(self, index: Any) -> Any:
+    def fetch(self, index: Any, plan: ReadPlan | None = None) -> Any:
         """Return the batch for these indices, or ENDED if an iterable dataset has run out."""
         spec = self._spec
         for listener in events.listeners:
             listener.fetch_starting(spec.collate_fn, self.iterator)
-        if self._direct and (rows := self._direct.rows(index)) is not None:
-            batch = self._direct.gather(rows)
-        else:
-            samples = self._take(index) if spec.iterable else self._look_up(index)
+        batch = self._gather(index, plan) if self._direct else None
+        if batch is None:
+            samples = self._take(index) if spec.iterable else self._look_up(index, plan)
             if samples is ENDED:
                 return ENDED
             if self.before_collate:
                 self.before_collate()
+            self.reader.start(NO_SAMPLE)
             try:
                 batch = spec.collate_fn(samples)
             except StopIteration:
@@ -51,32 +66,68 @@ class BatchFetcher:
                 return ENDED
         return batches.cast_fields(batch, spec.cast, self._allocate) if spec.cast else batch
 
-    def _read(self, key: Any = None, *, many: bool = False) -> Any:
-        """Read from the dataset: a stream's next sample (or ENDED), one sample by key, or `many` by a list of keys."""
-        if self.iterator is not None:
-            return next(self.iterator, ENDED)
-        return self._spec.dataset.__getitems__(key) if many else self._spec.dataset[key]
+    def fetch_part(self, index: Any, plan: ReadPlan) -> None:
+        """Leave a part of a batch in `reader.samples`."""
+        assert plan.part is not None
+        if plan.part:
+            self._read(index, plan, functools.partial(self.reader.read_part, plan.part))
+        else:
+            self.reader.samples = {}
 
-    def _look_up(self, index: Any) -> Any:
-        if not self._spec.batched:
-            return self._read(index)
+    def _gather(self, index: Any, plan: ReadPlan | None) -> Any:
+        """Index the dataset's arrays directly. Return None if the samples have to be read one by one."""
+        assert self._direct is not None
+        if plan is not None and plan.fatal:
+            return None
+        try:
+            if (rows := self._direct.rows(index)) is None:
+                return None
+            return self._read(rows, plan, functools.partial(self._gather_rows, rows))
+        except Exception:
+            if self._reading.options.on_error == "raise":
+                self.reader.blame_all(index)
+                raise
+            return None
+
+    def _gather_rows(self, rows: Any) -> Any:
+        assert self._direct is not None
+        self.reader.start(ALL_SAMPLES)
+        return self._direct.gather(rows)
+
+    def _read(self, index: Any, plan: ReadPlan | None, read: Callable[[], Any]) -> Any:
+        self.reader.begin(index, plan)
+        result = read()
+        if self._check is not None and self._check.missed_an_rng():
+            self.reader.begin(index, plan)
+            result = read()
+        return result
+
+    def _look_up(self, index: Any, plan: ReadPlan | None) -> Any:
         if self._direct and isinstance(index, np.ndarray):
             index = index.tolist()
-        if getattr(self._spec.dataset, "__getitems__", None):
-            return self._read(index, many=True)
-        return [self._read(key) for key in index]
+        reader = self.reader
+        samples = self._read(index, plan, reader.read)
+        if self._check is not None and plan is not None and plan.is_trial and not reader.failures:
+            if reads_together(self._spec):
+                self._check.compare(samples, reader.read)
+            elif 0 in reader.samples:
+                self._check.compare(reader.samples[0], functools.partial(reader.read_again, 0))
+        reader.samples = {}
+        return samples
 
     def _take(self, index: Any) -> Any:
         if self.ended or self.iterator is None:
             return ENDED
-        if not self._spec.batched:
-            sample = self._read()
-            self.ended = sample is ENDED
-            return sample
-        samples = []
-        for _ in index:
-            if (sample := self._read()) is ENDED:
+        iterator, samples = self.iterator, []
+        is_timed = self._reading.options.sample_timeout is not None
+        self.reader.begin(index, None)
+        for position, _ in enumerate(index if self._spec.batched else [None]):
+            if is_timed:
+                self.reader.start(position)
+            if (sample := next(iterator, ENDED)) is ENDED:
                 self.ended = True
                 break
             samples.append(sample)
-        return ENDED if not samples or (self.ended and self._spec.drop_last) else samples
+        if not samples or (self.ended and self._spec.drop_last):
+            return ENDED
+        return samples if self._spec.batched else samples[0]

@@ -11,6 +11,7 @@ from torch.utils import data
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from flatload import _torch
+from flatload.loader.sampling.shards import Shard
 from flatload.loader.sampling.shuffle_sampler import ShuffleSampler
 
 Block = npt.NDArray[Any]
@@ -28,15 +29,23 @@ _KNOWN_SAMPLERS = (
 class SamplerPass:
     """One pass over an index sampler. Creating it matches torch's `iter(sampler)`, and `batches` yields the same."""
 
-    def __init__(self, index_sampler: Iterable[Any], *, as_arrays: bool) -> None:
-        """With `as_arrays`, a batch may be an integer array in place of a list."""
+    def __init__(self, index_sampler: Iterable[Any], *, as_arrays: bool, size: int = 0, start: int = 0) -> None:
+        """Begin a pass.
+
+        Args:
+            as_arrays: Whether a batch may be an integer array in place of a list.
+            size: Takes the place of a BatchSampler's own size and `drop_last`.
+            start: The place in a `sharded_sampler`'s order from which the ranks share it out.
+        """
         self._made: list[Iterator[Any]] = []
         self._batched: Any = None
         sampler: Any = index_sampler
-        if _iterates_as(sampler, BatchSampler):
+        if iterates_as(sampler, BatchSampler):
             self._batched = sampler.sampler
-            self.batches = _batches(sampler, as_arrays, self._made)
-        elif (blocks := _blocks(sampler)) is not None:
+            self.batches = _batches(sampler, size, start, as_arrays, self._made)
+        elif start and iterates_as(sampler, ShuffleSampler):
+            self.batches = (int(batch[0]) for batch in sampler._batches(1, False, start))
+        elif (blocks := _blocks(sampler, start)) is not None:
             self.batches = (index for batch in _regroup(blocks, 1024, exact=False) for index in batch.tolist())
         else:
             self.batches = iter(sampler)
@@ -49,12 +58,12 @@ class SamplerPass:
         return self._made[0] if self._made else None
 
 
-def _batches(batcher: BatchSampler, as_arrays: bool, made: list[Iterator[Any]]) -> Iterator[Any]:
+def _batches(batcher: BatchSampler, size: int, start: int, as_arrays: bool, made: list[Iterator[Any]]) -> Iterator[Any]:
     sampler: Any = batcher.sampler
-    size, drop_last = batcher.batch_size, batcher.drop_last
-    if _iterates_as(sampler, ShuffleSampler):
-        arrays = sampler._batches(size, drop_last)
-    elif (blocks := _blocks(sampler)) is not None:
+    size, drop_last = (size, False) if size else (batcher.batch_size, batcher.drop_last)
+    if iterates_as(sampler, ShuffleSampler):
+        arrays = sampler._batches(size, drop_last, start)
+    elif (blocks := _blocks(sampler, start)) is not None:
         arrays = (batch for batch in _regroup(blocks, size) if len(batch) == size or not drop_last)
     else:
         if not made:
@@ -67,23 +76,40 @@ def _batches(batcher: BatchSampler, as_arrays: bool, made: list[Iterator[Any]]) 
 
 def draws_only_at_first(sampler: Any) -> bool:
     """Whether a sampler is known to use the global RNGs for its first index at most, and to need no trial."""
-    if _iterates_as(sampler, BatchSampler):
+    if iterates_as(sampler, BatchSampler):
         sampler = sampler.sampler
     known = type(sampler) in (list, tuple, range, np.ndarray, torch.Tensor, _torch.EndlessSampler)
-    return known or any(_iterates_as(sampler, kind) for kind in _KNOWN_SAMPLERS)
+    return known or any(iterates_as(sampler, kind) for kind in _KNOWN_SAMPLERS)
 
 
-def _iterates_as(sampler: Any, kind: type[Any]) -> bool:
+def regrouping(index_sampler: Any) -> tuple[int, bool] | None:
+    """Return the batch size and `drop_last`, if batches are only consecutive indices, and so could have any size."""
+    return (index_sampler.batch_size, index_sampler.drop_last) if iterates_as(index_sampler, BatchSampler) else None
+
+
+def sharded_sampler(index_sampler: Any) -> Any:
+    """Return the sampler, if it is one that a `Shard` describes."""
+    sampler = index_sampler.sampler if iterates_as(index_sampler, BatchSampler) else index_sampler
+    return sampler if iterates_as(sampler, DistributedSampler) or iterates_as(sampler, ShuffleSampler) else None
+
+
+def dealing(index_sampler: Any) -> tuple[int, int]:
+    """Return the number of ranks that a `sharded_sampler` deals out to, and its own rank."""
+    sampler = sharded_sampler(index_sampler)
+    return (1, 0) if sampler is None else (sampler.num_replicas, sampler.rank)
+
+
+def iterates_as(sampler: Any, kind: type[Any]) -> bool:
     return isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__
 
 
-def _blocks(sampler: Any) -> Iterator[Block] | None:
-    if _iterates_as(sampler, SequentialSampler):
+def _blocks(sampler: Any, start: int) -> Iterator[Block] | None:
+    if iterates_as(sampler, SequentialSampler):
         length = len(sampler.data_source)
-        return (np.arange(start, min(start + _BLOCK, length)) for start in range(0, length, _BLOCK))
-    if _iterates_as(sampler, DistributedSampler):
-        return _shard(sampler)
-    if _iterates_as(sampler, RandomSampler) and not sampler.replacement:
+        return (np.arange(first, min(first + _BLOCK, length)) for first in range(0, length, _BLOCK))
+    if iterates_as(sampler, DistributedSampler):
+        return _shard(sampler, start)
+    if iterates_as(sampler, RandomSampler) and not sampler.replacement:
         return _shuffles(sampler) if sampler.generator is None or sampler.generator.device.type == "cpu" else None
     return None
 
@@ -105,15 +131,15 @@ def _shuffles(sampler: RandomSampler) -> Iterator[Block]:
         yield _permutation(length, generator)[:rest]
 
 
-def _shard(sampler: DistributedSampler[Any]) -> Iterator[Block]:
-    length, stop, step = len(sampler.dataset), sampler.total_size, sampler.num_replicas  # type: ignore[arg-type]
-    if sampler.drop_last and length < stop:
+def _shard(sampler: DistributedSampler[Any], start: int) -> Iterator[Block]:
+    shard = Shard.of(sampler, start)
+    # The sampler's size was fixed when it was made, though its dataset may have changed since.
+    length, size = shard.length, shard.size if start else len(range(sampler.rank, sampler.total_size, shard.ranks))
+    if sampler.drop_last and length < sampler.total_size:
         raise AssertionError(f"The dataset has shrunk to {length} samples since its DistributedSampler was made")
     seed = sampler.seed + sampler.epoch
     order = _permutation(length, torch.Generator().manual_seed(seed)) if sampler.shuffle else None
-    starts = range(sampler.rank, stop, _BLOCK * step)
-    # Padding repeats the order from its start.
-    places = (np.arange(start, min(start + _BLOCK * step, stop), step) % length for start in starts)
+    places = (shard.places(first, min(first + _BLOCK, size)) for first in range(0, size, _BLOCK))
     return places if order is None else map(order.__getitem__, places)
 
 

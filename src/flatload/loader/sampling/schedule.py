@@ -18,6 +18,8 @@ class IndexSchedule:
     def __init__(self, settings: LoaderSettings, *, as_arrays: bool) -> None:
         self.drawn = 0
         self.exhausted = False
+        self.draw_size = self.start = 0
+        """The `size` and `start` of the next pass, as `SamplerPass` takes them."""
         self._settings = settings
         self._as_arrays = as_arrays
         self._indices: SamplerPass | None = None
@@ -26,7 +28,9 @@ class IndexSchedule:
 
     def begin(self) -> None:
         """Begin a pass, as `iter(sampler)` does in torch's loader."""
-        self._indices = SamplerPass(self._settings.index_sampler, as_arrays=self._as_arrays)
+        self._indices = SamplerPass(
+            self._settings.index_sampler, as_arrays=self._as_arrays, size=self.draw_size, start=self.start
+        )
         self._batches = self._indices.batches
         self.drawn, self.exhausted = 0, False
 
@@ -56,4 +60,6 @@ class IndexSchedule:
 
     def is_last(self, drawn: int) -> bool:
         """Whether a pass is known to have no more batches than this, though its sampler has yet to say so."""
+        if self.draw_size:
+            return 0 < (self._length(self._settings.index_sampler.sampler) or 0) <= drawn * self.draw_size  # type: ignore[attr-defined]
         return not self._settings.spec.iterable and 0 < (self._length(self._settings.index_sampler) or 0) <= drawn

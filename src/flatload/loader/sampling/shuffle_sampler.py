@@ -12,6 +12,7 @@ from flatload._errors import BadTypeError, BadValueError
 from flatload._stable import allow_first_path, public
 from flatload.distributed import ranks
 from flatload.loader.sampling.permutation import LONGEST, Permutation
+from flatload.loader.sampling.shards import Shard
 
 _FORMAT = 1
 _BLOCK = 1 << 14  # Small enough for the temporaries to stay in the processor's cache.
@@ -102,23 +103,23 @@ class ShuffleSampler(Sampler[int]):
                 progress[1] += 1
                 yield index
 
-    def _batches(self, size: int, drop_last: bool) -> Iterator[npt.NDArray[np.int64]]:
-        """Yield the batches that a BatchSampler over this sampler would, as arrays."""
-        for block, progress in self._blocks(size * max(_BLOCK // size, 1)):
-            for start in range(0, len(block), size):
-                batch = block[start : start + size]
+    def _batches(self, size: int, drop_last: bool, start: int = 0) -> Iterator[npt.NDArray[np.int64]]:
+        """Yield the batches that a BatchSampler over this sampler would, as arrays, from a place in the order on."""
+        for block, progress in self._blocks(size * max(_BLOCK // size, 1), start):
+            for first in range(0, len(block), size):
+                batch = block[first : first + size]
                 progress[1] += len(batch)
                 if len(batch) == size or not drop_last:
                     yield batch
 
-    def _blocks(self, size: int) -> Iterator[tuple[npt.NDArray[np.int64], list[int]]]:
+    def _blocks(self, size: int, start: int = 0) -> Iterator[tuple[npt.NDArray[np.int64], list[int]]]:
         # This is lazy, so that a pass begins at its first index: torch's loader makes an iterator that it never uses.
-        progress = self._pass = [self.epoch, self._resume_at]
+        shard, first = Shard.of(self, start), 0 if start else self._resume_at
+        progress = self._pass = [self.epoch, len(self) - shard.size + first]
         permutation = Permutation(self.length, self.seed, self.epoch)
         self.epoch, self._resume_at = self.epoch + 1, 0
-        for start in range(progress[1], len(self), size):
-            places = np.arange(start, min(start + size, len(self))) * self.num_replicas + self.rank
-            yield permutation(places % self.length if places[-1] >= self.length else places), progress
+        for block in range(first, shard.size, size):
+            yield permutation(shard.places(block, min(block + size, shard.size))), progress
 
     def state_dict(self) -> dict[str, int]:
         """Save the sampler's epoch and its position in the current pass.

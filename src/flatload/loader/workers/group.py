@@ -1,5 +1,6 @@
 """The interface that all kinds of worker group share: processes, threads, or the consumer itself."""
 
+import contextlib
 from typing import Any
 
 from flatload._errors import FlatloadError
@@ -51,6 +52,13 @@ class WorkerGroup:
     def block_bytes(self) -> tuple[int, int]:
         """Return the bytes of shared blocks that hold live batches, and of those that wait to be reused."""
         return 0, 0
+
+
+def noted(error: BaseException, note: str | None) -> BaseException:
+    if note is not None and note not in getattr(error, "__notes__", ()):
+        with contextlib.suppress(AttributeError, TypeError):  # Its class may be a frozen dataclass.
+            error.add_note(note)
+    return error
 
 
 def closed_early() -> FlatloadError:

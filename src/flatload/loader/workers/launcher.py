@@ -11,6 +11,7 @@ from flatload.loader.workers import protocol, worker
 from flatload.loader.workers.child import GRACE_SECONDS, UNWIND_SECONDS, ChildHandle, wind_down
 from flatload.loader.workers.fork_server import ForkServer, ForkServerChild
 from flatload.loader.workers.protocol import WorkerSetup
+from flatload.loader.workers.stuck import STACK_BYTES
 from flatload.memory.segment import Segment
 from flatload.sharing.source import DatasetSource
 
@@ -24,7 +25,9 @@ class WorkerHandle(ChildHandle):
         super().__init__()
         self.borrowed = BorrowedBlocks()
         close_on_fork(self.borrowed)
-        status = Segment.create("status", 24)
+        status = Segment.create(
+            "status", protocol.STATUS_BYTES + (STACK_BYTES if setup.reading.options.sample_timeout else 0)
+        )
         self.status = status.map().array().data.cast("q")
         """See `protocol`. It can still be read after the worker has died."""
         self.far_ends.append(status)

@@ -1,5 +1,6 @@
 """Fetching without worker processes: in the consumer's own thread, or in a thread for each worker slot."""
 
+import functools
 import math
 import queue
 import threading
@@ -15,30 +16,38 @@ from flatload.loader.checkpoint.snapshots import Snapshotter
 from flatload.loader.fetch import batches
 from flatload.loader.fetch.direct import DirectIndexer
 from flatload.loader.fetch.fetcher import ENDED, BatchFetcher
+from flatload.loader.fetch.samples import ReadOptions, SampleReader
 from flatload.loader.history import LoaderHistory
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask
-from flatload.loader.workers.group import WorkerGroup, closed_early
+from flatload.loader.workers.group import WorkerGroup, closed_early, noted
 from flatload.memory import heap
 from flatload.objects.state import from_portable, to_portable
 
 
-def _run(task: BatchTask, fetch: Callable[[Any], Any], where: str | None) -> None:
+def _run(task: BatchTask, fetch: Callable[[], Any], reader: SampleReader, where: str | None) -> None:
     """Run a task. An exception is wrapped as torch does if `where` names a worker, and otherwise kept as it is."""
     try:
-        task.batch = fetch(task.index)
+        task.batch = fetch()
         task.ended = task.batch is ENDED
     except Exception as error:
-        task.error = error if where is None else _torch.rebuild_error(_torch.capture_error(where))
+        task.error = noted(error if where is None else _torch.rebuild_error(_torch.capture_error(where)), reader.note)
     except BaseException as error:  # Ctrl-C, or SystemExit, which in a thread would leave the consumer waiting.
         task.error = error
+    task.failures, task.warnings = reader.failures, reader.warnings
 
 
 class InlineWorkers(WorkerGroup):
     """Fetches a batch when the consumer asks for it."""
 
     def __init__(
-        self, settings: LoaderSettings, saved: list[dict[str, Any]], history: LoaderHistory, *, afresh: bool
+        self,
+        settings: LoaderSettings,
+        reading: ReadOptions,
+        saved: list[dict[str, Any]],
+        history: LoaderHistory,
+        *,
+        afresh: bool,
     ) -> None:
         """With `afresh`, the saved epoch is over, and only the state that outlasts it is restored."""
         super().__init__(max(settings.num_workers, 1))
@@ -48,7 +57,9 @@ class InlineWorkers(WorkerGroup):
         self._tensors = direct.private_tensors() if direct else []
         self._versions = list(map(_torch.version, self._tensors))
         self._waiting: deque[BatchTask] = deque()
-        self._progress = InlineProgress(settings.spec, history)
+        self._fetcher = BatchFetcher(settings.spec, reading)
+        self._is_seeded = settings.options.seeded
+        self._progress = InlineProgress(settings.spec, self._fetcher, history)
         if not afresh:
             self._progress.resume(saved[0])
             self.positions[0] = self._progress.position
@@ -72,15 +83,22 @@ class InlineWorkers(WorkerGroup):
                 "the old values, give the dataset a clone of the tensor.",
             )
         task = self._waiting.popleft()
-        _run(task, self._progress.fetch, f"in DataLoader worker process {task.slot}" if self._as_worker else None)
+        where = f"in DataLoader worker process {task.slot}" if self._as_worker else None
+        _run(task, functools.partial(self._fetch, task), self._fetcher.reader, where)
         task.done = True
         return [task]
+
+    def _fetch(self, task: BatchTask) -> Any:
+        if (seeder := self._fetcher.reader.seeder) is None:
+            return self._progress.fetch(task.index)
+        with seeder.preserved():  # The training loop draws from the same RNGs.
+            return self._fetcher.fetch(task.index, task.plan)
 
     def restart(self) -> None:
         self._waiting.clear()
 
     def save(self, positions: tuple[int, ...]) -> list[dict[str, Any]]:
-        return [self._progress.save(sum(positions))]
+        return [] if self._is_seeded else [self._progress.save(sum(positions))]
 
     def close(self) -> None:
         self._waiting.clear()
@@ -90,11 +108,13 @@ class InlineWorkers(WorkerGroup):
 class ThreadWorkers(WorkerGroup):
     """A thread for each worker slot, all sharing one dataset and the global RNGs. So no restore of theirs is exact."""
 
-    def __init__(self, settings: LoaderSettings, saved: list[dict[str, Any]], controller: MemoryController) -> None:
+    def __init__(
+        self, settings: LoaderSettings, reading: ReadOptions, saved: list[dict[str, Any]], controller: MemoryController
+    ) -> None:
         super().__init__(settings.num_workers)
-        self._spec = settings.spec
-        self._fetcher = BatchFetcher(self._spec)
-        self._snapshots = Snapshotter(self._spec, self._fetcher, snapshots.track(self._spec), in_worker=False)
+        spec = self._spec = settings.spec
+        self._reading = reading
+        self._snapshots = Snapshotter(spec, BatchFetcher(spec, reading), snapshots.track(spec), in_worker=False)
         if saved:
             self._snapshots.restore(from_portable(saved[0]["snapshot"]))
         self._controller = controller
@@ -109,14 +129,16 @@ class ThreadWorkers(WorkerGroup):
 
     def _serve(self, slot: int) -> None:
         where, failure = f"in DataLoader worker thread {slot}", None
+        fetcher = BatchFetcher(self._spec, self._reading)
         try:
             if self._spec.worker_init_fn is not None:
                 self._spec.worker_init_fn(slot)
+            fetcher.begin()
         except BaseException:
             failure = _torch.capture_error(where)
         while (task := self._queues[slot].get()) is not None and not self._closed:
             if failure is None:
-                _run(task, self._fetcher.fetch, where)
+                _run(task, functools.partial(fetcher.fetch, task.index), fetcher.reader, where)
             else:
                 task.error = _torch.rebuild_error(failure)
             self._done.put(task)

@@ -13,6 +13,7 @@ going when its worker dies or outgrows the budget.
 import contextlib
 import dataclasses
 import itertools
+import math
 import pickle
 import select
 import time
@@ -23,13 +24,14 @@ from flatload._errors import FlatloadError
 from flatload.ipc.channel import ChannelClosedError
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint.progress import WorkerProgress
+from flatload.loader.fetch.samples import ReadOptions
 from flatload.loader.history import LoaderHistory
 from flatload.loader.sampling.index_log import IndexLog
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask, samples_in
 from flatload.loader.transport import encoding
 from flatload.loader.workers import protocol
-from flatload.loader.workers.group import WorkerGroup, closed_early, timed_out
+from flatload.loader.workers.group import WorkerGroup, closed_early, noted, timed_out
 from flatload.loader.workers.launcher import WorkerLauncher
 from flatload.loader.workers.protocol import WorkerReply, WorkerRequest
 from flatload.loader.workers.slots import RESTART, SlotPoller, WorkerSlot
@@ -44,6 +46,7 @@ class ProcessWorkers(WorkerGroup):
     def __init__(
         self,
         settings: LoaderSettings,
+        reading: ReadOptions,
         saved: list[dict[str, Any]],
         base_seed: int,
         controller: MemoryController,
@@ -55,16 +58,10 @@ class ProcessWorkers(WorkerGroup):
         self._settings, self._controller, self._history = settings, controller, history
         self._numbers = itertools.count(1)
         self._samples = 0
+        self._waited = 0.0
+        """The seconds that the consumer has waited for replies."""
         self._closed = False
-        iterable = settings.spec.iterable
-        self._slots = [
-            WorkerSlot(
-                i, WorkerProgress.load(saved[i], iterable=iterable) if saved else WorkerProgress(iterable=iterable)
-            )
-            for i in range(settings.num_workers)
-        ]
-        self.positions = [slot.progress.position for slot in self._slots]
-        self.committed = tuple(self.positions)
+        self._slots: list[WorkerSlot] = []
         self._source = DatasetSource(
             dataclasses.replace(settings.spec),  # A copy, since sharing may replace its fields.
             settings.spec.dataset,
@@ -76,25 +73,43 @@ class ProcessWorkers(WorkerGroup):
         self._poller = SlotPoller(controller)
         self._launcher = WorkerLauncher(settings.context, self._source)
         self._supervisor = WorkerSupervisor(
-            settings, base_seed, self._launcher, self._poller, controller, history, index_log
+            settings, reading, base_seed, self._launcher, self._poller, controller, history, index_log
         )
         try:
-            for slot in self._slots:
-                self._supervisor.start(slot)
+            self._start_slots(saved)
         except BaseException:
             self._launcher.close()
             raise
         self._note_sharing()
 
+    def _start_slots(self, saved: list[dict[str, Any]]) -> None:
+        for slot in range(self._settings.num_workers):
+            self._add_slot(saved[slot] if saved else None, late=False)
+        self.positions = [slot.progress.position for slot in self._slots]
+        self.committed = tuple(self.positions)
+
+    def _add_slot(self, state: dict[str, Any] | None, *, late: bool) -> None:
+        iterable = self._settings.spec.iterable
+        progress = WorkerProgress.load(state, iterable=iterable) if state else WorkerProgress(iterable=iterable)
+        slot = WorkerSlot(len(self._slots), progress)
+        self._supervisor.start(slot, late=late)
+        self._slots.append(slot)
+
     def _note_sharing(self) -> None:
         self._history.shared, self._history.sharing = self._source.parts(), self._source.report()
 
     def submit(self, task: BatchTask) -> None:
+        self._count_samples(task)
+        self._send(task)
+
+    def _count_samples(self, task: BatchTask) -> None:
         if self._source.update_after is not None:
             self._samples += samples_in(task.index)
             if self._samples > self._source.update_after:
                 self._update_datasets()
         self._watch_copying()
+
+    def _send(self, task: BatchTask) -> None:
         slot = self._slots[task.slot]
         task.number = next(self._numbers)
         slot.unanswered.append(task)
@@ -115,22 +130,33 @@ class ProcessWorkers(WorkerGroup):
                 self._poller.post(slot, tuple(WorkerRequest(protocol.UPDATE, content=update)))
 
     def collect(self, seconds: float | None) -> list[BatchTask]:
-        deadline = None if seconds is None else time.monotonic() + seconds
+        now = heard = time.monotonic()
+        deadline = math.inf if seconds is None else now + seconds
         done: list[BatchTask] = []
         while True:
-            wait = _CHECK_SECONDS if deadline is None else min(max(deadline - time.monotonic(), 0), _CHECK_SECONDS)
+            wait = min(self._tend(is_waiting=seconds != 0), max(deadline - now, 0))
             self.waiting = True
             events = self._poller.poll(wait * 1000)
             self.waiting = False
+            self._waited -= now - (now := time.monotonic())
             if self._closed:  # A signal handler or another thread closed it.
                 raise closed_early()
             # Replacing one worker may give its descriptor's number to the next, so look them all up first.
             for slot, event in [(self._poller.slots[fd], event) for fd, event in events]:
                 self._handle_event(slot, event, done)
-            if not events and wait:
+            if events:
+                heard = now
+            elif seconds != 0 and now >= min(heard + _CHECK_SECONDS, deadline):
+                heard = now
                 self._supervisor.look_after(self._slots)
-            if done or (deadline is not None and time.monotonic() >= deadline):
+            if done or now >= deadline:
                 return done
+
+    def _tend(self, *, is_waiting: bool) -> float:
+        """Do what is due before a wait for replies, and return the longest that it may take."""
+        if self._settings.options.sample_timeout is None:
+            return _CHECK_SECONDS
+        return min(self._supervisor.end_stuck(self._slots), _CHECK_SECONDS)
 
     def _handle_event(self, slot: WorkerSlot, event: int, done: list[BatchTask]) -> None:
         if event & select.POLLOUT:
@@ -145,17 +171,26 @@ class ProcessWorkers(WorkerGroup):
         if reply.kind == protocol.READY:
             self._supervisor.ready(slot, reply)
         elif reply.kind != protocol.SHARING_FAILED or not self._supervisor.stop_sharing(slot):
-            done.append(self._accept(slot, reply))
+            if task := self._accept(slot, reply):
+                done.append(task)
             self._supervisor.answered(slot, reply)
 
-    def _accept(self, slot: WorkerSlot, reply: WorkerReply) -> BatchTask:
-        task, borrowed = slot.unanswered.popleft(), slot.handle.borrowed
+    def _accept(self, slot: WorkerSlot, reply: WorkerReply) -> BatchTask | None:
+        """Take the answer to a worker's oldest task. Return the task, if it is now done."""
+        task = slot.unanswered.popleft()
         task.done, task.ended = True, reply.kind == protocol.FINISHED
         slot.progress.resumable = reply.resumable
         if reply.kind == protocol.RESTARTED:
             slot.progress.restart(reply.snapshot)
             return task
         slot.progress.advance(task.index, reply.digest, reply.snapshot, task.ended, self.committed[slot.id])
+        if task.plan and task.plan.fatal:
+            slot.progress.note_fatal(task.plan.fatal)
+        self._unpack(slot, task, reply)
+        return task
+
+    def _unpack(self, slot: WorkerSlot, task: BatchTask, reply: WorkerReply) -> None:
+        borrowed = slot.handle.borrowed
         borrowed.kept.update(reply.kept)
         try:
             if reply.kind == protocol.BATCH:
@@ -163,13 +198,15 @@ class ProcessWorkers(WorkerGroup):
                 task.size = encoded.size
                 task.batch = encoding.decode(encoded, borrowed)
             elif not task.ended:
-                task.error = _torch.rebuild_error(pickle.loads(reply.content))
+                captured, note = pickle.loads(reply.content)
+                task.error = noted(_torch.rebuild_error(captured), note)
         except Exception as error:  # Unpickling runs the user's code.
             task.error = error.with_traceback(None)
         borrowed.forget(reply.forgotten)
         first, slot.is_new = slot.is_new, False
         self._controller.note(task, reply.memory, first=first)
-        return task
+        if reply.remarks:
+            task.failures, task.warnings = reply.remarks
 
     def _watch_copying(self) -> None:
         watch = self._source.watch

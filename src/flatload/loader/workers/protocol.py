@@ -8,15 +8,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from flatload.loader.checkpoint.progress import Replay
+from flatload.loader.fetch import samples
 from flatload.objects.digests import Digest
 
 # The kinds of request: make a batch, begin a stream's next epoch, or take an update from the dataset's source.
 FETCH, RESTART, UPDATE = range(3)
 # The kinds of reply. SHARING_FAILED is an exception that the dataset might not have raised if it weren't shared.
-BATCH, FAILED, SHARING_FAILED, FINISHED, RESTARTED, READY = range(6)
+# PART has some of a batch's samples, not collated.
+BATCH, FAILED, SHARING_FAILED, FINISHED, RESTARTED, READY, PART = range(7)
 
 # A worker's status is a few numbers in shared memory, which outlive it. These are their places.
-DOING, RECYCLING, TOOK_FROM_QUEUE = range(3)
+# Tasks up to the number REVOKED aren't wanted, unless they have been begun. STARTED is when the latest task was begun,
+# and BUSY the time that the earlier ones took, both in ns. The `SampleReader` has its own numbers from READER on.
+DOING, RECYCLING, TOOK_FROM_QUEUE, REVOKED, STARTED, BUSY, READER = range(7)
+STATUS_BYTES = 8 * (READER + samples.STATUS_SIZE)
 # What it is doing, other than the task of that number. While STARTING it hasn't read from the dataset.
 STARTING, IDLE, RESTORING = 0, -1, -2
 # Whether it exits when it outgrows its limit. The training process decides, and an outgrown worker waits for that.
@@ -31,6 +36,7 @@ class WorkerSetup:
     num_workers: int
     base_seed: int
     prefetch_factor: int
+    reading: samples.ReadOptions
     replay: Replay
     may_share: bool
 
@@ -46,12 +52,15 @@ class WorkerRequest(NamedTuple):
     """The numbers of the blocks that the training process has freed."""
     limit: float | None = None
     """The private memory that the worker must not outgrow, or None if it needn't measure."""
+    plan: tuple[Any, ...] | None = None
+    """The fields of a `ReadPlan`."""
 
 
 class WorkerReply(NamedTuple):
     kind: int
     content: Any
-    """An encoded batch, a captured exception, or for READY how the restore compared (None if it never began)."""
+    """An encoded batch, a captured exception and its note, a part's pickle (None if there can be none), or for READY
+    how the restore compared (None if it never began)."""
     snapshot: bytes | None
     resumable: bool
     digest: Digest | None = None
@@ -62,3 +71,5 @@ class WorkerReply(NamedTuple):
     """The numbers of this batch's blocks that the dataset or collate function still has views of."""
     outgrown: bool = False
     """The worker has passed its limit. Unless it is told to carry on, this reply is its last."""
+    remarks: Any = None
+    """The samples that were skipped or replaced, and warnings by topic, if there are any."""

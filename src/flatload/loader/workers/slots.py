@@ -12,6 +12,7 @@ from flatload.loader.tasks import BatchTask
 from flatload.loader.workers import protocol
 from flatload.loader.workers.launcher import WorkerHandle
 from flatload.loader.workers.protocol import WorkerRequest
+from flatload.loader.workers.stuck import StuckWorker
 
 RESTART = object()
 """Takes the place of indices, in the task that begins an iterable dataset's next pass."""
@@ -33,6 +34,8 @@ class WorkerSlot:
     event: str = ""
     """Why the worker is being restored, as a sentence."""
     crashed: bool = False
+    stuck: StuckWorker | None = None
+    """Where the worker was, if it has been killed for passing `sample_timeout`."""
     unproven: bool = False
     """A worker died reading a stream, and no batch yet shows that the stream can be read twice."""
 
@@ -63,7 +66,8 @@ class SlotPoller:
             self.post(slot, tuple(WorkerRequest(protocol.RESTART, task.number)))
         else:
             blocks = slot.handle.borrowed.hand_back(self._controller.batch)
-            self.post(slot, (protocol.FETCH, task.number, task.index, *blocks, self._controller.limit(slot.id)))
+            limit, plan = self._controller.limit(slot.id), task.plan and tuple(task.plan)
+            self.post(slot, (protocol.FETCH, task.number, task.index, *blocks, limit, plan))
 
     def post(self, slot: WorkerSlot, request: tuple[Any, ...]) -> None:
         channel = slot.handle.channel

@@ -8,22 +8,26 @@ Recycling is a choice, so it is *rehearsed* first: a spare worker is restored wh
 
 import dataclasses
 import functools
+import math
+import time
 from collections.abc import Sequence
 
 from flatload._errors import FlatloadError, WorkerCrashError
 from flatload.ipc.channel import ChannelClosedError
 from flatload.loader.budget.controller import MemoryController
+from flatload.loader.budget.worker_count import MOST_WORKERS
 from flatload.loader.checkpoint import checks, restore
 from flatload.loader.checkpoint.checks import Comparison
 from flatload.loader.checkpoint.progress import Replay
+from flatload.loader.fetch.samples import DEADLINE, POSITION, ReadOptions
 from flatload.loader.history import LoaderHistory
 from flatload.loader.sampling.index_log import IndexLog
 from flatload.loader.settings import LoaderSettings
-from flatload.loader.workers import protocol, recovery
+from flatload.loader.workers import protocol, recovery, stuck
 from flatload.loader.workers.child import GRACE_SECONDS
 from flatload.loader.workers.launcher import WorkerLauncher
 from flatload.loader.workers.locks import LockWatch
-from flatload.loader.workers.protocol import DOING, RECYCLING, TOOK_FROM_QUEUE, WorkerReply, WorkerSetup
+from flatload.loader.workers.protocol import DOING, READER, RECYCLING, TOOK_FROM_QUEUE, WorkerReply, WorkerSetup
 from flatload.loader.workers.slots import RESTART, SlotPoller, WorkerSlot
 from flatload.memory.sizes import format_size
 from flatload.sharing.source import SHARING_STOPPED
@@ -36,6 +40,7 @@ class WorkerSupervisor:
     def __init__(
         self,
         settings: LoaderSettings,
+        reading: ReadOptions,
         base_seed: int,
         launcher: WorkerLauncher,
         poller: SlotPoller,
@@ -45,13 +50,15 @@ class WorkerSupervisor:
     ) -> None:
         self._settings, self._base_seed, self._launcher, self._poller = settings, base_seed, launcher, poller
         self._controller, self._history, self._index_log = controller, history, index_log
-        self._iterable = settings.spec.iterable
+        self._reading, self._iterable = reading, settings.spec.iterable
         self._locks: LockWatch | None = None
 
     def _setup(self, slot: WorkerSlot, way: Replay) -> WorkerSetup:
         settings = self._settings
+        # Where workers may be added, get_worker_info() gives the most that there can be.
+        workers = max(settings.num_workers, MOST_WORKERS * (settings.is_auto and settings.options.seeded))
         return WorkerSetup(
-            slot.id, settings.num_workers, self._base_seed, settings.prefetch_factor, way, self._history.may_share
+            slot.id, workers, self._base_seed, settings.prefetch_factor, self._reading, way, self._history.may_share
         )
 
     def _replays(self, slot: WorkerSlot, *, briefly: bool = False) -> tuple[Replay | None, Replay | None]:
@@ -61,8 +68,8 @@ class WorkerSupervisor:
         has_ended = self._iterable and origin is not None and origin.start > 0 and not self._settings.persistent
         return None if has_ended else recent, origin
 
-    def start(self, slot: WorkerSlot) -> None:
-        """Start a slot's first worker, at the position of a loaded state if there is one."""
+    def start(self, slot: WorkerSlot, *, late: bool) -> None:
+        """Start a slot's first worker, at a loaded state's position if there is one. A `late` one joins a group."""
         recent, origin = self._replays(slot)
         if slot.progress.took_from_queue:
             if origin is None or not origin.start or origin.start in origin.restarts:
@@ -74,7 +81,11 @@ class WorkerSupervisor:
             recent = None
         slot.attempts = restore.attempts(recent, origin, iterable=self._iterable)
         slot.event = "The loader is resuming."
-        self._launch(slot, next(slot.attempts), replacement=False)
+        self._launch(slot, next(slot.attempts), replacement=late)
+
+    def retire(self, slot: WorkerSlot) -> None:
+        self._poller.remove(slot)
+        self._launcher.dismiss(slot.handle)
 
     def _replace(self, slot: WorkerSlot, event: str, *, briefly: bool = False) -> None:
         slot.attempts = restore.attempts(*self._replays(slot, briefly=briefly), iterable=self._iterable)
@@ -82,9 +93,8 @@ class WorkerSupervisor:
         self._launch(slot, next(slot.attempts), replacement=True)
 
     def _launch(self, slot: WorkerSlot, way: Replay, *, replacement: bool) -> None:
-        if replacement:
-            self._poller.remove(slot)
-            self._launcher.dismiss(slot.handle)
+        if hasattr(slot, "handle"):
+            self.retire(slot)
             self._controller.replaced(slot.id)
         slot.handle = self._launcher.start(self._setup(slot, way), replacement=replacement)
         # A worker that replays batches may grow meanwhile, so its first report is not used as a baseline.
@@ -153,8 +163,9 @@ class WorkerSupervisor:
             slot.crashed = False
             self._replace(slot, f"{grown}, and was replaced.", briefly=True)
             self._history.replacements += 1
+            forgets = recovery.forgets(self._settings)
             self._history.warn_once(
-                "replaced", f"{grown}, and was replaced. {recovery.FORGETS} Look for a leak, or raise memory_budget."
+                "replaced", f"{grown}, and was replaced. {forgets} Look for a leak, or raise memory_budget."
             )
             return
         why = (
@@ -170,6 +181,8 @@ class WorkerSupervisor:
 
     def _is_recyclable(self, slot: WorkerSlot) -> bool | None:
         """Whether a replacement would go on as the worker does. None if it is too early to tell."""
+        if self._settings.options.seeded:
+            return True
         if not slot.progress.resumable or slot.handle.status[TOOK_FROM_QUEUE]:
             return False
         if self._history.recyclable is None and (
@@ -222,21 +235,50 @@ class WorkerSupervisor:
         if self._locks:
             self._locks.check([slot.handle.process.pid for slot in slots if slot.handle.status[DOING] != protocol.IDLE])
 
+    def end_stuck(self, slots: Sequence[WorkerSlot]) -> float:
+        """Kill the workers that have passed `sample_timeout`. Return the seconds until another one might."""
+        soonest = self._settings.options.sample_timeout or math.inf
+        for slot in slots:
+            if slot.stuck is None and (deadline := slot.handle.status[READER + DEADLINE]):
+                if (left := (deadline - time.monotonic_ns()) / 1e9) > 0:
+                    soonest = min(soonest, left)
+                elif not slot.handle.channel.readable():  # Otherwise it may have died, with its answers unread.
+                    slot.stuck = stuck.end(slot.handle.process.pid, slot.handle.status)
+                    if not slot.handle.channel.readable(GRACE_SECONDS):  # The kernel can't end every wait.
+                        self.recover(slot)
+        return soonest
+
     def recover(self, slot: WorkerSlot) -> None:
         """Replace a worker that has died, or raise."""
-        handle, doing = slot.handle, slot.handle.status[DOING]
+        handle, was_stuck, slot.stuck = slot.handle, slot.stuck, None
+        doing, position = handle.status[DOING], handle.status[READER + POSITION]
         handle.process.join(GRACE_SECONDS)
-        index = next((task.index for task in slot.unanswered if task.number == doing), RESTART)
-        # It may have died between answering a task and saying that it was idle.
-        status = protocol.IDLE if index is RESTART and doing > 0 else doing
-        memory = self._controller.memory(slot.id)
-        death = recovery.WorkerDeath(slot.id, handle.process.pid, handle.process.exitcode, status, index, memory)
-        recovery.judge(death, slot.strikes, took_from_queue=bool(handle.status[TOOK_FROM_QUEUE]))
+        task = next((task for task in slot.unanswered if task.number == doing and task.index is not RESTART), None)
+        death = recovery.WorkerDeath(
+            slot.id,
+            handle.process.pid,
+            handle.process.exitcode,
+            # It may have died between answering a task and saying that it was idle.
+            protocol.IDLE if task is None and doing > 0 else doing,
+            position,
+            recovery.describe_work(task, position, self._settings),
+            self._controller.memory(slot.id),
+        )
+        if was_stuck:
+            death = dataclasses.replace(death, timeout=self._settings.options.sample_timeout, stack=was_stuck.stack)
+        if handle.status[TOOK_FROM_QUEUE]:
+            raise recovery.refuse_after_queue(death)
+        if task is None:
+            recovery.judge_idle(death, slot.strikes)
+        elif was_stuck is None or (was_stuck.doing, was_stuck.position) == (doing, position):
+            recovery.judge_task(death, task, self._settings)
         self._locks = LockWatch(str(death), self._settings.spec)
         slot.unproven |= self._iterable and doing != protocol.STARTING and slot.progress.is_unread()
         slot.crashed = True
         self._replace(slot, str(death))
         self._history.crashes += 1
         self._history.warn_once(
-            "crashed", f"{death} It was replaced, and its batches are fetched again. {recovery.FORGETS}"
+            "stuck" if was_stuck else "crashed",
+            f"{death} It was replaced, and its batches are fetched again. {recovery.forgets(self._settings)}"
+            f"{death.whereabouts}",
         )

@@ -18,13 +18,14 @@ from flatload.loader.checkpoint import checks, restore, snapshots
 from flatload.loader.checkpoint.snapshots import OVERHEAD, Snapshotter
 from flatload.loader.fetch.collate import serve_default_collate
 from flatload.loader.fetch.fetcher import ENDED, BatchFetcher
+from flatload.loader.fetch.samples import CUT, DEADLINE, NO_SAMPLE, POSITION, BatchCut
 from flatload.loader.settings import FetchSpec
-from flatload.loader.tasks import samples_in
+from flatload.loader.tasks import ReadPlan, samples_in
 from flatload.loader.transport.blocks import BlockPool
 from flatload.loader.transport.encoding import BatchEncoder
-from flatload.loader.workers import protocol, queues
+from flatload.loader.workers import protocol, queues, stuck
 from flatload.loader.workers.child import connect, unwindable
-from flatload.loader.workers.protocol import DOING, WorkerReply, WorkerRequest, WorkerSetup
+from flatload.loader.workers.protocol import DOING, READER, WorkerReply, WorkerRequest, WorkerSetup
 from flatload.memory import heap
 from flatload.memory.meter import PrivateMemoryMeter
 from flatload.memory.segment import FileDescriptor, Segment
@@ -51,6 +52,10 @@ class _WorkerLoop:
     def __init__(self, source: DatasetSource, setup: WorkerSetup, channel: Channel, status: Segment) -> None:
         self._setup, self._channel, self._meter = setup, channel, PrivateMemoryMeter()
         self._status = status.map().array().data.cast("q")
+        self._status[READER + POSITION], self._status[READER + CUT] = NO_SAMPLE, -1
+        self._is_seeded = setup.reading.options.seeded
+        if setup.reading.options.sample_timeout:
+            stuck.dump_on_request(status)
         self._dataset = source.open(setup.id, may_share=setup.may_share)
         self._spec: FetchSpec = self._dataset.root
         self._blocks = BlockPool()
@@ -62,7 +67,7 @@ class _WorkerLoop:
         self._peak = 0
         self._next_report = 0.0
         self._last_peak: int | None = None
-        self._has_snapshot = False
+        self._has_snapshot = self._is_seeded  # Then a replacement needs none.
         """Whether this worker has sent a snapshot from the middle of the pass, which a replacement could check."""
         self._digest_credit = 0.0
         self._initialise()
@@ -73,13 +78,16 @@ class _WorkerLoop:
         torch.set_num_threads(1)
         rngs.seed_worker(setup.base_seed, setup.id)
         _torch.become_worker(setup.id, setup.num_workers, setup.base_seed + setup.id, spec.dataset)
+        # The fetcher comes first, to find the dataset's RNGs as a loader without workers would.
+        self._fetcher = BatchFetcher(spec, setup.reading, self._blocks.allocate, self._status[READER:])
+        self._reader = self._fetcher.reader
+        self._reader.is_skippable = lambda error: not self._dataset.is_to_blame(error)
         try:
             if spec.worker_init_fn is not None:
                 spec.worker_init_fn(setup.id)
         except Exception as error:
             self._failure = self._capture(error)
         serve_default_collate(self._blocks.allocate)
-        self._fetcher = BatchFetcher(spec, self._blocks.allocate)
         self._snapshots = Snapshotter(spec, self._fetcher, snapshots.track(spec), in_worker=True)
         if spec.iterable:
             queues.notice_reading(lambda: self._status.__setitem__(protocol.TOOK_FROM_QUEUE, 1))
@@ -87,7 +95,8 @@ class _WorkerLoop:
     def _catch_up(self) -> WorkerReply:
         """Get to the slot's position, and return the reply that says how that went."""
         way = self._setup.replay
-        origin = self._snapshot(begun=False) if way.snapshot is None and self._failure is None else None
+        has_origin = way.snapshot is None and self._failure is None and not self._is_seeded
+        origin = self._snapshot(begun=False) if has_origin else None
         self._status[DOING] = protocol.RESTORING
         comparison = None
         if self._failure is None and way.position:
@@ -102,9 +111,18 @@ class _WorkerLoop:
             return WorkerReply(*self._failure, None, self._resumable)
         return WorkerReply(protocol.READY, comparison, origin, self._resumable)
 
-    def _fetch_again(self, index: Any) -> Any:
+    def _fetch(self, index: Any, plan: ReadPlan | None) -> Any:
         try:
-            return self._fetcher.fetch(index)
+            if plan is None or plan.part is None:
+                return self._fetcher.fetch(index, plan)
+            self._fetcher.fetch_part(index, plan)
+            raise BatchCut
+        finally:
+            self._status[READER + POSITION], self._status[READER + DEADLINE] = NO_SAMPLE, 0
+
+    def _fetch_again(self, index: Any, plan: ReadPlan | None) -> Any:
+        try:
+            return self._fetch(index, plan)
         except Exception as error:
             if (failure := self._capture(error))[0] == protocol.SHARING_FAILED:
                 self._failure = failure
@@ -117,7 +135,7 @@ class _WorkerLoop:
         kind = protocol.SHARING_FAILED if self._dataset.is_to_blame(error) else protocol.FAILED
         captured = _torch.capture_error(f"in DataLoader worker process {self._setup.id}")
         try:
-            return kind, pickle.dumps(captured)
+            return kind, pickle.dumps((captured, self._reader.note))
         except Exception:  # Its class may be defined inside a function.
             try:
                 raise RuntimeError(f"{type(error).__name__}: {error}") from error
@@ -129,6 +147,7 @@ class _WorkerLoop:
         while True:
             self._status[DOING] = protocol.IDLE
             request = self._next_request()
+            self._status[READER + CUT], self._status[protocol.STARTED] = -1, time.monotonic_ns()
             self._status[DOING] = request.number
             if request.kind == protocol.UPDATE:
                 self._dataset.apply_update(request.content)
@@ -198,11 +217,17 @@ class _WorkerLoop:
         started = time.monotonic()
         self._blocks.take_back(request.returned, request.forgotten)
         self._limit, self._peak = request.limit, 0
-        samples = samples_in(request.content)
-        kind, content, digest, new = self._make_batch(request.content, samples)
+        samples, plan = samples_in(request.content), ReadPlan._make(request.plan) if request.plan else None
+        if plan and request.number <= self._status[protocol.REVOKED]:
+            plan = plan._replace(part=range(0))
+        kind, content, digest, new = self._make_batch(request.content, plan, samples)
         self._dataset.end_batch(samples)
 
         seconds = time.monotonic() - started
+        self._status[protocol.BUSY] += int(seconds * 1e9)
+        if kind == protocol.PART:
+            self._channel.send(tuple(WorkerReply(kind, content, None, True)))
+            return False
         self._digest_credit += seconds * OVERHEAD
         due = self._snapshots.due(seconds)
         memory, outgrown, is_near = None, False, False
@@ -220,27 +245,48 @@ class _WorkerLoop:
         if self._failure is None and kind == protocol.FINISHED:
             snapshot = None if self._has_finished else self._snapshot(search=True)
             self._has_finished = True
-        elif self._failure is None and (due or is_near) and self._resumable and not self._fetcher.ended:
+        elif (due or is_near) and self._resumable and not (self._failure or self._fetcher.ended or self._is_seeded):
             snapshot = self._snapshot(search=is_near and not self._has_snapshot)
             self._has_snapshot = True
 
         blocks = self._blocks.forgotten(), self._blocks.kept()
-        self._channel.send((kind, content, snapshot, self._resumable, digest, memory, *blocks, outgrown))
+        self._channel.send(
+            (kind, content, snapshot, self._resumable, digest, memory, *blocks, outgrown, self._remarks())
+        )
         self._blocks.end_batch(new, self._setup.prefetch_factor)
         return outgrown
 
-    def _make_batch(self, index: Any, samples: int) -> tuple[int, Any, Digest | None, Iterable[Segment]]:
+    def _remarks(self) -> Any:
+        reader = self._reader
+        if not reader.failures and not reader.warnings:
+            return None
+        remarks, reader.failures, reader.warnings = (reader.failures, reader.warnings), [], {}
+        return remarks
+
+    def _hand_over(self) -> bytes | None:
+        """Pickle the samples that have been read, for another worker to collate."""
+        samples, self._reader.samples, self._reader.failures = self._reader.samples, {}, []
+        try:
+            return self._dumps(samples)
+        except Exception:
+            return None
+
+    def _make_batch(
+        self, index: Any, plan: ReadPlan | None, samples: int
+    ) -> tuple[int, Any, Digest | None, Iterable[Segment]]:
         """Return the kind of reply, its content, its digest if one is wanted, and the segments of any new blocks."""
         if self._failure is not None:
             return *self._failure, None, []
         digest = None
         try:
-            batch = self._fetcher.fetch(index)
-            digest = self._digest(batch, samples)
+            batch = self._fetch(index, plan)
+            digest = None if self._is_seeded else self._digest(batch, samples)
             if batch is ENDED:
                 return protocol.FINISHED, None, digest, []
             self._note_memory()
             encoded = self._encoder.encode(batch)
+        except BatchCut:
+            return protocol.PART, self._hand_over(), None, []
         except Exception as error:
             return *self._capture(error), digest or checks.digest_outcome(error), []
         return protocol.BATCH, tuple(encoded), digest, encoded.new_blocks.values()

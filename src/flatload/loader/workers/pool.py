@@ -1,0 +1,189 @@
+"""Worker processes under sample seeding, where any of them may read any sample.
+
+A batch goes to the worker with the least to do. While the consumer waits, an idle worker gets the first of these:
+
+1. the batches that are queued behind a busy worker's;
+2. a part of a late batch, whose samples then pass through the training process to the worker that collates them;
+3. a batch from beyond the prefetch window, if batches are small.
+
+Workers are told of the first two through their status, which they may read too late. Then two workers read the same
+samples, with the same result, and the first batch to arrive is used.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from flatload.loader.fetch.samples import CUT, POSITION, reads_together
+from flatload.loader.tasks import BatchTask, samples_in
+from flatload.loader.workers import protocol
+from flatload.loader.workers.processes import ProcessWorkers
+from flatload.loader.workers.protocol import DOING, READER, REVOKED, STARTED, WorkerReply
+from flatload.loader.workers.scaling import WorkerScaler
+from flatload.loader.workers.slots import WorkerSlot
+
+_LOOK_SECONDS = 0.004
+# Splitting a batch must save more than its messages cost, and than copying its samples several times.
+_SPLIT_SECONDS = 0.02
+_COPIED_PER_SECOND = 100e6
+
+
+@dataclass(eq=False)
+class _Batch:
+    task: BatchTask
+    order: int
+    size: int
+    parts: list[bytes]
+    may_split: bool = True
+    jobs: int = 0
+    """The jobs whose answers are still wanted."""
+
+
+@dataclass(eq=False, slots=True)
+class _Job(BatchTask):
+    """One request to a worker: a whole batch, or a part of one."""
+
+    of: _Batch | None = None
+    is_revoked: bool = False
+
+    def narrow(self, part: range) -> None:
+        assert self.plan is not None
+        self.plan = self.plan._replace(part=part)
+
+
+class WorkerPool(ProcessWorkers):
+    draw_ahead: Callable[[], bool] | None = None
+    """Submits one more task if there is room, and says whether it did."""
+
+    def _start_slots(self, saved: list[dict[str, Any]]) -> None:
+        self._scaler = WorkerScaler(self._settings, self._controller, self._history)
+        self._wanted = 0
+        self._resize(self._scaler.first_count(), late=False)
+
+    def _resize(self, wanted: int, *, late: bool) -> None:
+        """Add workers now. Those that are no longer wanted go once they have answered their jobs."""
+        self._wanted, count = wanted, len(self._slots)
+        while len(self._slots) > wanted and not self._slots[-1].unanswered and self._slots[-1].attempts is None:
+            self._supervisor.retire(self._slots.pop())
+        if count != max(wanted, len(self._slots)):
+            self._controller.resize(max(wanted, len(self._slots)))
+            self._scaler.reset()
+        while len(self._slots) < wanted:
+            self._add_slot(None, late=late)
+
+    def _choose(self) -> WorkerSlot:
+        """The worker with the fewest jobs, and of those the one that began its latest most recently."""
+        return min(self._slots[: self._wanted], key=lambda slot: (len(slot.unanswered), -slot.handle.status[STARTED]))
+
+    def submit(self, task: BatchTask) -> None:
+        self._count_samples(task)
+        task.deaths = Counter()
+        size = samples_in(task.index) if self._settings.spec.batched else 1
+        self._assign(_Batch(task, next(self._numbers), size, []), None, self._choose())
+
+    def _assign(self, batch: _Batch, part: range | None, slot: WorkerSlot) -> None:
+        task = batch.task
+        assert task.plan is not None
+        plan = task.plan if part is None and not batch.parts else task.plan._replace(part=part)
+        if part is None and batch.parts:
+            plan, batch.may_split = plan._replace(given=tuple(batch.parts)), False
+        batch.jobs += 1
+        self._send(_Job(slot.id, task.index, plan, deaths=task.deaths, of=batch))
+
+    def _accept(self, slot: WorkerSlot, reply: WorkerReply) -> BatchTask | None:
+        job = slot.unanswered.popleft()
+        assert isinstance(job, _Job) and job.of is not None
+        batch, task = job.of, job.of.task
+        batch.jobs -= not job.is_revoked
+        if reply.kind != protocol.PART:
+            self._unpack(slot, job, reply)
+            if task.done:
+                return None
+            task.done, task.batch, task.error, task.size = True, job.batch, job.error, job.size
+            task.failures, task.warnings, batch.parts = job.failures, job.warnings, []
+            return task
+        if not task.done and not job.is_revoked:
+            batch.parts.append(reply.content or b"")
+            self._history.may_split &= reply.content is not None
+            if not batch.jobs:
+                self._assign(batch, None, self._choose())
+        return None
+
+    def _tend(self, *, is_waiting: bool) -> float:
+        wanted = self._scaler.count(self._slots, self._wanted, self._waited)
+        if wanted != self._wanted or wanted != len(self._slots):
+            self._resize(wanted, late=True)
+        while is_waiting and (idle := [slot for slot in self._slots[:wanted] if not slot.unanswered]):
+            if not (self._take_queued() or self._split(idle) or (self.draw_ahead and self.draw_ahead())):
+                return min(super()._tend(is_waiting=True), _LOOK_SECONDS)
+        return super()._tend(is_waiting=is_waiting)
+
+    def _take_queued(self) -> bool:
+        """Give other workers the jobs that wait behind a slow one. Return whether there were any."""
+        now = time.monotonic_ns()
+        for slot in self._slots:
+            status = slot.handle.status
+            # A worker that is between two jobs is about to begin the next.
+            if (doing := status[DOING]) == protocol.IDLE or now - status[STARTED] < _LOOK_SECONDS * 1e9:
+                continue
+            others = [other for other in self._slots[: self._wanted] if other is not slot and other.attempts is None]
+            queued = [job for job in _wanted_jobs(slot) if job.number > doing]
+            if queued and any(not other.unanswered for other in others):
+                status[REVOKED] = queued[-1].number
+                for job in queued:
+                    assert job.of is not None and job.plan is not None
+                    self._assign(job.of, job.plan.part, min(others, key=lambda other: len(other.unanswered)))
+                    job.of.jobs, job.is_revoked = job.of.jobs - 1, True
+                    job.narrow(range(0))
+                return True
+        return False
+
+    def _split(self, idle: list[WorkerSlot]) -> bool:
+        """Share out the unread samples of the earliest job that is late, if there is one."""
+        idle = [slot for slot in idle if slot.attempts is None]
+        if not idle or not self._history.may_split or not self._controller.has_room_for(2):
+            return False
+        late = [found for slot in self._slots if (found := self._unread(slot))]
+        if not late:
+            return False
+        job, slot, unread = min(late, key=lambda found: found[0].of.order)  # type: ignore[union-attr]
+        assert job.of is not None and job.plan is not None
+        # The sample that the worker is reading counts towards its share.
+        shares = min(len(idle), len(unread)) + 1
+        bounds = [unread.stop - (len(unread) + 1) * share // shares for share in reversed(range(shares))]
+        slot.handle.status[READER + CUT] = bounds[0]
+        job.narrow(range(job.plan.part.start if job.plan.part else 0, bounds[0]))
+        for helper, start, stop in zip(idle, bounds, bounds[1:], strict=False):
+            self._assign(job.of, range(start, stop), helper)
+        return True
+
+    def _unread(self, slot: WorkerSlot) -> tuple[_Job, WorkerSlot, range] | None:
+        """Return a worker's job and the samples that it has yet to begin, if sharing them out would save time."""
+        status = slot.handle.status
+        doing, position = status[DOING], status[READER + POSITION]
+        job = next((job for job in _wanted_jobs(slot) if job.number == doing), None)
+        if job is None or job.of is None or job.plan is None or not job.of.may_split:
+            return None
+        part = job.plan.part or range(job.of.size)
+        if position not in part or reads_together(self._settings.spec):
+            return None
+        unread, seconds = range(position + 1, part.stop), (time.monotonic_ns() - status[STARTED]) / 1e9
+        saved = min(seconds, seconds / (position - part.start + 1) * len(unread) / 2)
+        return (job, slot, unread) if saved > _SPLIT_SECONDS + self._controller.batch / _COPIED_PER_SECOND else None
+
+    def restart(self) -> None:
+        super().restart()
+        self._scaler.reset()
+
+    def save(self, positions: tuple[int, ...]) -> list[dict[str, Any]]:
+        return []
+
+    def close(self) -> None:
+        self.draw_ahead = None
+        super().close()
+
+
+def _wanted_jobs(slot: WorkerSlot) -> list[_Job]:
+    return [job for job in slot.unanswered if isinstance(job, _Job) and not job.is_revoked]
