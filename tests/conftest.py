@@ -19,6 +19,7 @@ multiprocessing.set_forkserver_preload(["hypothesis", "pytest", "torch", "flatlo
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # torch's idle threads would spin, on cores that other tests need. It reads this as it is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # It would ask PyPI for its latest version.
 
 
 def pytest_xdist_auto_num_workers(config):

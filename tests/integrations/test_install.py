@@ -102,7 +102,12 @@ def test_run_serves_a_script_and_what_it_launches(tmp_path, how):
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [(["absent.py"], "no script 'absent.py'"), ([], "Name a script"), (["--memory-budget", "x", "a"], "not a size")],
+    [
+        (["absent.py"], "no script 'absent.py'"),
+        ([], "Name a script"),
+        (["--memory-budget", "x", "a"], "not a size"),
+        (["--sample-timeout", "0", "a"], "above 0"),
+    ],
 )
 def test_run_refuses_bad_arguments(arguments, words):
     run = python("-m", "flatload", "run", *arguments)

@@ -88,8 +88,7 @@ def test_a_webdataset_that_shuffles_without_a_seed_cannot_resume(tmp_path):
         list(second)
 
 
-def test_albumentations_without_a_seed(monkeypatch):
-    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")  # Importing it would ask PyPI for a newer release.
+def test_albumentations_without_a_seed():
     albumentations = pytest.importorskip("albumentations")
     image = np.arange(64, dtype=np.uint8).reshape(8, 8, 1)
 

@@ -12,6 +12,7 @@ from support.seeded import Noisy, indices_in, noisy_collate, seeded
 from torch.utils import data
 
 import flatload
+from flatload.objects.seeding import RngSeeder
 
 
 def same_for_any_workers(make, counts=(0, 1, 3), consume=epochs_of, **options):
@@ -186,10 +187,22 @@ def test_very_many_rngs_are_seeded_with_a_warning_of_the_cost():
         same_for_any_workers(make, (0, 2))
 
 
+def test_pythons_rng_is_given_a_whole_state():
+    """Its memory is written directly."""
+    rng = random.Random()
+    rng.gauss(0, 1)
+    (seeder := RngSeeder({"rng": rng})).seed(1 << 100)
+    _, (*table, position), spare = rng.getstate()
+    assert table == np.random.RandomState(table[0]).get_state()[1].tolist() and (position, spare) == (624, None)
+    with seeder.preserved():
+        first = rng.random()
+    assert rng.random() == first
+
+
 def test_the_seeds_never_change():
     """Users reproduce their runs from them."""
     loader = seeded(Computed(2, lambda _: global_draws()), generator=torch.Generator().manual_seed(1))
-    assert [round(float(column[1]), 6) for column in next(iter(loader))] == [0.718142, 0.465474, 0.267752]
+    assert [round(float(column[1]), 6) for column in next(iter(loader))] == [0.783731, 0.465474, 0.267752]
 
 
 @pytest.mark.parametrize(

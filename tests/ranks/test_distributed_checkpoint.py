@@ -28,15 +28,44 @@ def save_and_load(folder, rank):
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.slow
-def test_each_rank_gets_its_own_state_back(tmp_path):
+def launch(function, folder, count):
     context = multiprocessing.get_context("forkserver")
-    ranks = [context.Process(target=save_and_load, args=(tmp_path, rank)) for rank in range(2)]
+    ranks = [context.Process(target=function, args=(folder, rank)) for rank in range(count)]
     for rank in ranks:
         rank.start()
     for rank in ranks:
         rank.join()
-    assert [rank.exitcode for rank in ranks] == [0, 0]
+    assert [rank.exitcode for rank in ranks] == [0] * count
+
+
+@pytest.mark.slow
+def test_each_rank_gets_its_own_state_back(tmp_path):
+    launch(save_and_load, tmp_path, 2)
+
+
+def save_on_two_and_load_on_three(folder, rank):
+    import torch.distributed.checkpoint as dcp
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    warnings.simplefilter("error", flatload.FlatloadWarning)
+    seen = []
+    for ranks in (2, 3)[rank // 2 :]:
+        torch.distributed.init_process_group("gloo", f"file://{folder}/store{ranks}", rank=rank, world_size=ranks)
+        loader = flatload.DataLoader(range(42), 2, sampler=flatload.ShuffleSampler(42), seeding="sample")
+        if ranks == 2:
+            seen += itertools.islice(loader, 3)
+            dcp.save({"loader": loader}, checkpoint_id=folder / "saved")
+        else:
+            planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+            dcp.load({"loader": loader}, checkpoint_id=folder / "saved", planner=planner)
+            torch.save(torch.cat([*seen, *loader]), folder / f"{rank}.pt")
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_under_sample_seeding_it_loads_on_more_ranks(tmp_path):
+    launch(save_on_two_and_load_on_three, tmp_path, 3)
+    assert sorted(torch.cat(list(map(torch.load, tmp_path.glob("*.pt")))).tolist()) == list(range(42))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

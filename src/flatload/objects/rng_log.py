@@ -24,21 +24,16 @@ _PYTHON, _NUMPY, _TORCH = range(3)
 _MOST_BYTES = 4 << 20  # For each RNG.
 _ENTRY_BYTES = 256
 _TORCH_HEADER = 24
-_TWISTER_BYTES = 4 * 625
-# getstate() takes longer than many a step. The object starts with its position in the table, and then the table.
-_PYTHON_RNG = (ctypes.c_char * 16).from_address(id(random.random.__self__) + object.__basicsize__)  # type: ignore[attr-defined]
-
-
-@functools.lru_cache(1)
-def _twister_memory(bits: np.random.BitGenerator) -> Any:
-    return (ctypes.c_char * _TWISTER_BYTES).from_address(bits.ctypes.state_address)
+# getstate() takes longer than many a step.
+_PYTHON_RNG = rngs.python_twister(rngs.GLOBAL_RNGS["random"])
+_twister_memory = functools.lru_cache(1)(rngs.numpy_twister)
 
 
 def _fingerprints() -> tuple[Any, Any, bytes]:
     """For each RNG, something quick to get that changes when it is used."""
     bits, torchs = np.random.get_bit_generator(), torch.default_generator.get_state()  # type: ignore[attr-defined]
     numpys = _twister_memory(bits).raw if type(bits) is np.random.MT19937 else to_portable(bits.state)
-    return _PYTHON_RNG.raw, numpys, ctypes.string_at(torchs.data_ptr(), torchs.nbytes)
+    return _PYTHON_RNG[:16], numpys, ctypes.string_at(torchs.data_ptr(), torchs.nbytes)
 
 
 def _split_state(which: int, fingerprint: Any) -> tuple[bytes | None, Any]:

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import ctypes
 import functools
 import itertools
 import pickle
@@ -22,6 +23,7 @@ _KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.B
 _ALWAYS_ENTERED = 64
 _MOST_COMPARED = 4096
 _EXAMPLES = 4
+_TWISTER = ctypes.c_char * (4 * 625)
 _CONTAINERS = (list, tuple, dict, deque, np.ndarray)
 GLOBAL_RNGS: dict[str, Any] = {
     "random": random.random.__self__,  # type: ignore[attr-defined]
@@ -61,6 +63,16 @@ def globals_preserved() -> Iterator[None]:
         yield
     finally:
         set_global_states(states)
+
+
+def python_twister(rng: random.Random) -> Any:
+    """Return the memory of a Mersenne Twister's position and then its table. It is valid while the RNG lives."""
+    return _TWISTER.from_address(id(rng) + object.__basicsize__)
+
+
+def numpy_twister(bits: np.random.BitGenerator) -> Any:
+    """Return the memory of an MT19937's table and then its position. It is valid while the RNG lives."""
+    return _TWISTER.from_address(bits.ctypes.state_address)
 
 
 def _bits(rng: Any) -> Any:

@@ -4,7 +4,6 @@ Users' runs are reproduced from these seeds, so how they are derived can't chang
 """
 
 import contextlib
-import ctypes
 import functools
 import hashlib
 import pickle
@@ -21,7 +20,6 @@ from flatload.objects import rngs
 _PACK = struct.Struct("<qqq").pack
 _32_BITS, _64_BITS, _128_BITS = (1 << 32) - 1, (1 << 64) - 1, (1 << 128) - 1
 _PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
-_TWISTER_BYTES = 4 * 625
 
 
 def derive_seed(base_seed: int, place: int, purpose: int) -> int:
@@ -64,12 +62,27 @@ def _seed_any(rng: np.random.RandomState, kind: Any, seed: int) -> None:
     rng.set_state({**kind(seed).state, "has_gauss": 0, "gauss": 0.0})
 
 
+def _describe_python(rng: Any) -> _SeededRng:
+    """Python's own seed() is three times as slow as numpy's, and getstate() ten times, so copy the table instead."""
+    memory, source = memoryview(rngs.python_twister(rng)).cast("B"), np.random.RandomState(0)
+    seed_source, seeded = source.seed, memoryview(rngs.numpy_twister(source._bit_generator)).cast("B")
+    table, position = seeded[:-4], seeded[-4:]
+
+    def seed(value: int) -> None:
+        seed_source(value)
+        memory[:4], memory[4:], rng.gauss_next = position, table, None
+
+    def restore(state: bytes, spare: float | None) -> None:
+        memory[:], rng.gauss_next = state, spare
+
+    return _SeededRng(seed, _32_BITS, lambda: functools.partial(restore, bytes(memory), rng.gauss_next))
+
+
 def _describe(rng: Any) -> _SeededRng:
     if isinstance(rng, torch.Generator):
         return _SeededRng(rng.manual_seed, _64_BITS, lambda: functools.partial(rng.set_state, rng.get_state()))
     if isinstance(rng, random.Random):
-        seed = functools.partial(random.Random.seed, rng)
-        return _SeededRng(seed, _64_BITS, lambda: functools.partial(rng.setstate, rng.getstate()))
+        return _describe_python(rng)
     is_legacy = isinstance(rng, np.random.RandomState)
     bits = rng._bit_generator if is_legacy else getattr(rng, "bit_generator", rng)
     save = functools.partial(_save, rng)
@@ -79,8 +92,7 @@ def _describe(rng: Any) -> _SeededRng:
     legacy = rng if is_legacy else np.random.RandomState(bits)
     if type(bits) is not np.random.MT19937:
         return _SeededRng(functools.partial(_seed_any, legacy, type(bits)), _64_BITS, save)
-    memory = (ctypes.c_char * _TWISTER_BYTES).from_address(bits.ctypes.state_address)
-    return _SeededRng(legacy.seed, _32_BITS, functools.partial(_save_twister, legacy, memory))
+    return _SeededRng(legacy.seed, _32_BITS, functools.partial(_save_twister, legacy, rngs.numpy_twister(bits)))
 
 
 def _salt(name: str) -> int:

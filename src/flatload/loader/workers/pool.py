@@ -1,17 +1,18 @@
 """Worker processes under sample seeding, where any of them may read any sample.
 
-A batch goes to the worker with the least to do. While the consumer waits, an idle worker gets the first of these:
+A batch goes to the worker with the least to do. While the consumer waits, a worker that is running out of
+work gets the first of these:
 
 1. the batches that are queued behind a busy worker's;
-2. a part of a late batch, whose samples then pass through the training process to the worker that collates them;
-3. a batch from beyond the prefetch window, if batches are small.
+2. a part of a late batch, if it is idle. The samples pass through the training process, to a worker that collates them;
+3. a batch from beyond the prefetch window, if another worker is late and batches are small.
 
 Workers are told of the first two through their status, which they may read too late. Then two workers read the same
 samples, with the same result, and the first batch to arrive is used.
 """
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ from flatload.loader.workers.scaling import WorkerScaler
 from flatload.loader.workers.slots import WorkerSlot
 
 _LOOK_SECONDS = 0.004
+_LOOK_NS = _LOOK_SECONDS * 1e9
 # Splitting a batch must save more than its messages cost, and than copying its samples several times.
 _SPLIT_SECONDS = 0.02
 _COPIED_PER_SECOND = 100e6
@@ -60,6 +62,9 @@ class WorkerPool(ProcessWorkers):
     def _start_slots(self, saved: list[dict[str, Any]]) -> None:
         self._scaler = WorkerScaler(self._settings, self._controller, self._history)
         self._wanted = 0
+        self._times: deque[int] = deque(maxlen=9)
+        self._usual = 0
+        """The time of a whole batch in ns: the lower quartile of the latest few."""
         self._resize(self._scaler.first_count(), late=False)
 
     def _resize(self, wanted: int, *, late: bool) -> None:
@@ -74,8 +79,9 @@ class WorkerPool(ProcessWorkers):
             self._add_slot(None, late=late)
 
     def _choose(self) -> WorkerSlot:
-        """The worker with the fewest jobs, and of those the one that began its latest most recently."""
-        return min(self._slots[: self._wanted], key=lambda slot: (len(slot.unanswered), -slot.handle.status[STARTED]))
+        """The worker with the fewest jobs, of those that aren't late."""
+        slots = self._slots[: self._wanted]
+        return min(slots, key=lambda slot: (bool(slot.unanswered) and self._is_late(slot), len(slot.unanswered)))
 
     def submit(self, task: BatchTask) -> None:
         self._count_samples(task)
@@ -99,6 +105,9 @@ class WorkerPool(ProcessWorkers):
         batch.jobs -= not job.is_revoked
         if reply.kind != protocol.PART:
             self._unpack(slot, job, reply)
+            if not batch.parts:
+                self._times.append(reply.took)
+                self._usual = sorted(self._times)[len(self._times) // 4]
             if task.done:
                 return None
             task.done, task.batch, task.error, task.size = True, job.batch, job.error, job.size
@@ -115,26 +124,40 @@ class WorkerPool(ProcessWorkers):
         wanted = self._scaler.count(self._slots, self._wanted, self._waited)
         if wanted != self._wanted or wanted != len(self._slots):
             self._resize(wanted, late=True)
-        while is_waiting and (idle := [slot for slot in self._slots[:wanted] if not slot.unanswered]):
-            if not (self._take_queued() or self._split(idle) or (self.draw_ahead and self.draw_ahead())):
-                return min(super()._tend(is_waiting=True), _LOOK_SECONDS)
-        return super()._tend(is_waiting=is_waiting)
+        longest = super()._tend(is_waiting=is_waiting)
+        while is_waiting and (hungry := [slot for slot in self._slots[:wanted] if self._is_hungry(slot)]):
+            idle = [slot for slot in hungry if not slot.unanswered]
+            if not (self._take_queued(hungry) or self._split(idle) or self._run_ahead()):
+                return min(longest, _LOOK_SECONDS) if idle else longest
+        return longest
 
-    def _take_queued(self) -> bool:
+    def _is_late(self, slot: WorkerSlot) -> bool:
+        """Whether a worker's present job, or its start, has taken much longer than most jobs."""
+        status = slot.handle.status
+        # A worker that is between two jobs is about to begin the next.
+        return status[DOING] != protocol.IDLE and time.monotonic_ns() - status[STARTED] > 2 * self._usual + _LOOK_NS
+
+    def _is_hungry(self, slot: WorkerSlot) -> bool:
+        """Whether a worker has no job, or will soon have none. Waiting for the next takes a millisecond or more."""
+        return slot.attempts is None and len(slot.unanswered) < 2 - self._is_late(slot)
+
+    def _run_ahead(self) -> bool:
+        is_held_up = any(slot.attempts is None and slot.unanswered and self._is_late(slot) for slot in self._slots)
+        return is_held_up and self.draw_ahead is not None and self.draw_ahead()
+
+    def _take_queued(self, hungry: list[WorkerSlot]) -> bool:
         """Give other workers the jobs that wait behind a slow one. Return whether there were any."""
-        now = time.monotonic_ns()
+        has_idle = any(not slot.unanswered for slot in hungry)
         for slot in self._slots:
             status = slot.handle.status
-            # A worker that is between two jobs is about to begin the next.
-            if (doing := status[DOING]) == protocol.IDLE or now - status[STARTED] < _LOOK_SECONDS * 1e9:
+            if len(slot.unanswered) < 2 - (slot.attempts is not None) or (doing := status[DOING]) == protocol.IDLE:
                 continue
-            others = [other for other in self._slots[: self._wanted] if other is not slot and other.attempts is None]
-            queued = [job for job in _wanted_jobs(slot) if job.number > doing]
-            if queued and any(not other.unanswered for other in others):
+            is_slow = self._is_late(slot) or (has_idle and time.monotonic_ns() - status[STARTED] > _LOOK_NS)
+            if is_slow and (queued := [job for job in _wanted_jobs(slot) if job.number > doing]):
                 status[REVOKED] = queued[-1].number
                 for job in queued:
                     assert job.of is not None and job.plan is not None
-                    self._assign(job.of, job.plan.part, min(others, key=lambda other: len(other.unanswered)))
+                    self._assign(job.of, job.plan.part, min(hungry, key=lambda other: len(other.unanswered)))
                     job.of.jobs, job.is_revoked = job.of.jobs - 1, True
                     job.narrow(range(0))
                 return True
@@ -142,7 +165,6 @@ class WorkerPool(ProcessWorkers):
 
     def _split(self, idle: list[WorkerSlot]) -> bool:
         """Share out the unread samples of the earliest job that is late, if there is one."""
-        idle = [slot for slot in idle if slot.attempts is None]
         if not idle or not self._history.may_split or not self._controller.has_room_for(2):
             return False
         late = [found for slot in self._slots if (found := self._unread(slot))]

@@ -73,3 +73,5 @@ class WorkerReply(NamedTuple):
     """The worker has passed its limit. Unless it is told to carry on, this reply is its last."""
     remarks: Any = None
     """The samples that were skipped or replaced, and warnings by topic, if there are any."""
+    took: int = 0
+    """The time that the batch took, in ns."""

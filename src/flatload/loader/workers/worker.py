@@ -224,7 +224,7 @@ class _WorkerLoop:
         self._dataset.end_batch(samples)
 
         seconds = time.monotonic() - started
-        self._status[protocol.BUSY] += int(seconds * 1e9)
+        self._status[protocol.BUSY] += (took := int(seconds * 1e9))
         if kind == protocol.PART:
             self._channel.send(tuple(WorkerReply(kind, content, None, True)))
             return False
@@ -251,7 +251,7 @@ class _WorkerLoop:
 
         blocks = self._blocks.forgotten(), self._blocks.kept()
         self._channel.send(
-            (kind, content, snapshot, self._resumable, digest, memory, *blocks, outgrown, self._remarks())
+            (kind, content, snapshot, self._resumable, digest, memory, *blocks, outgrown, self._remarks(), took)
         )
         self._blocks.end_batch(new, self._setup.prefetch_factor)
         return outgrown
