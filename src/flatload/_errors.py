@@ -83,6 +83,14 @@ def warn(message: str) -> None:
     warnings.warn(message, FlatloadWarning, stacklevel=level)
 
 
+def is_called_from(modules: tuple[str, ...]) -> bool:
+    """Whether any calling function is in a module whose name starts with one of these."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith(modules):
+        frame = frame.f_back
+    return frame is not None
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that a name can't move the cursor or reorder a line."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

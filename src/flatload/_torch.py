@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._utils import ExceptionWrapper
+from torch.multiprocessing import reductions
 from torch.utils.data import DataLoader, _utils, dataloader
 
 collate_functions: dict[Any, Callable[..., Any]] = _utils.collate.default_collate_fn_map
@@ -113,3 +114,22 @@ def is_view(tensor: torch.Tensor) -> bool:
 def graph_order(node: Any) -> int:
     """Return an autograd node's sequence number, which rises in order of creation."""
     return int(node._sequence_nr())
+
+
+def reduce_for_any_loads(storage: Any, kept: list[Any]) -> tuple[Any, ...]:
+    """Reduce a storage as torch does for another process, but so that it can be loaded any number of times.
+
+    Under the file_system strategy torch counts each pickle as a holder of the file, until its one load. Here the
+    storage is added to `kept` instead, which must outlive the pickle.
+    """
+    rebuild, arguments = reductions.reduce_storage(storage)
+    if rebuild is not reductions.rebuild_storage_filename:
+        return rebuild, arguments
+    kept.append(storage._shared_decref())
+    return _open_named_storage, arguments
+
+
+def _open_named_storage(*arguments: Any) -> Any:
+    storage = reductions.rebuild_storage_filename(*arguments)
+    storage._shared_incref()
+    return storage

@@ -10,8 +10,11 @@ from doctor_records import held
 
 from flatload.doctor.record import HeapSnapshot, IteratorRecord, MemorySample, ProcessRecord, ProcessUsage, RunRecord
 from flatload.doctor.recording import bounds, kernel
+from flatload.doctor.recording.alarm import MemoryAlarm
 from flatload.doctor.recording.notes import NoteReader
 from flatload.doctor.recording.recorder import Recorder
+from flatload.memory import usage
+from flatload.memory.limits import Headroom
 
 
 def test_a_thinned_curve_still_covers_the_whole_run():
@@ -51,14 +54,23 @@ def test_snapshots_are_bounded_and_an_unreadable_note_is_only_a_fault():
     assert len(record.faults) == 1
 
 
+def test_the_alarm_rings_before_memory_runs_out_and_again_as_it_halves():
+    def rung_at(step):
+        alarm, free = MemoryAlarm(), range(1000, 0, -step)
+        return [left for moment, left in enumerate(free) if alarm.rings(moment, Headroom(1000, left))]
+
+    assert rung_at(10) == [90, 40, 10]
+    assert rung_at(200) == [400]
+
+
 def test_a_kernel_without_rollups_still_gives_a_record(monkeypatch):
-    read = kernel.kernel_fields
-    monkeypatch.setattr(kernel, "kernel_fields", lambda pid, file: {} if file == "smaps_rollup" else read(pid, file))
+    read = usage.kernel_fields
+    monkeypatch.setattr(usage, "kernel_fields", lambda pid, file: {} if file == "smaps_rollup" else read(pid, file))
     recorder = Recorder(RunRecord("a job", probed=False), None)
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as job:
         recorder.follow(job.pid, lambda: len(recorder.record.samples) > 1)
         job.communicate(b"\n")
-    assert not recorder.record.sharing_visible and recorder.record.samples[-1].footprint > 0
+    assert recorder.record.samples[-1].footprint > 0
 
 
 def test_only_a_new_out_of_memory_kill_counts(monkeypatch):

@@ -129,6 +129,16 @@ def test_getitems_is_called_again_without_the_bad_samples(fault):
     assert indices_in(loader) == [0, 1, 2, 3, 4, 7, 8, 9, 10, 11] and failed(loader) == [5, 6]
 
 
+class FailsByChance(FaultyTogether):
+    def __getitem__(self, index):
+        return corrupt() if torch.rand(()) < 0.2 else super().__getitem__(index)
+
+
+def test_getitems_that_fails_by_chance():
+    loader = load(FailsByChance(80, {}), 8, on_error="skip", seeding="sample")
+    assert sorted(indices_in(loader) + failed(loader)) == list(range(80))
+
+
 def test_under_sample_seeding_a_bad_sample_changes_no_other():
     expected = by_index(load(Faulty(20, {}), seeding="sample"))
     seen = by_index(load(Faulty(20, {1: corrupt, 9: segfault}), seeding="sample", num_workers=2, on_error="skip"))

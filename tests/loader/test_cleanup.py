@@ -51,11 +51,8 @@ def test_exception_in_a_worker(left_over):
 
 
 @pytest.mark.slow
-def test_packed_data_and_the_collectors_freeze_end_with_the_epoch(left_over):
-    frozen = gc.get_freeze_count()
-    loader = flatload.DataLoader(Holder(5000, read_record, records=records(5000)), 100, num_workers=1)
-    assert [gc.get_freeze_count() > frozen for _ in loader][:-1] == [True] * 49
-    assert gc.get_freeze_count() <= frozen
+def test_packed_data_ends_with_the_epoch(left_over):
+    assert len(list(flatload.DataLoader(Holder(5000, read_record, records=records(5000)), 100, num_workers=1))) == 50
     assert eventually(lambda: not left_over())
 
 
@@ -159,16 +156,14 @@ def test_a_dropped_cycle_that_owns_a_persistent_loader_is_collected(left_over):
     assert eventually(lambda: not left_over())
 
 
-def test_garbage_is_not_frozen_from_epoch_to_epoch():
-    loader = flatload.DataLoader(Holder(5000, read_record, records=records(5000)), 5000, num_workers=1, collate_fn=len)
-    watched = []
-    for _ in range(3):
-        for _ in loader:
-            cycle = Holder(0, None, ballast=bytearray(b"x") * (psutil.Process().memory_info().rss // 5))
-            cycle.itself = cycle
-            watched.append(weakref.ref(cycle))
-            del cycle
-    assert watched[0]() is None
+def test_a_model_that_is_dropped_during_an_epoch_is_collected():
+    model = Holder(0, None)
+    model.hook, watched = model, weakref.ref(model)
+    loader = flatload.DataLoader(Holder(5000, read_record, records=records(5000)), 100, num_workers=1)
+    next(batches := iter(loader))
+    del model
+    gc.collect()
+    assert watched() is None and loader.stats().shared and next(batches)
 
 
 def test_workers_outlive_the_thread_that_started_them():

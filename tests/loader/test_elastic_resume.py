@@ -172,6 +172,19 @@ def test_a_finished_epoch_is_followed_by_the_next_on_other_ranks(kind):
     assert indices_in(loader) == indices_in(expected)
 
 
+@pytest.mark.parametrize("in_order", [True, False])
+@pytest.mark.parametrize("kind", [data.DistributedSampler, None])
+def test_another_ranks_state_gives_this_ranks_own_remaining_samples(monkeypatch, kind, in_order):
+    def make(rank):
+        sampler = kind(range(80), 2, rank) if kind else range(rank, 80, 2)
+        return seeded(Noisy(80), 4, sampler=sampler, in_order=in_order)
+
+    _, state, _ = saved_after(make(0), 3)
+    monkeypatch.setattr("flatload.distributed.ranks.rank", lambda: 1)
+    with pytest.warns(flatload.FlatloadWarning, match="saved by rank 0"):
+        assert indices_in(resumed(make(1), state)) == indices_in(make(1))[12:]
+
+
 def test_the_loops_own_rngs_are_left_alone():
     _, state, _ = saved_after(seeded(Noisy(20), sampler=Lazy(20)), 2)
     loader = seeded(Noisy(20), sampler=Lazy(20))

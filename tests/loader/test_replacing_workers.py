@@ -9,6 +9,8 @@ import random
 import signal
 import time
 
+import h5py
+import numpy as np
 import pytest
 import torch
 from support.datasets import (
@@ -206,3 +208,25 @@ def test_a_batch_that_always_kills_its_worker(tmp_path):
 def test_a_worker_that_cannot_start_is_not_retried_for_ever():
     with pytest.raises(WorkerCrashError, match=r"exit code 3.*starting"):
         list(flatload.DataLoader(range(4), num_workers=1, worker_init_fn=lambda worker: os._exit(3)))
+
+
+def lock_a_file(worker):
+    dataset = torch.utils.data.get_worker_info().dataset
+    dataset.file = h5py.File(dataset.path, "r+")
+
+
+def read_and_leak(dataset, index):
+    if dataset.file is None:
+        lock_a_file(0)
+    dataset.leaked.append(np.ones(1 << 18))
+    return dataset.file["x"][index]
+
+
+@pytest.mark.parametrize("worker_init_fn", [lock_a_file, None], ids=["at the start", "on first use"])
+def test_a_replacement_can_lock_the_file_that_the_old_worker_had(tmp_path, worker_init_fn):
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file["x"] = np.arange(200)
+    dataset = Holder(200, read_and_leak, path=tmp_path / "data.h5", file=None, leaked=[])
+    loader = flatload.DataLoader(dataset, 4, num_workers=1, worker_init_fn=worker_init_fn, memory_budget="150MiB")
+    with pytest.warns(flatload.FlatloadWarning, match="and was replaced"):
+        assert torch.cat(list(loader)).tolist() == list(range(200))

@@ -95,8 +95,17 @@ def test_a_sampler_that_shares_the_global_rngs_with_the_model():
     assert first != second and len(set(first)) > 10
 
 
-def test_leaving_an_epoch_warns_if_the_samplers_own_rng_has_run_ahead():
-    sampler = data.RandomSampler(range(999), replacement=True, generator=torch.Generator())
+class Cursor:
+    position = 0
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield self.position % 999
+
+
+@pytest.mark.parametrize("sampler", [data.RandomSampler(range(999), True, generator=torch.Generator()), Cursor()])
+def test_leaving_an_epoch_warns_if_the_sampler_has_run_ahead(sampler):
     loader = seeded(Noisy(999), 64, sampler=sampler, num_workers=1)
     next(iter(loader))
     with pytest.warns(flatload.FlatloadWarning, match="left early"):
@@ -141,6 +150,34 @@ def test_an_rng_that_is_created_on_first_use():
     same_for_any_workers(lambda: Holder(30, lazily, rng=None))
 
 
+def lazily_in_step(dataset, index):
+    if not hasattr(dataset, "image"):
+        dataset.image, dataset.mask = random.Random(5), random.Random(5)
+    return dataset.image.random() - dataset.mask.random() + dataset.image.random() * dataset.mask.random()
+
+
+def test_rngs_that_are_created_in_the_middle_of_an_epoch():
+    def make():
+        return data.ConcatDataset([Computed(20, float), Holder(10, lazily, rng=None), Holder(10, lazily_in_step)])
+
+    seen = same_for_any_workers(make)
+    assert all((batch >= 0).all() for batch, _ in seen[:10])
+
+
+def test_a_new_bit_generator_in_the_middle_of_an_epoch():
+    first = np.random.get_bit_generator()
+    try:
+        next(batches := iter(seeded(Noisy(20))))
+        np.random.set_bit_generator(np.random.PCG64(1))
+        assert [np.random.rand() for _ in batches] == np.random.RandomState(np.random.PCG64(1)).rand(4).tolist()
+    finally:
+        np.random.set_bit_generator(first)
+
+
+def test_a_sample_can_return_its_seed():
+    assert torch.cat(list(seeded(Computed(40, lambda _: torch.initial_seed())))).unique().numel() == 40
+
+
 def reseed_alike(worker):
     dataset = data.get_worker_info().dataset
     dataset.image, dataset.mask = random.Random(worker), random.Random(worker)
@@ -170,7 +207,12 @@ def counting(dataset, index):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
-    "dataset", [Computed(12, lambda _: np.random.default_rng().random()), Holder(12, counting, count=0)]
+    "dataset",
+    [
+        Computed(12, lambda _: np.random.default_rng().random()),
+        Holder(12, counting, count=0),
+        flatload.ArrayDataset(np.zeros(12), batch_transform=lambda _: [np.random.default_rng().random(4)]),
+    ],
 )
 def test_what_seeding_does_not_fix_gives_one_warning(dataset, workers):
     with pytest.warns(flatload.FlatloadWarning, match="read twice with the same seeds") as caught:

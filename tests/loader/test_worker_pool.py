@@ -57,6 +57,16 @@ def test_samples_that_can_not_be_pickled_are_read_by_the_worker_that_collates():
     assert list(loader) == [list(range(8))]
 
 
+def slowly_with_a_late_rng(dataset, index):
+    time.sleep(0.03)
+    return vars(dataset).setdefault("rng", np.random.default_rng()).random()
+
+
+def test_a_split_first_batch_uses_no_rng_that_was_not_seeded():
+    first, second = (list(seeded(Holder(8, slowly_with_a_late_rng), 8, num_workers=workers)) for workers in (0, 3))
+    assert_same(second, first)
+
+
 class FailsLate(Blocking):
     def __getitem__(self, index):
         sample = super().__getitem__(index)

@@ -28,6 +28,11 @@ def test_v2_takes_the_tightest_ancestor_and_counts_file_cache_as_free(root):
     assert headroom(root=root("0::/job/task", files)) == Headroom(1000, 150)
 
 
+def test_v2_counts_the_inodes_of_many_small_files_as_free(root):
+    files = {f"{V2}/memory.max": 1000, f"{V2}/memory.current": 950, f"{V2}/memory.stat": "slab_reclaimable 600"}
+    assert headroom(root=root("0::/", files)) == Headroom(1000, 650)
+
+
 def test_v2_memory_high(root):
     files = {f"{V2}/memory.max": "max", f"{V2}/memory.high": 800, f"{V2}/memory.current": 900}
     assert headroom(root=root("0::/", files)) == Headroom(800, 0)

@@ -55,7 +55,14 @@ class ValueHeap:
         count = self._words[_COUNTS + shelf]
         return round_up(_cell(shelf, count + 1)) - round_up(_cell(shelf, count))
 
-    def extent(self, size: int) -> int:
+    def is_full(self, size: int, limit: int) -> bool:
+        """Whether it must be tidied before a value is added. Freed pages go back at once, so it never must."""
+        return False
+
+    def end_at(self, end: int) -> None:
+        """Nothing beyond this offset is in use."""
+
+    def extent(self, size: int, at: int | None = None) -> int:
         offset = _EXTENTS + self._words[_EXTENTS_MADE]
         self._words[_EXTENTS_MADE] += round_up(size)
         self._words[_ALLOCATED] += round_up(size)
@@ -95,7 +102,7 @@ class ValueHeap:
         self._space.write(data.data, to)
         relink(_KEY.unpack_from(data.data), to + _KEY.size)
 
-    def tidy(self, values: Rows, table: tuple[int, int], relink: Relink) -> None:
+    def tidy(self, values: Rows, table: tuple[int, int], relink: Relink) -> int | None:
         """Free everything but these values and the table's extent. If this is cut short, it can be run again."""
         offsets = np.sort(values[:, OFFSET])
         allocated = 0
@@ -120,3 +127,4 @@ class ValueHeap:
             allocated += round_up(size)
         self._space.discard(end, END)
         self._words[_ALLOCATED] = allocated
+        return None  # The table can stay where it is.

@@ -12,6 +12,8 @@ Hazards:
   `is_busy` and bypass the cache.
 """
 
+import contextlib
+import functools
 import itertools
 import os
 import struct
@@ -20,7 +22,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from flatload.memory.segment import SUPPORTED, FileDescriptor
+from flatload.memory.segment import SUPPORTED, FileDescriptor, Segment
 
 if SUPPORTED:
     import fcntl
@@ -31,6 +33,7 @@ T = TypeVar("T")
 _GATE = 0
 _FIRST_THREAD = 2
 _FIRST_KEY = 1 << 62
+_OFD_GETLK, _OFD_SETLK, _OFD_SETLKW = 36, 37, 38  # conda's Python lacks these names.
 _RANGE = struct.Struct("hhqqi4x")
 
 
@@ -67,7 +70,7 @@ class FileLocks(FileDescriptor):
 
     def _claim(self, thread_number: int) -> bool:
         try:
-            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _byte(fcntl.F_WRLCK, _FIRST_THREAD + thread_number))
+            fcntl.fcntl(self.fd, _OFD_SETLK, _byte(fcntl.F_WRLCK, _FIRST_THREAD + thread_number))
         except (BlockingIOError, PermissionError):
             return False
         return True
@@ -109,11 +112,57 @@ class FileLocks(FileDescriptor):
     def _holding(self, position: int, function: Callable[..., T], *args: Any) -> T:
         release = _byte(fcntl.F_UNLCK, position)
         try:
-            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLKW, _byte(fcntl.F_WRLCK, position))
+            fcntl.fcntl(self.fd, _OFD_SETLKW, _byte(fcntl.F_WRLCK, position))
             return function(*args)
         finally:
             if self.fd >= 0:  # It is closed if the function forked and this is the child.
-                fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, release)
+                fcntl.fcntl(self.fd, _OFD_SETLK, release)
+
+
+@functools.cache
+def has_open_file_locks() -> bool:
+    probe = Segment.create("probe")
+    try:
+        fcntl.fcntl(probe.fd, _OFD_GETLK, _byte(fcntl.F_WRLCK, 0))
+    except OSError:
+        return False
+    return True
+
+
+class ProcessFileLocks(FileLocks):
+    """For kernels whose byte-range locks belong to whole processes, such as older gVisor's.
+
+    A thread first excludes its own process's other threads. Closing any descriptor of the file releases these locks
+    early. They guard no data, so at worst a value is computed twice or a hit goes uncounted.
+    """
+
+    def __init__(self, fd: int, writer_waits: memoryview, threads: "ThreadLocks") -> None:
+        self._threads = threads
+        super().__init__(fd, writer_waits)
+
+    def _claim(self, thread_number: int) -> bool:
+        with _opening:
+            if thread_number in self._threads.numbered:
+                return False
+            try:
+                fcntl.fcntl(self.fd, fcntl.F_SETLK, _byte(fcntl.F_WRLCK, _FIRST_THREAD + thread_number))
+            except (BlockingIOError, PermissionError):
+                return False
+            self._threads.numbered[thread_number] = self
+        return True
+
+    def _holding(self, position: int, function: Callable[..., T], *args: Any) -> T:
+        return self._threads.alone(position, lambda: self._holding_for_process(position, function, *args))
+
+    def _holding_for_process(self, position: int, function: Callable[..., T], *args: Any) -> T:
+        release = _byte(fcntl.F_UNLCK, position)
+        try:
+            with contextlib.suppress(OSError):  # The kernel takes waiting threads for a deadlock of their processes.
+                fcntl.fcntl(self.fd, fcntl.F_SETLKW, _byte(fcntl.F_WRLCK, position))
+            return function(*args)
+        finally:
+            if self.fd >= 0:
+                fcntl.fcntl(self.fd, fcntl.F_SETLK, release)
 
 
 class ThreadLocks:
@@ -122,6 +171,7 @@ class ThreadLocks:
     thread_number = 0
 
     def __init__(self) -> None:
+        self.numbered: weakref.WeakValueDictionary[int, ProcessFileLocks] = weakref.WeakValueDictionary()
         self._table = threading.Lock()
         self._keys: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDictionary()
 
@@ -159,8 +209,15 @@ class PoolLocks:
         try:
             locks: FileLocks | ThreadLocks = self._mine.locks
         except AttributeError:
-            locks = self._mine.locks = self._local if self._file is None else FileLocks(self._file.fd, self._word)
+            locks = self._mine.locks = self._make()
         return locks
+
+    def _make(self) -> FileLocks | ThreadLocks:
+        if self._file is None:
+            return self._local
+        if has_open_file_locks():
+            return FileLocks(self._file.fd, self._word)
+        return ProcessFileLocks(self._file.fd, self._word, self._local)
 
 
 def _drop_inherited_locks() -> None:

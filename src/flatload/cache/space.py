@@ -5,6 +5,7 @@ no page tables for a cache of any size, and the cache doesn't show in its RSS.
 """
 
 import ctypes
+import functools
 import mmap
 import os
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from flatload._errors import FlatloadError
-from flatload.memory.segment import SUPPORTED, Segment, libc_error
+from flatload.memory.segment import SUPPORTED, Segment, SegmentMapping, libc_error
 
 PAGE = mmap.PAGESIZE
 END = 1 << 62
@@ -27,15 +28,23 @@ if SUPPORTED:
     _fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 
+@functools.cache
+def can_punch_holes() -> bool:
+    probe = Segment.create("probe", PAGE)
+    return not _fallocate(probe.fd, _PUNCH_HOLE, 0, PAGE)
+
+
 class SharedSparseMemory:
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
+        self.is_sparse = segment.size == END
+        """If not, there is no `discard`, and the file is only as long as what has been written."""
         self.write = segment.write
 
     @classmethod
     def create(cls) -> Self:
         try:
-            return cls(Segment.create("cache", END))
+            return cls(Segment.create("cache", END if can_punch_holes() else 0))
         except OSError as error:
             raise FlatloadError(
                 f"The cache's shared memory could not be made: {error}. A cache needs a free file descriptor "
@@ -50,7 +59,12 @@ class SharedSparseMemory:
 
     def words(self, offset: int, size: int) -> memoryview:
         """Map whole pages as shared int64s. Don't also `read` or `write` those pages."""
-        return memoryview(mmap.mmap(self.segment.fd, size, offset=offset)).cast("q")
+        if not self.segment.size:
+            self.cut(offset + size)
+        return SegmentMapping(self.segment.fd, size, mmap.MAP_SHARED, offset).array().data.cast("q")
+
+    def cut(self, size: int) -> None:
+        os.ftruncate(self.segment.fd, size)
 
     def discard(self, start: int, stop: int) -> None:
         """Free whole pages, for every process."""

@@ -18,7 +18,8 @@ import numpy as np
 import numpy.typing as npt
 
 from flatload.cache import heap, policy
-from flatload.cache.space import PAGE, Bytes, SparseMemory
+from flatload.cache.log_heap import LogHeap
+from flatload.cache.space import PAGE, Bytes, SharedSparseMemory, SparseMemory
 from flatload.cache.table import (
     COUNTER,
     HITS,
@@ -72,7 +73,10 @@ class CacheStore:
         self._header = space.words(0, self._header_bytes)
         self.spare = self._header[_SPARE:_HEAP]
         """Header words that the store leaves for its caller to use."""
-        self._heap = heap.ValueHeap(space, self._header[_HEAP:_POLICY])
+        words = self._header[_HEAP:_POLICY]
+        self._heap: heap.ValueHeap | LogHeap = heap.ValueHeap(space, words)
+        if isinstance(space, SharedSparseMemory) and not space.is_sparse:
+            self._heap = LogHeap(space, words, self._header_bytes)
         self._misses = policy.MissHistory(self._header[_POLICY:])
         self._mapped: tuple[int, CacheIndex] = 0, CacheIndex(memoryview(bytes(SLOT_BYTES)).cast("q"))
 
@@ -156,12 +160,14 @@ class CacheStore:
         if not self._make_room(size, limit):
             return
         kind = ON_TRIAL if self._settled_share(size, limit) > 1 - policy.WINDOW else SETTLED
+        if self._heap.is_full(size + self._table_extent()[1], limit):
+            self._repair()
         offset = self._heap.add(key, value)
         self._table().insert((*key, owner, kind, offset, size, now))
         self._count(kind, size, 1)
 
     def could_hold(self, size: int, limit: int) -> bool:
-        return self._header_bytes + self._table_extent()[1] + round_up(size) <= limit
+        return self._header_bytes + self._table_extent()[1] + max(round_up(size), self._heap.cost(size) - PAGE) <= limit
 
     def drop(self, owners: Collection[int]) -> None:
         """Remove the values and counters of these caches."""
@@ -234,8 +240,8 @@ class CacheStore:
         assert slot is not None
         table.words[slot + OFFSET] = offset
 
-    def _rebuild_table(self, rows: Rows, grade: int) -> None:
-        offset = self._heap.extent(_table_bytes(grade))
+    def _rebuild_table(self, rows: Rows, grade: int, at: int | None = None) -> None:
+        offset = self._heap.extent(_table_bytes(grade), at)
         CacheIndex(self._space.words(offset, _table_bytes(grade))).fill(rows)
         old, old_bytes = self._table_extent()
         self._header[_TABLE] = offset + grade
@@ -247,7 +253,9 @@ class CacheStore:
         while int(_table_bytes(grade) // SLOT_BYTES * MOST_LOAD) < len(rows):
             grade += 1
         self._rebuild_table(rows, grade)
-        self._heap.tidy(rows[rows[:, KIND] != COUNTER], self._table_extent(), self._relink)
+        if (at := self._heap.tidy(rows[rows[:, KIND] != COUNTER], self._table_extent(), self._relink)) is not None:
+            self._rebuild_table(self._table().live(), grade, at)
+        self._heap.end_at(sum(self._table_extent()))
         trial = rows[rows[:, KIND] == ON_TRIAL, SIZE]
         self._header[_SLOTS] = len(rows)
         self._header[_TRIAL_SLOTS] = len(trial)

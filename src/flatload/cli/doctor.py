@@ -1,6 +1,7 @@
 """Run a script, or watch a running job, and say why its memory grows, what holds it and how to fix it."""
 
 import argparse
+import contextlib
 import importlib
 import json
 import math
@@ -8,9 +9,14 @@ import os
 import sys
 import threading
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from flatload._errors import FlatloadError
 from flatload.cli import script
+
+if TYPE_CHECKING:
+    from flatload.doctor.record import RunRecord
+    from flatload.doctor.report import Report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -47,39 +53,60 @@ def _check(arguments: argparse.Namespace) -> None:
 
 def _write(path: Path, text: str) -> None:
     try:
-        path.write_text(text, encoding="utf-8")
+        if path.is_symlink() or (path.exists() and not path.is_file()) or not os.access(path.parent, os.W_OK):
+            path.write_text(text, encoding="utf-8")
+        else:  # A kill in the middle of writing must leave the earlier report whole.
+            (partial := path.with_name(f".{os.getpid()}{path.suffix}")).write_text(text, encoding="utf-8")
+            partial.replace(path)
     except OSError as error:
         print(f"flatload doctor: {str(path)!r} wasn't written: {error.strerror}.", file=sys.stderr)
+
+
+def _report(arguments: argparse.Namespace, record: "RunRecord") -> "Report":
+    from flatload.doctor.diagnosis import diagnose
+    from flatload.doctor.rendering.terminal import show
+
+    report = diagnose(record)
+    is_early = record.ending == "nearly-full"
+    # Write the files first, since the terminal may have closed. A pipe can take only one report.
+    wanted = {path for path in (arguments.json, arguments.html) if path}
+    wanted -= {path for path in wanted if is_early and path.exists() and not path.is_file()}
+    if arguments.json in wanted:
+        _write(arguments.json, json.dumps(report.to_dict(), indent=1) + "\n")
+    if arguments.html in wanted:
+        from flatload.doctor.rendering.page import page
+
+        _write(arguments.html, page(report))
+    causes = [finding.cause for finding in report.findings]
+    if not is_early or causes != arguments.shown:
+        arguments.shown = causes
+        # Standard output belongs to the script.
+        show(report, sys.stderr if arguments.pid is None else sys.stdout)
+    return report
 
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
     from flatload.doctor.recording import sessions
 
-    # Import the terminal renderer while the script starts. The HTML renderer is large, so it waits until the end.
+    # Import the terminal renderer while the script starts. The HTML renderer is large, so it waits until it is needed.
     loading = threading.Timer(0.5, importlib.import_module, ["flatload.doctor.rendering.terminal"])
     loading.start()
+    arguments.shown = None
+
+    def report_early(record: "RunRecord") -> None:
+        loading.join()
+        with contextlib.suppress(OSError):
+            _report(arguments, record)
+
     if arguments.pid is None:
-        record = sessions.record_command(script.python_command(arguments), arguments.seconds)
+        record = sessions.record_command(script.python_command(arguments), arguments.seconds, report_early)
     else:
         sessions.check_pid(arguments.pid)
         if arguments.seconds is None:
             print(f"Watching process {arguments.pid}. Press Ctrl-C for the report.", file=sys.stderr, flush=True)
-        record = sessions.record_process(arguments.pid, arguments.seconds)
+        record = sessions.record_process(arguments.pid, arguments.seconds, report_early)
     loading.cancel()
     loading.join()
-    from flatload.doctor.diagnosis import diagnose
-    from flatload.doctor.rendering.terminal import show
-
-    report = diagnose(record)
-
-    # Write the files first, since the terminal may have closed.
-    if arguments.json:
-        _write(arguments.json, json.dumps(report.to_dict(), indent=1) + "\n")
-    if arguments.html:
-        from flatload.doctor.rendering.page import page
-
-        _write(arguments.html, page(report))
-    # Standard output belongs to the script.
-    show(report, sys.stderr if arguments.pid is None else sys.stdout)
+    report = _report(arguments, record)
     return 0 if record.ending == "stopped" else report.exit_status or 0

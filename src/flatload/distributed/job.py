@@ -8,10 +8,10 @@ import sys
 from dataclasses import dataclass
 
 import psutil
-import torch.distributed as dist
 
 from flatload import _torch
-from flatload.memory.usage import stat_fields
+from flatload.distributed import ranks
+from flatload.memory.usage import kernel_text, process_tree, stat_fields
 
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 
@@ -28,9 +28,10 @@ class DistributedJob:
 
 def current() -> DistributedJob | None:
     """Return this process's job, or None if no other process can be a rank of it."""
-    environ = os.environ
+    environ, step = os.environ, ranks.slurm_step()
     if named := environ.get("FLATLOAD_JOB"):
-        return DistributedJob(f"named {named}")
+        # A name that a batch script made from SLURM's variables is the same in each of its steps.
+        return DistributedJob(f"named {named} {step and step.name}")
     if launched := _torch.launched_as():
         index, number = launched
         parent = multiprocessing.parent_process()
@@ -39,8 +40,15 @@ def current() -> DistributedJob | None:
         first = None if environ.get("TORCH_MP_PARALLEL_START", "0") == "1" else number - index
         return DistributedJob(f"processes {_identity(parent.pid)} {first}", os.getppid())
     if "TORCHELASTIC_RUN_ID" in environ:
-        agent = _agent()
+        agent = _launcher("TORCHELASTIC_RUN_ID", "LOCAL_RANK")
         return DistributedJob(f"torchrun {_identity(agent)} {environ.get('TORCHELASTIC_RESTART_COUNT')}", agent)
+    for rank, _, local_size in (ranks.OPEN_MPI, ranks.MPICH):
+        if (ranks.number(local_size) or 0) > 1:
+            daemon = _launcher(rank, local_size)
+            # Open MPI's daemon may start the ranks of several jobs.
+            return DistributedJob(f"mpi {_identity(daemon)} {environ.get('PMIX_NAMESPACE')} {_arguments()}", daemon)
+    if step and step.local_size > 1:
+        return DistributedJob(f"slurm {step.name} {_arguments()}", _launcher("SLURM_PROCID", "SLURM_STEP_ID"))
     if any(name in sys.modules for name in _LIGHTNING):
         # Under "ddp" the process that the user started becomes rank 0, and runs its script again for each other rank.
         if environ.get("LOCAL_RANK", "0") != "0" and "NODE_RANK" in environ and _parent_runs_this_script():
@@ -51,20 +59,26 @@ def current() -> DistributedJob | None:
 
 def _identity(pid: int) -> str:
     """Identify a process. A pid alone may be reused, or mean another process in another container."""
-    started = stat_fields(pid)[19]
+    started = stat_fields(pid)[19:20]  # Another user's process may be hidden.
     return f"{os.readlink('/proc/self/ns/pid')} {pid} {started}"
 
 
-def _agent() -> int:
-    """Find torchrun's agent: the nearest ancestor without this rank's variables, skipping any wrapper script."""
-    names = ("TORCHELASTIC_RUN_ID", "LOCAL_RANK")
-    mine = [os.environ.get(name) for name in names]
-    for ancestor in psutil.Process().parents():
-        with contextlib.suppress(psutil.AccessDenied):
-            if list(map(ancestor.environ().get, names)) == mine:
-                continue
-        return ancestor.pid
-    return os.getppid()
+def _launcher(*names: str) -> int:
+    """Find the nearest ancestor that hasn't these variables as this rank has, skipping any wrapper script."""
+    mine, pid = {f"{name}={os.environ[name]}" for name in names if name in os.environ}, os.getppid()
+    while mine <= set(kernel_text(pid, "environ").split("\0")) and (parent := int([*stat_fields(pid), "0", "0"][1])):
+        pid = parent
+    return pid
+
+
+def _arguments() -> list[str]:
+    """Return the script's arguments, but for its rank. Tasks with others may be different jobs, as in a sweep."""
+    words = sys.argv
+    return [
+        word
+        for before, word in zip(["", *words], words, strict=False)
+        if not re.fullmatch(r"-*[\w-]*rank[= ]\d+", word if "=" in word else f"{before} {word}", re.IGNORECASE)
+    ]
 
 
 def _parent_runs_this_script() -> bool:
@@ -81,23 +95,16 @@ def _parent_runs_this_script() -> bool:
 
 def most_ranks() -> int | None:
     """Return the most ranks that this machine can have, or None if that isn't known yet."""
-    if dist.is_available() and dist.is_initialized() and "LOCAL_WORLD_SIZE" not in os.environ:
-        return dist.get_world_size()
-    size = os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", ""))
-    return int(size) if size.isdigit() else None
+    return ranks.launched_here() or (ranks.place()[1] if ranks.has_group() else ranks.number("WORLD_SIZE"))
 
 
 def other_ranks(job: DistributedJob) -> set[int]:
     """Guess the other ranks' pids: the launcher's children with the same command. It misses a wrapped rank."""
-    ranks, mine = set(), _command(psutil.Process())
-    with contextlib.suppress(psutil.Error):
-        for child in psutil.Process(job.launcher).children() if job.launcher else ():
-            with contextlib.suppress(psutil.Error):
-                if _command(child) == mine:
-                    ranks.add(child.pid)
-    return ranks - {os.getpid()}
+    mine, tree = _command(os.getpid()), process_tree(job.launcher) if job.launcher else []
+    children = {pid for pid in tree if stat_fields(pid)[1:2] == [str(job.launcher)]}
+    return {pid for pid in children if _command(pid) == mine} - {os.getpid()}
 
 
-def _command(process: psutil.Process) -> str:
+def _command(pid: int) -> str:
     """Return a process's command line without its numbers, which differ between ranks."""
-    return re.sub(r"\d+", "", " ".join(process.cmdline()))
+    return re.sub(r"\d+", "", kernel_text(pid, "cmdline"))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Role = Literal["trainer", "worker", "other"]
-Ending = Literal["exited", "stopped", "interrupted", "out-of-memory", "gone", "running"]
+Ending = Literal["exited", "stopped", "interrupted", "out-of-memory", "nearly-full", "gone", "running"]
 
 
 @dataclass(frozen=True)

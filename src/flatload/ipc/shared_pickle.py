@@ -47,7 +47,7 @@ class _DescriptorCollector:
         return len(self.descriptors) - 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SharedPickle:
     """`descriptors` holds those that the object refers to, and then the segment with the pickle."""
 

@@ -10,7 +10,7 @@ from flatload._errors import BadValueError, FlatloadError
 from flatload._stable import public
 from flatload.loader.budget.worker_count import choose_workers
 from flatload.loader.engine import Engine, why_unserved
-from flatload.loader.settings import AUTO, Cast, LoaderOptions
+from flatload.loader.settings import AUTO, Cast, LoaderOptions, forks
 from flatload.loader.stats import LoaderStats
 from flatload.sharing.source import SharingReport
 
@@ -33,7 +33,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         batch_sampler: Yields a list of indices per batch, in place of `batch_size`, `shuffle`, `sampler` and
             `drop_last`.
         num_workers: The number of workers, or 0 to load in this process. "auto" divides the usable cores among the
-            ranks on this machine, up to 16 workers and one per 256 MiB of an explicit `memory_budget`. Under
+            ranks on this machine, up to 16 workers and as many as memory has room for. Under
             `seeding="sample"` it then adds and drops workers, by how long the loop waits and by the free memory.
         collate_fn: Merges a list of samples into a batch.
         pin_memory: Whether to copy batches to page-locked memory.
@@ -119,13 +119,16 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             )
         if isinstance(num_workers, str) and num_workers != AUTO:
             raise BadValueError(f'num_workers must be a number or "auto", not {num_workers!r}.')
+        if isinstance(num_workers, str):
+            is_light = options.threaded or forks(multiprocessing_context)
+            num_workers = choose_workers(options.budget_bytes(), forked=is_light)
         super().__init__(
             dataset,
             batch_size=batch_size,
             shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
-            num_workers=choose_workers(options.budget_bytes()) if isinstance(num_workers, str) else num_workers,
+            num_workers=num_workers,
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,

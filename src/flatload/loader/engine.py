@@ -167,7 +167,11 @@ class Engine:
         self._loaded = dict(state)
 
     def stats(self) -> LoaderStats:
-        return measure(self.history, [prefetcher for prefetcher in self._prefetchers if not prefetcher.closed])
+        prefetchers = [prefetcher for prefetcher in self._prefetchers if not prefetcher.closed]
+        with contextlib.ExitStack() as locks:
+            for prefetcher in prefetchers:
+                locks.enter_context(prefetcher.lock)
+            return measure(self.history, prefetchers)
 
     def explain(self, loader: DataLoader[Any], options: LoaderOptions) -> SharingReport:
         if reason := why_unserved(loader, options):

@@ -40,6 +40,8 @@ class LoaderHistory:
     """Whether a worker can be replaced without changing its batches, once that has been tried."""
     errors: dict[str, SampleError] = field(default_factory=dict)
     """The samples that were skipped or replaced, by their index as text."""
+    pinned_batch: int = 0
+    """What torch's pinned allocator needs for one batch."""
     may_split: bool = True
     """False once a part of a batch couldn't be pickled."""
     useful_workers: int = 0
@@ -47,7 +49,7 @@ class LoaderHistory:
     fitting_workers: int = 1
     """How many workers last fitted in the budget."""
     drew_ahead: bool = False
-    """Whether an epoch was left with its sampler's own RNGs wherever prefetching had taken them."""
+    """Whether an epoch was left with its sampler wherever prefetching had taken it."""
     trackers: dict[str, tuple[Any, AttributeTracker]] = field(default_factory=dict)
 
     def tracker(self, role: str, tracked: Any, make: Callable[[], AttributeTracker]) -> AttributeTracker:

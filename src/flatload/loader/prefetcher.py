@@ -1,5 +1,6 @@
 """Moving tasks from an epoch to a group of workers and back, as far ahead as the budget allows."""
 
+import contextlib
 import time
 from typing import Any
 
@@ -14,6 +15,7 @@ from flatload.loader.history import LoaderHistory
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask, samples_in, without_batches
 from flatload.loader.transport.pinning import BatchPinner
+from flatload.loader.transport.receiver import BackgroundReceiver
 from flatload.loader.workers.group import WorkerGroup, timed_out
 from flatload.loader.workers.local import InlineWorkers, ThreadWorkers
 from flatload.loader.workers.processes import ProcessWorkers
@@ -39,6 +41,9 @@ class Prefetcher:
         logs_indices = may_replay and settings.in_order and not settings.spec.iterable
         self._schedule = ResumableSchedule(settings, history, as_arrays=direct is not None, logs_indices=logs_indices)
         self._pinner = BatchPinner.for_loader(settings)
+        self._receiver = BackgroundReceiver() if self._pinner and not self._inline else None
+        self.lock = self._receiver.lock if self._receiver else contextlib.nullcontext()
+        """Hold it to read the epoch or the workers between two calls of `next`."""
         self.epoch = Epoch(settings, self._schedule)
         self.workers = WorkerGroup()
         self.committed = self.staged = self.epoch.bookmark([])
@@ -119,6 +124,8 @@ class Prefetcher:
 
     def restart(self) -> None:
         """Begin the next epoch with the same workers."""
+        if self._receiver:
+            self._receiver.stop()
         if not self._deferred:
             self._begin_next_epoch()
             self.committed = self.staged = self.epoch.bookmark(self.workers.positions)
@@ -134,15 +141,31 @@ class Prefetcher:
         while self.epoch.pending and not self._inline:
             if self._take() is None:
                 raise timed_out(self.settings.timeout)
+        if self._pinner:
+            self._pinner.forget()
 
     def next(self) -> BatchTask | None:
         """Return the next task, or None at the end. If it raises, the caller must `close` unless `workers.waiting`."""
+        if self._receiver:
+            self._receiver.stop()
         self.workers.committed = self.committed.positions or self.workers.committed
         task = self._next()
         # Without workers, Ctrl-C arrives as a task's error. The state must still lead to that batch.
         if task is None or task.error is None or isinstance(task.error, Exception):
             self.staged = self.epoch.bookmark(self.workers.positions)
+        if self._receiver and task is not None:
+            self._receiver.start(self._pin_next)
         return task
+
+    def _pin_next(self) -> list[int] | None:
+        assert self._pinner is not None
+        while self.epoch.pending:
+            if (task := self.epoch.ready()) is not None:
+                self._pinner.start(task)
+                break
+            if not self._collect(0):
+                return self.workers.descriptors()
+        return None
 
     def _next(self) -> BatchTask | None:
         if state := self._deferred:
@@ -165,8 +188,6 @@ class Prefetcher:
                 return failure
             self._controller.watch(time.monotonic(), epoch.in_flight)
             self._dispatch()
-            if not epoch.pending:
-                self.workers.end_epoch()
             if not task.ended:
                 return self._deliver(task)
         epoch.finished = True
@@ -193,9 +214,6 @@ class Prefetcher:
     def _take(self) -> BatchTask | None:
         """Wait for the task whose turn it is, and remove it from the epoch. None on a timeout."""
         self._dispatch()
-        if self._pinner and self._depth:
-            while self._collect(0):
-                pass
         while (task := self.epoch.ready()) is None:
             if not self._collect(self.settings.timeout or None):
                 return None
@@ -205,10 +223,6 @@ class Prefetcher:
 
     def _collect(self, seconds: float | None) -> bool:
         done = self.workers.collect(seconds)
-        if self._pinner:
-            for task in done:
-                if task.error is None and not task.ended:
-                    task.batch = self._pinner.start(task.batch)
         if self.epoch.held_back:
             self._controller.watch(time.monotonic(), self.epoch.in_flight)
             self._dispatch()
@@ -219,7 +233,8 @@ class Prefetcher:
         self.epoch.samples += samples_in(task.index)
         self._history.samples_read = self.epoch.samples
         if self._pinner and task.error is None:
-            task.batch, task.error = self._pinner.finish(task.batch)
+            self._pinner.finish(task)
+            self._controller.note_pinning(task, self._pinner.batch_bytes)
         if task.failures or task.warnings:
             bad_samples.account(task, self.epoch.failed, self.settings.options, self._history)
         return task
@@ -230,16 +245,16 @@ class Prefetcher:
         if self._loaded is not None and bookmark.steps is self._loaded_at:
             return self._loaded
         self._loaded = None
-        return {
-            **self.epoch.save(bookmark),
-            "base_seed": self._base_seed,
-            "lanes": self.workers.save(bookmark.positions),
-        }
+        with self.lock:
+            slots = self.workers.save(bookmark.positions)
+            return {**self.epoch.save(bookmark), "base_seed": self._base_seed, "lanes": slots}
 
     def close(self) -> None:
         if self.closed:
             return
         self.closed = True
+        if self._receiver:
+            self._receiver.close()
         self._schedule.close()
         self.epoch.drop_batches()
         self.staged = self.staged._replace(pending=without_batches(self.staged.pending))

@@ -56,13 +56,17 @@ class SeededEpoch(Epoch):
 
     def skip_to(self, state: dict[str, Any]) -> None:
         """Drop as many samples as a saved state had delivered, or as many batches if they can't be regrouped."""
-        batches, place = state["delivered"], state["seeded"]["first undelivered"]
-        self.delivered = batches
-        index: Any = None
-        while (self._place < place if self._size else batches) and (index := self._schedule.draw()) is not EXHAUSTED:
-            self._place, batches = self._place + (len(list(index)) if self._batched else 1), batches - 1
-        if self._size and self._place > place:
-            self._carry, self._place = _keys(index)[place - self._place :], place
+        batches = self.delivered = state["delivered"]
+        wanted = batches * (state["loader"]["batch_size"] or 1)
+        if self._in_order:
+            wanted = state["seeded"]["first undelivered"] // self._stride
+        samples, keys = 0, tuple[Any, ...]()
+        while (samples < wanted if self._size else batches) and (index := self._schedule.draw()) is not EXHAUSTED:
+            keys = _keys(index) if self._batched else (index,)
+            samples, batches = samples + len(keys), batches - 1
+        if self._size and samples > wanted:
+            self._carry, samples = keys[wanted - samples :], wanted
+        self._place += samples * self._stride
 
     def bookmark(self, positions: list[int]) -> Bookmark:
         return super().bookmark([])._replace(rest=(self._place, self._carry))

@@ -51,9 +51,9 @@ class SeededPrefetcher(Prefetcher):
         if self._history.drew_ahead:
             self._history.warn_once(
                 "drew ahead",
-                "An epoch was left early, and its sampler had drawn ahead from an RNG of its own. So despite "
-                'seeding="sample", the next epoch depends on how far the workers had got. Seed the sampler for each '
-                "epoch, as in set_epoch().",
+                "An epoch was left early, after prefetching had advanced an RNG or a position that its sampler keeps. "
+                'So despite seeding="sample", the next epoch may depend on how far the workers had got. Reset the '
+                "sampler for each epoch, as in set_epoch().",
             )
         schedule = self._schedule
         schedule.draw_size, schedule.start = (regrouping(self.settings.index_sampler) or (0,))[0], start
@@ -108,7 +108,7 @@ class SeededPrefetcher(Prefetcher):
         return True
 
     def _note_leaving(self) -> None:
-        self._history.drew_ahead |= bool(self.epoch.pending) and self._schedule.has_used_own_rngs()
+        self._history.drew_ahead |= bool(self.epoch.pending) and self._schedule.has_moved_on()
 
     def close(self) -> None:
         if not self.closed:

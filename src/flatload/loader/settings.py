@@ -129,6 +129,13 @@ class FetchSpec:
     cast: Cast | None
 
 
+def forks(context: Any) -> bool:
+    """Whether worker processes would be forked. Asking plainly would fix a start method that isn't set yet."""
+    if not isinstance(context, str):
+        context = (context or multiprocessing).get_start_method(allow_none=True)
+    return bool((context or multiprocessing.get_all_start_methods()[0]) == "fork")
+
+
 @dataclass(frozen=True)
 class LoaderSettings:
     spec: FetchSpec
@@ -187,9 +194,7 @@ class LoaderSettings:
 
     @property
     def forks(self) -> bool:
-        """Whether worker processes would be forked. Asking plainly would fix a start method that isn't set yet."""
-        method = self.context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        return bool(method == "fork")
+        return forks(self.context)
 
     @property
     def depth(self) -> int:

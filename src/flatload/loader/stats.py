@@ -14,6 +14,8 @@ from flatload.sharing.source import SharedPart
 if TYPE_CHECKING:
     from flatload.loader.prefetcher import Prefetcher
 
+_PINNED_BATCHES = 3  # The loop's current and previous batches, and the next.
+
 
 @stable
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class LoaderStats:
         shared: The containers that the latest workers read from shared memory, each with its `path` and `items`.
         waiting_share: The fraction of the epochs' time, from 0 to 1, that was spent in `iter()` and `next()`.
         errors: The samples that `on_error` has skipped or replaced, once each, with their `index` and `message`.
+        pinned_bytes: An estimate of what `pin_memory` has made torch's pinned allocator hold, which it never frees.
 
     Example:
         >>> stats = flatload.DataLoader(range(4)).stats()
@@ -56,12 +59,14 @@ class LoaderStats:
     shared: tuple[SharedPart, ...]
     waiting_share: float
     errors: tuple[SampleError, ...] = ()
+    pinned_bytes: int = 0
 
 
 def measure(history: LoaderHistory, prefetchers: "Sequence[Prefetcher]") -> LoaderStats:
     total = usage.footprint(os.getpid()) if segment.SUPPORTED else usage.Footprint({}, 0, 0)
     pids = [process.pid for one in prefetchers for process in one.workers.processes()]
-    workers = min(sum(map(usage.private_bytes, pids)), total.total - total.shared)
+    own = map(usage.private_bytes, pids) if usage.shows_sharing() else (total.anonymous.get(pid, 0) for pid in pids)
+    workers = min(sum(own), total.total - total.shared)
     waiting = sum(task.size for one in prefetchers for task in one.epoch.pending)
     leased, idle = (sum(one.workers.block_bytes()[part] for one in prefetchers) for part in (0, 1))
     return LoaderStats(
@@ -79,6 +84,7 @@ def measure(history: LoaderHistory, prefetchers: "Sequence[Prefetcher]") -> Load
         shared=history.shared,
         waiting_share=history.waited / history.elapsed if history.elapsed else 0.0,
         errors=tuple(history.errors.values()),
+        pinned_bytes=_PINNED_BATCHES * history.pinned_batch,
     )
 
 

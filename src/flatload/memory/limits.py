@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -34,13 +35,22 @@ def headroom(pid: int | str = "self", root: str = "") -> Headroom:
             prefix = "total_" if "total_inactive_file" in stat else ""
             # Active file cache, such as a dataset read twice, can be dropped too. Shared memory is on neither list.
             cache = sum(int(stat.get(f"{prefix}{age}_file", 0)) for age in ("inactive", "active"))
+            cache += int(stat.get("slab_reclaimable", 0))  # Such as the inodes of millions of small files.
             limit, available = min(limit, cap), min(available, max(cap - used + cache, 0))
     return Headroom(limit, min(available, limit))
 
 
+def affinity() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def usable_cores(root: str = "") -> int:
-    """The cores that affinity and the cgroup's quota allow."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(len(affinity()), core_quota(root))
+
+
+def core_quota(root: str = "") -> int:
+    """The cores' worth of time that the cgroup allows."""
+    cores = sys.maxsize
     for folder in _cgroups("cpu", "self", root):
         fields = _text(folder, "cpu.max").split()
         quota, period = fields or (_text(folder, "cpu.cfs_quota_us"), _text(folder, "cpu.cfs_period_us"))

@@ -6,7 +6,7 @@ import resource
 import time
 
 from flatload.memory.segment import FileDescriptor
-from flatload.memory.usage import private_bytes
+from flatload.memory.usage import private_bytes, shows_sharing
 
 _OVERHEAD = 0.02
 _FEW_FAULTS = 256
@@ -16,10 +16,11 @@ class PrivateMemoryMeter:
     """Tracks private memory through `statm`, which takes microseconds but can't see pages copied after a fork.
 
     Only `smaps` shows those, and it takes milliseconds. But each copy is a page fault, so `smaps` is read only when the
-    count of faults has risen.
+    count of faults has risen. Where the kernel doesn't show sharing, a forked process counts only what it has added.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, forked: bool) -> None:
+        self._inherited = private_bytes(os.getpid()) if forked and not shows_sharing() else 0
         self._statm = FileDescriptor(os.open("/proc/self/statm", os.O_RDONLY))
         self._unseen = self._faults = self._anonymous = 0
         self._affordable_at = 0.0
@@ -42,7 +43,7 @@ class PrivateMemoryMeter:
         return max(anonymous + self._unseen, 0)
 
     def exact(self) -> int:
-        started, private = time.monotonic(), private_bytes(os.getpid())
+        started, private = time.monotonic(), max(private_bytes(os.getpid()) - self._inherited, 0)
         self._faults, self._anonymous = _faults(), self.anonymous()
         self._unseen = private - self._anonymous
         self._affordable_at = started + (time.monotonic() - started) / _OVERHEAD

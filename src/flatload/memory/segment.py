@@ -51,8 +51,8 @@ class SegmentMapping:
 
     address = 0
 
-    def __init__(self, fd: int, size: int, flags: int) -> None:
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+    def __init__(self, fd: int, size: int, flags: int, offset: int = 0) -> None:
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
         if address == _MAP_FAILED:
             raise libc_error(f"map {size} bytes of shared memory")
         self._unmap = _libc.munmap  # Module globals may be gone by the time of __del__.

@@ -5,14 +5,15 @@ would count shared pages many times, and PSS alone misses shared memory that nob
 """
 
 import contextlib
+import functools
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import psutil
-
 _FIELD = re.compile(r"^(\w+):\s+(\d+) kB$", re.MULTILINE)
+_MAPPING = re.compile(r"^(\w+-\w+ .*)\n((?:[A-Z].*\n)+)", re.MULTILINE)
 _SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s \w+ (\w+):(\w+) (\d+) +(.*)$", re.MULTILINE)
 _PRIVATE = re.compile(r" ...p \w+ \w+:\w+ (.*)\n(?:.*\n)+?Private_Dirty: +(\d+).*\n(?:.*\n)*?Anonymous: +(\d+)")
 _SHARED_MEMORY = ("/memfd:", "/dev/shm/", "/dev/zero", "/SYSV")
@@ -33,11 +34,35 @@ class Footprint:
         return sum(self.anonymous.values()) + self.shared
 
 
+@functools.cache
+def shows_sharing() -> bool:
+    """Whether the kernel tells which pages are shared. gVisor's calls every page private, and has no pagemap."""
+    return os.path.exists("/proc/self/pagemap")
+
+
 def process_tree(pid: int) -> list[int]:
-    try:
-        return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
-    except psutil.NoSuchProcess:
-        return []
+    """List a process and its descendants. psutil can't where /proc lists processes that it doesn't let us read."""
+    children: dict[int, list[int]] = {}
+    for other in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        if fields := stat_fields(other):
+            children.setdefault(int(fields[1]), []).append(other)
+    tree = [pid] if any(pid in pids for pids in children.values()) else []
+    for parent in tree:
+        tree += children.pop(parent, ())
+    return tree
+
+
+def memory_totals(pid: int) -> dict[str, int]:
+    """Return the fields of `smaps_rollup`. Before Linux 5.3, and in gVisor, they have to be added up from `smaps`."""
+    if "Pss_Anon" in (totals := kernel_fields(pid, "smaps_rollup")):
+        return totals
+    added: Counter[str] = Counter()
+    for header, body in _MAPPING.findall(kernel_text(pid, "smaps")):
+        fields = _sizes(body)
+        anonymous = min(fields.get("Pss", 0), fields.get("Anonymous", 0))
+        rest = "Pss_Shmem" if any(name in header for name in _SHARED_MEMORY) else "Pss_File"
+        added.update({**fields, "Pss_Anon": anonymous, rest: fields.get("Pss", 0) - anonymous})
+    return dict(added)
 
 
 def footprint(pid: int | None = None) -> Footprint:
@@ -46,15 +71,18 @@ def footprint(pid: int | None = None) -> Footprint:
     latest = process_tree(root)
     # A process that forks or exits meanwhile changes every other's share of the pages, so measure again.
     for _ in range(_ATTEMPTS):
-        rollups = {pid: kernel_fields(pid, "smaps_rollup") for pid in latest}
+        totals = {pid: memory_totals(pid) for pid in latest}
         pids, latest = latest, process_tree(root)
         if pids == latest:
             break
-    return Footprint(
-        anonymous={pid: fields.get("Pss_Anon", 0) for pid, fields in rollups.items() if fields},
-        shared=sum(shared_segments(pids).values()),
-        file_cache=sum(fields.get("Pss_File", 0) for fields in rollups.values()),
-    )
+    anonymous = {pid: fields["Pss_Anon"] for pid, fields in totals.items() if fields}
+    shared = sum(shared_segments(pids).values())
+    if not shows_sharing():
+        # Each process has counted all the pages that it shares. gVisor's total for the sandbox counts them once.
+        sandbox = _sizes(read_text("/proc/meminfo")).get("AnonPages", 0) - shared
+        scale = min(max(sandbox, 0) / max(sum(anonymous.values()), 1), 1)
+        anonymous = {pid: int(size * scale) for pid, size in anonymous.items()}
+    return Footprint(anonymous, shared, sum(fields.get("Pss_File", 0) for fields in totals.values()))
 
 
 def read_text(path: str) -> str:
@@ -76,7 +104,11 @@ def kernel_text(pid: int, file: str) -> str:
 
 def kernel_fields(pid: int, file: str) -> dict[str, int]:
     """The sizes in /proc/PID/`file`, in bytes."""
-    return {name: int(size) * 1024 for name, size in _FIELD.findall(kernel_text(pid, file))}
+    return _sizes(kernel_text(pid, file))
+
+
+def _sizes(text: str) -> dict[str, int]:
+    return {name: int(size) * 1024 for name, size in _FIELD.findall(text)}
 
 
 def stat_fields(pid: int) -> list[str]:
@@ -119,7 +151,12 @@ def has_copied_pages(address: int) -> bool:
 
 
 def private_bytes(pid: int) -> int:
-    """What ending a process would free, apart from shared segments: the pages that it allocated or copied."""
+    """What ending a process would free, apart from shared segments: the pages that it allocated or copied.
+
+    Where the kernel doesn't show sharing, this includes all that the process inherited.
+    """
+    if not shows_sharing():
+        return memory_totals(pid).get("Anonymous", 0)
     # A page of a segment counts as private and dirty while one process maps it. Its copies are the anonymous ones.
     found = _PRIVATE.findall(kernel_text(pid, "smaps"))
     return (

@@ -66,13 +66,19 @@ def globals_preserved() -> Iterator[None]:
 
 
 def python_twister(rng: random.Random) -> Any:
-    """Return the memory of a Mersenne Twister's position and then its table. It is valid while the RNG lives."""
-    return _TWISTER.from_address(id(rng) + object.__basicsize__)
+    """Return the memory of a Mersenne Twister's position and then its table."""
+    return _memory_of(rng, id(rng) + object.__basicsize__)
 
 
 def numpy_twister(bits: np.random.BitGenerator) -> Any:
-    """Return the memory of an MT19937's table and then its position. It is valid while the RNG lives."""
-    return _TWISTER.from_address(bits.ctypes.state_address)
+    """Return the memory of an MT19937's table and then its position."""
+    return _memory_of(bits, bits.ctypes.state_address)
+
+
+def _memory_of(owner: Any, address: int) -> Any:
+    memory: Any = _TWISTER.from_address(address)
+    memory.owner = owner
+    return memory
 
 
 def _bits(rng: Any) -> Any:

@@ -6,6 +6,7 @@ Users' runs are reproduced from these seeds, so how they are derived can't chang
 import contextlib
 import functools
 import hashlib
+import itertools
 import pickle
 import random
 import struct
@@ -16,9 +17,11 @@ import numpy as np
 import torch
 
 from flatload.objects import rngs
+from flatload.objects.walk import instance_dict
 
 _PACK = struct.Struct("<qqq").pack
-_32_BITS, _64_BITS, _128_BITS = (1 << 32) - 1, (1 << 64) - 1, (1 << 128) - 1
+_32_BITS, _63_BITS, _128_BITS = (1 << 32) - 1, (1 << 63) - 1, (1 << 128) - 1
+_MOST_WATCHED = 128
 _PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
 
 
@@ -80,7 +83,7 @@ def _describe_python(rng: Any) -> _SeededRng:
 
 def _describe(rng: Any) -> _SeededRng:
     if isinstance(rng, torch.Generator):
-        return _SeededRng(rng.manual_seed, _64_BITS, lambda: functools.partial(rng.set_state, rng.get_state()))
+        return _SeededRng(rng.manual_seed, _63_BITS, lambda: functools.partial(rng.set_state, rng.get_state()))
     if isinstance(rng, random.Random):
         return _describe_python(rng)
     is_legacy = isinstance(rng, np.random.RandomState)
@@ -91,7 +94,7 @@ def _describe(rng: Any) -> _SeededRng:
         return _SeededRng(functools.partial(_seed_pcg, bits, state), _128_BITS, save)
     legacy = rng if is_legacy else np.random.RandomState(bits)
     if type(bits) is not np.random.MT19937:
-        return _SeededRng(functools.partial(_seed_any, legacy, type(bits)), _64_BITS, save)
+        return _SeededRng(functools.partial(_seed_any, legacy, type(bits)), _63_BITS, save)
     return _SeededRng(legacy.seed, _32_BITS, functools.partial(_save_twister, legacy, rngs.numpy_twister(bits)))
 
 
@@ -118,11 +121,17 @@ class RngSeeder:
 
     def search(self) -> list[str]:
         """Find the RNGs again, and return the paths of those that are new."""
-        owned = rngs.OwnedRngs(self._roots, in_worker=True).by_path() if self._roots else {}
+        found = rngs.OwnedRngs(self._roots, in_worker=True)
+        owned, self._numpys_bits = found.by_path(), np.random.get_bit_generator()  # type: ignore[attr-defined]
+        holders = (instance_dict(node.value) for node in found.nodes.values())
+        self._holders = list(itertools.islice(filter(None, holders), _MOST_WATCHED))
+        self._attributes = sum(map(len, self._holders))
+        empty = ((holder, name) for holder in self._holders for name, value in holder.items() if value is None)
+        self._empty = list(itertools.islice(empty, _MOST_WATCHED))
         new = [path for path in owned if path not in self._salts]
-        is_first, by_state = not self._rngs, dict[bytes, str]()
+        by_state: dict[bytes, str] = {}
         for path in new:
-            twin = by_state.setdefault(pickle.dumps(rngs.get_state(owned[path])), path) if is_first else path
+            twin = by_state.setdefault(pickle.dumps(rngs.get_state(owned[path])), path)
             self._salts[path] = _salt(twin)
         salted = [(rng, _salt(name)) for name, rng in rngs.GLOBAL_RNGS.items()]
         salted += [(rng, self._salts[path]) for path, rng in owned.items()]
@@ -131,6 +140,11 @@ class RngSeeder:
         self._calls = [(one.seed, salt, one.mask) for one, (_, salt) in zip(self._rngs, distinct.values(), strict=True)]
         return new
 
+    def may_have_more(self) -> bool:
+        """Whether one of the nearest objects has gained an attribute, or an RNG in place of None, since the search."""
+        filled = [value for holder, name in self._empty if (value := holder.get(name)) is not None]
+        return sum(map(len, self._holders)) > self._attributes or any(map(rngs.is_rng, filled))
+
     def seed(self, seed: int) -> None:
         """`seed` is a result of `derive_seed`."""
         for call, salt, mask in self._calls:
@@ -138,6 +152,8 @@ class RngSeeder:
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
+        if np.random.get_bit_generator() is not self._numpys_bits:  # type: ignore[attr-defined]
+            self.search()
         restores = [rng.save() for rng in self._rngs]
         try:
             yield

@@ -8,7 +8,6 @@ from typing import Any
 
 from flatload.ipc.shared_pickle import SharedPickle
 from flatload.memory import mirror
-from flatload.memory.heap import GcFreeze
 from flatload.memory.mirror import HeapMirror, PageReturner
 from flatload.packing.registry import ProxyRegistry
 from flatload.sharing import automatic, copy_on_read
@@ -46,7 +45,6 @@ class DatasetSource:
         self.update_after: int | None = None
         """If set, the workers need the result of `make_update` once they have read this many samples."""
         self._root = root
-        self._freeze: GcFreeze | None = None
         self._pickles: list[SharedPickle] = []
         self._sharing = AutoShare(root, workers, forked=forked) if share else None
         if self._sharing and self._sharing.needs_pack:
@@ -57,7 +55,6 @@ class DatasetSource:
                 self._sharing.make_pack()
         if not forked:
             self._pickles = self._sharing.wrap(root) if self._sharing else automatic.wrap_unshared(root)
-        self.begin_epoch()
         self._mirror = HeapMirror.if_useful(workers, expected_samples) if forked and share else None
         planned = self._sharing.planned if self._sharing and forked else []
         self.watch = CopyWatch(planned, workers, mirrored=self._mirror is not None)
@@ -93,15 +90,6 @@ class DatasetSource:
     def apply_update(self, update: Any) -> None:
         assert self._sharing is not None
         self._sharing.use_pack(update)
-        self.begin_epoch()
-
-    def begin_epoch(self) -> None:
-        if self.forked and self.parts():
-            self._freeze = GcFreeze.hold()
-
-    def end_epoch(self) -> None:
-        # A frozen cycle that owns a persistent loader could never be collected, nor could its model.
-        self._freeze = None
 
     def parts(self) -> tuple[SharedPart, ...]:
         return self._sharing.parts() if self._sharing else ()
@@ -113,7 +101,7 @@ class DatasetSource:
         return self._sharing.pack.arena.size if self._sharing and self._sharing.pack else 0
 
     def close(self) -> None:
-        self._root = self._sharing = self._freeze = self._mirror = None
+        self._root = self._sharing = self._mirror = None
         self.watch = CopyWatch([], 0, mirrored=False)
         self._pickles = []
 

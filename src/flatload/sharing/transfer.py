@@ -8,6 +8,7 @@ import functools
 import mmap
 import os
 import pickle
+import weakref
 from collections.abc import Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -16,6 +17,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from flatload import _torch
 from flatload.ipc.shared_pickle import SharedPickle
 from flatload.memory import segment, usage
 from flatload.memory.arena import Arena
@@ -52,9 +54,11 @@ def wrap(
 ) -> list[SharedPickle]:
     """Pickle `value` for `unwrap`, leaving out the containers whose ids are in `packed`."""
     placer = _ArrayPlacer(large)
-    pickler = ForkingPickler if large is SharedBuffers.NOTHING else functools.partial(_TransferPickler, placer, packed)
+    kept: list[Any] = []
+    kind = _StoragePickler if large is SharedBuffers.NOTHING else functools.partial(_TransferPickler, placer, packed)
     # The arena has its final form only once the value has been pickled, but is needed first.
-    body = SharedPickle.dump(value, pickler)
+    body = SharedPickle.dump(value, functools.partial(kind, kept))
+    weakref.finalize(body, kept.clear)
     return [SharedPickle.dump((pack, placer.arena, placer.segments)), body]
 
 
@@ -62,9 +66,16 @@ def unwrap(pickles: list[SharedPickle], registry: ProxyRegistry) -> Any:
     return pickles[1].load(functools.partial(_TransferUnpickler, registry, *pickles[0].load()))
 
 
-class _TransferPickler(ForkingPickler):
-    def __init__(self, placer: "_ArrayPlacer", packed: Mapping[int, ContainerInfo], file: Any) -> None:
-        super().__init__(file, 5 if placer.large is SharedBuffers.BUFFERS else None)
+class _StoragePickler(ForkingPickler):
+    def __init__(self, kept: list[Any], file: Any, protocol: int | None = None) -> None:
+        super().__init__(file, protocol)
+        reduce = functools.partial(_torch.reduce_for_any_loads, kept=kept)
+        self.dispatch_table = {**self.dispatch_table, torch.UntypedStorage: reduce}
+
+
+class _TransferPickler(_StoragePickler):
+    def __init__(self, placer: "_ArrayPlacer", packed: Mapping[int, ContainerInfo], kept: list[Any], file: Any) -> None:
+        super().__init__(kept, file, 5 if placer.large is SharedBuffers.BUFFERS else None)
         self._placer, self._packed = placer, packed
 
     def persistent_id(self, value: Any) -> Any:

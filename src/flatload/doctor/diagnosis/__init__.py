@@ -103,4 +103,6 @@ def _judge(view: RecordView, findings: tuple[Finding, ...]) -> tuple[Verdict, st
             "inconclusive",
             "No steady growth came before the kill. One large allocation, or another job, may be why.",
         )
+    if record.ending == "nearly-full":
+        return "inconclusive", "No steady growth has been seen yet."
     return "healthy", "Nothing is leaking, and nothing large is held twice."

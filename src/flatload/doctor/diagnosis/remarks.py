@@ -59,6 +59,11 @@ def warnings(view: RecordView) -> Iterator[str]:
 def ending(record: RunRecord) -> str | None:
     if record.ending == "out-of-memory":
         return f"It ended after {duration(record.seconds)}, as the kernel killed a process for running out of memory."
+    if record.ending == "nearly-full":
+        return (
+            f"Only {format_size(record.available)} of memory is free after {duration(record.seconds)}. This report "
+            f"comes early, because running out may end the doctor too."
+        )
     if record.ending == "stopped":
         return f"The doctor stopped the script after {duration(record.seconds)}, as asked."
     if record.ending == "interrupted":

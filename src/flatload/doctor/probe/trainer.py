@@ -18,7 +18,7 @@ from flatload.doctor.probe.client import RecorderClient
 from flatload.doctor.probe.garbage import GarbageFinder
 from flatload.doctor.probe.indices import index_lists
 from flatload.doctor.probe.worker import loader_roots
-from flatload.memory.usage import anonymous_bytes, kernel_fields
+from flatload.memory.usage import anonymous_bytes, kernel_fields, memory_totals
 from flatload.objects.walk import instance_dict
 
 _SECONDS_BETWEEN_REPORTS = 0.25
@@ -100,7 +100,7 @@ class TrainerProbe:
             start.loader = weakref.ref(loader)
             start.children = frozenset(child.pid for child in multiprocessing.active_children())
             if self._private is None:
-                self._private = kernel_fields(os.getpid(), "smaps_rollup").get("Private_Dirty", 0)
+                self._private = memory_totals(os.getpid()).get("Private_Dirty", 0)
             roots.MODULES.refresh()
             start.fields = {
                 "site": self._sites.get(loader) or roots.call_site(),

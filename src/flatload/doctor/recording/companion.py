@@ -1,6 +1,7 @@
 """The recorder for `watch()`, as a program: it watches its parent, until told to stop on its standard input.
 
-It writes its socket's address on a line, and then the pickled record. If the parent dies first, it prints the report.
+It writes its socket's address on a line, and then the pickled record. If the parent dies first, or memory is about to
+run out, it prints the report.
 """
 
 import contextlib
@@ -14,10 +15,18 @@ from flatload.doctor.recording.note_socket import NoteSocket
 from flatload.doctor.recording.recorder import Recorder
 
 
+def _show(record: RunRecord) -> None:
+    from flatload.doctor.diagnosis import diagnose
+    from flatload.doctor.rendering.terminal import show
+
+    with contextlib.suppress(OSError):
+        show(diagnose(record), sys.stderr)
+
+
 def main(parent: int) -> None:
     record = RunRecord("the watched block")
     with contextlib.closing(NoteSocket()) as note_socket:
-        recorder = Recorder(record, note_socket)
+        recorder = Recorder(record, note_socket, _show)
         print(note_socket.address, flush=True)
         # Forked workers inherit the pipe, so it may stay open after the parent has died.
         recorder.follow(parent, lambda: os.getppid() != parent or bool(select.select([0], [], [], 0)[0]))
@@ -25,11 +34,8 @@ def main(parent: int) -> None:
             recorder.take_last_reading()
             pickle.dump(record, sys.stdout.buffer)
             return
-    from flatload.doctor.diagnosis import diagnose
-    from flatload.doctor.rendering.terminal import show
-
     record.ending = "out-of-memory" if recorder.ran_out() else "gone"
-    show(diagnose(record), sys.stderr)
+    _show(record)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from flatload.doctor.record import ProcessUsage
-from flatload.memory.usage import anonymous_bytes, kernel_fields, kernel_text, private_bytes, stat_fields
+from flatload.memory.usage import anonymous_bytes, kernel_fields, kernel_text, memory_totals, private_bytes, stat_fields
 
 _FORKED_WITHOUT_EXEC = 0x40
 _LARGE = 64 << 20
@@ -44,13 +44,9 @@ def is_spawned(pid: int) -> bool:
     return "--multiprocessing-fork" in kernel_text(pid, "cmdline").split("\0")
 
 
-def shows_sharing(pid: int) -> bool:
-    return "Pss_Anon" in kernel_fields(pid, "smaps_rollup")
-
-
 def read_usage(pid: int, *, forked: bool) -> tuple[ProcessUsage, dict[str, int], str]:
     """Return a process's memory use, the kernel's fields that it came from, and the text of its `maps`."""
-    fields, maps = kernel_fields(pid, "smaps_rollup") or kernel_fields(pid, "status"), kernel_text(pid, "maps")
+    fields, maps = memory_totals(pid) or kernel_fields(pid, "status"), kernel_text(pid, "maps")
     anonymous = fields["Anonymous"] if "Anonymous" in fields else anonymous_bytes(pid)
     dirty, mapped = fields.get("Private_Dirty", 0), fields.get("Pss_Shmem", 0)
     # Pages of shared memory, and freshly written files, count as private and dirty until a second process maps them.

@@ -1,5 +1,6 @@
 """Watching a process tree: a cheap check of each process several times a second, and a full reading less often."""
 
+import dataclasses
 import itertools
 import math
 import os
@@ -8,11 +9,12 @@ from collections.abc import Callable
 
 from flatload.doctor.record import MemorySample, ProcessRecord, ProcessUsage, ResourceGauge, RunRecord
 from flatload.doctor.recording import bounds, kernel
+from flatload.doctor.recording.alarm import MemoryAlarm
 from flatload.doctor.recording.note_socket import NoteSocket
 from flatload.doctor.recording.notes import NoteReader
 from flatload.memory import pages
 from flatload.memory.limits import headroom
-from flatload.memory.usage import anonymous_bytes, process_tree, shared_segments
+from flatload.memory.usage import anonymous_bytes, process_tree, shared_segments, shows_sharing
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_BETWEEN_READINGS = 0.4
@@ -24,10 +26,14 @@ _LOOKS_PER_PRUNING = 50
 # A script takes a few seconds to notice that a worker was killed, and to exit.
 _SECONDS_TO_DIE = 20
 
+OnAlarm = Callable[[RunRecord], None]
+"""Is given the record so far, when memory is about to run out."""
+
 
 class Recorder:
-    def __init__(self, record: RunRecord, note_socket: NoteSocket | None) -> None:
+    def __init__(self, record: RunRecord, note_socket: NoteSocket | None, on_alarm: OnAlarm | None = None) -> None:
         self.record = record
+        self._on_alarm, self._alarm = on_alarm, MemoryAlarm()
         self._note_socket = note_socket
         self._origin = time.monotonic()
         self._notes = NoteReader(record, self._origin, self._find)
@@ -54,7 +60,7 @@ class Recorder:
 
     def follow(self, pid: int, done: Callable[[], bool]) -> None:
         self._root = pid
-        self.record.sharing_visible = kernel.shows_sharing(os.getpid())
+        self.record.sharing_visible = shows_sharing()
         look_due = copies_due = 0.0
         looks = itertools.count(1)
         while not done():
@@ -63,6 +69,7 @@ class Recorder:
                 if self.now() >= copies_due:
                     copies_due = self._paced(self._read_copies, _SECONDS_BETWEEN_READINGS, _COPIES_SHARE)
                 self._consider_reading()
+                self._consider_alarm()
                 if not next(looks) % _LOOKS_PER_PRUNING:
                     bounds.prune(self.record, {key for key, _ in self._alive.values()})
                     self._notes.prune()
@@ -76,6 +83,14 @@ class Recorder:
         self._look()
         self._read_copies()
         self._read()
+
+    def _consider_alarm(self) -> None:
+        record = self.record
+        if self._on_alarm and record.with_role("trainer") and self._alarm.rings(self.now(), headroom(self._root)):
+            self._torn = True
+            self._read_copies()
+            self._read()
+            self._on_alarm(dataclasses.replace(record, seconds=self.now(), ending="nearly-full"))
 
     def _consider_reading(self) -> None:
         """Take a full reading if one is due. One is always due just after the first batch, whatever it costs."""

@@ -16,7 +16,7 @@ from flatload.doctor.probe.hooks import ENTRY
 from flatload.doctor.record import RunRecord
 from flatload.doctor.recording import kernel
 from flatload.doctor.recording.note_socket import NoteSocket
-from flatload.doctor.recording.recorder import Recorder
+from flatload.doctor.recording.recorder import OnAlarm, Recorder
 
 _GRACE_SECONDS = 5.0
 _ECHO_SECONDS = 1.0
@@ -42,11 +42,11 @@ def _in_foreground() -> bool:
     return False
 
 
-def record_command(command: Sequence[str], seconds: float | None) -> RunRecord:
+def record_command(command: Sequence[str], seconds: float | None, on_alarm: OnAlarm | None = None) -> RunRecord:
     """Run a Python command to its end, or for so many seconds."""
     record = RunRecord(shlex.join(command[1:]))
     with contextlib.closing(NoteSocket()) as note_socket, _caught_signals() as caught:
-        recorder = Recorder(record, note_socket)
+        recorder = Recorder(record, note_socket, on_alarm)
         script = subprocess.Popen(command, env=_startup.environment(ENTRY, note_socket.address), close_fds=False)
 
         def done() -> bool:
@@ -101,11 +101,11 @@ def check_pid(pid: int) -> kernel.ProcessIdentity:
     return identity
 
 
-def record_process(pid: int, seconds: float | None) -> RunRecord:
+def record_process(pid: int, seconds: float | None, on_alarm: OnAlarm | None = None) -> RunRecord:
     """Watch a running job until it ends, the time is up or Ctrl-C is pressed. The job isn't touched."""
     identity = check_pid(pid)
     record = RunRecord(f"process {pid}", probed=False)
-    recorder = Recorder(record, None)
+    recorder = Recorder(record, None, on_alarm)
 
     def gone() -> bool:
         return not kernel.is_running(pid, identity)

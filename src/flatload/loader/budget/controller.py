@@ -17,6 +17,7 @@ from flatload.memory.sizes import format_size
 from flatload.memory.usage import anonymous_bytes
 
 _TORCH_PREFETCH = 2
+_PINNED_BATCHES = 2
 _MOST_READINGS = 256
 
 
@@ -32,9 +33,10 @@ class MemoryController:
         self._may_drop_workers = settings.options.seeded
         self._cast = bool(settings.spec.cast)
         self._uses: list[WorkerMemory | None] = [None] * workers
+        self._pinned = 0
         self._share = math.inf
         """Under "auto": the memory that the loader may take."""
-        self._short = False
+        self._near = False
         self._next_look = 0.0
         self._next_update = 0.0
         self.limits = self._first_limits()
@@ -60,7 +62,7 @@ class MemoryController:
         """Return how many workers there is memory for, or None until one has reported."""
         if not any(self._uses):
             return None
-        return policy.workers_within(self._explicit or self._share, self.batch, self._workers())
+        return policy.workers_within((self._explicit or self._share) - self._pinned, self.batch, self._workers())
 
     def has_room_for(self, batches: int) -> bool:
         """Whether this many batches fit beside those that the window allows."""
@@ -68,7 +70,7 @@ class MemoryController:
 
     def limit(self, slot: int) -> float | None:
         """Return the memory limit to send to a worker slot, or None if its worker needn't measure."""
-        return self.limits.per_worker[slot] if self._explicit or self._short else None
+        return self.limits.per_worker[slot] if self._explicit or self._near else None
 
     def memory(self, slot: int) -> int | None:
         use = self._uses[slot]
@@ -95,6 +97,15 @@ class MemoryController:
         elif larger or use is None:
             self._next_look = 0.0
 
+    def note_pinning(self, task: BatchTask, batch_bytes: int) -> None:
+        """Count the pinned allocator's blocks for the next batch, and those that the consumer has just let go."""
+        self._history.pinned_batch = max(self._history.pinned_batch, batch_bytes)
+        if self._pinned < _PINNED_BATCHES * batch_bytes:
+            self._pinned = _PINNED_BATCHES * batch_bytes
+            if self._explicit:
+                self._check(task)
+                self._update_limits(self._explicit)
+
     def replaced(self, slot: int) -> None:
         if use := self._uses[slot]:
             self._uses[slot] = WorkerMemory(use.baseline, use.baseline)
@@ -105,13 +116,13 @@ class MemoryController:
         return [use or WorkerMemory(baseline, baseline) for use in self._uses]
 
     def _update_limits(self, total: int) -> None:
-        self.limits = policy.divide_budget(total, self.batch, self._workers(), self.depth)
+        self.limits = policy.divide_budget(total - self._pinned, self.batch, self._workers(), self.depth)
         self._next_update = time.monotonic() + 0.005
 
     def _check(self, task: BatchTask) -> None:
         assert self._explicit is not None
         workers = self._workers()[: 1 if self._may_drop_workers else None]
-        needed = policy.least_budget(self.batch, workers)
+        needed = policy.least_budget(self.batch, workers) + self._pinned
         if needed <= self._explicit:
             return
         shape = batches.describe(task.batch)
@@ -121,7 +132,8 @@ class MemoryController:
         raise MemoryBudgetError(
             f"memory_budget is {format_size(self._explicit)}, but one batch takes {format_size(self.batch)}"
             f"{f' ({shape})' if shape else ''} and the {len(workers)} worker(s) need "
-            f"{format_size(needed - self.batch)} to make it. "
+            f"{format_size(needed - self.batch)} to make it"
+            f"{f', of which {format_size(self._pinned)} is for pin_memory' if self._pinned else ''}. "
             f"Raise memory_budget to at least {policy.suggest(needed) // policy.MIB} MiB, {remedies}."
         )
 
@@ -131,16 +143,16 @@ class MemoryController:
             return
         memory = headroom()
         self._next_look = now + policy.seconds_until_next_look(memory)
-        self._short = policy.is_short(memory)
+        self._near = policy.is_near(memory)
         workers = self._workers()
         in_workers = sum(worker.current for worker in workers)
         if any(self._uses) or self.batch:
-            in_use = in_workers + under_way * self.batch
+            in_use = in_workers + under_way * self.batch + self._pinned
             self._share = policy.fair_share(memory, in_use, local_ranks := ranks.local_ranks())
             self._update_limits(policy.automatic_budget(memory, in_use, workers, local_ranks))
         if "growth" not in self._history.warned:
             self._take_reading(now, in_workers)
-            if self._short:
+            if policy.is_short(memory):
                 self._look_for_growth(memory)
 
     def _take_reading(self, now: float, in_workers: int) -> None:

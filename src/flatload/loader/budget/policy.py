@@ -65,6 +65,11 @@ def is_short(memory: Headroom) -> bool:
     return memory.available < _SHORT * memory.limit
 
 
+def is_near(memory: Headroom) -> bool:
+    """Whether workers could use up what is free between two looks, so that they have to watch their own limits."""
+    return is_short(memory) or memory.available < _FASTEST_GROWTH / 4
+
+
 def seconds_until_next_look(memory: Headroom) -> float:
     """Return the soonest that memory could run short. Checking costs the training loop a millisecond."""
     return min(max((memory.available - _SHORT * memory.limit) / _FASTEST_GROWTH, 0.1), 1.0)

@@ -1,25 +1,32 @@
 """Choosing the number of workers for `num_workers="auto"`: at first, and under sample seeding as they run."""
 
+import os
 from dataclasses import dataclass
 
+from flatload.distributed.cores import rank_cores
 from flatload.distributed.ranks import local_ranks
 from flatload.loader.settings import AutoWorkerCount
-from flatload.memory.limits import usable_cores
+from flatload.memory.limits import headroom
+from flatload.memory.usage import anonymous_bytes
 
 MOST_WORKERS = 16
-_BUDGET_PER_WORKER = 256 * 1024 * 1024  # Enough for a spawned worker's torch, or a forked one's large batches.
+_BUDGET_PER_WORKER = 256 * 1024 * 1024  # Enough for large batches.
+_LARGEST_INTERPRETER = 512 * 1024 * 1024
 
 
 def worker_cores() -> int:
-    cores = usable_cores() // local_ranks()
+    cores = rank_cores()
     # The training loop gets a core of its own once there are enough.
     return max(cores - (cores > 4), 1)
 
 
-def choose_workers(budget: int | None) -> AutoWorkerCount:
-    workers = min(worker_cores(), MOST_WORKERS)
+def choose_workers(budget: int | None, *, forked: bool) -> AutoWorkerCount:
+    workers, each = min(worker_cores(), MOST_WORKERS), _BUDGET_PER_WORKER
+    if not forked:  # It imports all that this process has, and perhaps less than this process holds by now.
+        each += min(anonymous_bytes(os.getpid()), _LARGEST_INTERPRETER)
+        workers = min(workers, headroom().available // local_ranks() // each)
     if budget is not None:
-        workers = min(workers, budget // _BUDGET_PER_WORKER)
+        workers = min(workers, budget // each)
     return AutoWorkerCount(max(workers, 1))
 
 

@@ -61,8 +61,8 @@ class RecordedSchedule(IndexSchedule):
         """The number of draws that have been begun, including the one that found the end."""
         self._checks: Checks = {}
         self._rng_log: GlobalRngLog | SeededSteps = GlobalRngLog()
-        self._first_rngs: Any = None
-        """Under sample seeding: the sampler's own RNGs after its first index."""
+        self._after_first: Any = None
+        """Under sample seeding: the sampler's own RNGs and attributes after its first index."""
         self._trials: list[tuple[int, Any]] = []
         self._next_trial = 0.0
 
@@ -91,9 +91,12 @@ class RecordedSchedule(IndexSchedule):
         """Keep the rest of this pass apart from the training loop's use of the global RNGs."""
         self._rng_log = SeededSteps(base_seed)
 
-    def has_used_own_rngs(self) -> bool:
-        """Whether the sampler has drawn from an RNG of its own since its first index."""
-        return self._first_rngs is not None and not is_same_state(self._first_rngs, self._owned.get())
+    def has_moved_on(self) -> bool:
+        """Whether the sampler has changed since its first index, in a way that may outlast the pass."""
+        return self._after_first is not None and not is_same_state(self._after_first, self._lasting_state())
+
+    def _lasting_state(self) -> Any:
+        return self._owned.get(), None if self._is_plain else self._tracker.save()
 
     def draw(self) -> Any:
         if self.exhausted:
@@ -104,7 +107,7 @@ class RecordedSchedule(IndexSchedule):
             self._marks.append(to_portable(self._mark()))
         index = super().draw() if self._is_plain or step == 1 else self._draw_watched(step)
         if step == 1 and self._settings.options.seeded:
-            self._first_rngs = self._owned.get()
+            self._after_first = self._lasting_state()
         if index is EXHAUSTED:
             self._end = self._tracker.save()
         elif self.log.is_whole:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from flatload._errors import BadValueError, FlatloadError, warn
+from flatload._errors import BadValueError, FlatloadError, is_called_from, warn
 from flatload.distributed import ranks
 from flatload.loader.checkpoint.sampler import ResumableSchedule
 from flatload.loader.history import LoaderHistory
@@ -13,6 +13,7 @@ from flatload.loader.settings import LoaderSettings
 FORMAT = 2
 _POSITION = ("finished", "delivered", "base_seed", "schedule", "pending", "next_lane", "ended", "lanes")
 _ELASTIC = ("num_workers", "prefetch_factor", "persistent_workers")
+_COUNTING_FRAMEWORKS = ("lightning.pytorch.", "pytorch_lightning.", "transformers.trainer")
 _RANK = "rank "
 _ANY_RANK = "any rank"
 
@@ -138,6 +139,14 @@ def check_fit(state: Mapping[str, Any], settings: LoaderSettings) -> None:
 
 
 def warn_of_limits(state: Mapping[str, Any], settings: LoaderSettings) -> None:
+    mine, saved = describe(settings), state["loader"]
+    is_regrouped = any((mine[name] or 0) > (saved[name] or 0) for name in ("batch_size", "num_replicas"))
+    if is_regrouped and not state["finished"] and is_called_from(_COUNTING_FRAMEWORKS):
+        warn(
+            f"The loader is resuming with larger or more batches in each step, but the trainer still counts the "
+            f"{state['delivered']} steps that it had made, and ends the epoch at len(loader). So the last of this "
+            f"epoch's samples are left out. To lose none, change those only at the end of an epoch."
+        )
     whose = f"This state was saved by rank {state['rank']}, and this is rank {ranks.rank()}."
     if _is_sharded(state["loader"]) and settings.in_order:
         # With another number of ranks there is no unbroken run to differ from.

@@ -9,7 +9,15 @@ import numpy as np
 from flatload.loader import events
 from flatload.loader.fetch import batches
 from flatload.loader.fetch.direct import DirectIndexer
-from flatload.loader.fetch.samples import ALL_SAMPLES, NO_SAMPLE, ReadOptions, SampleReader, Status, reads_together
+from flatload.loader.fetch.samples import (
+    ALL_SAMPLES,
+    NO_SAMPLE,
+    BatchCut,
+    ReadOptions,
+    SampleReader,
+    Status,
+    reads_together,
+)
 from flatload.loader.fetch.seed_check import SeedCheck
 from flatload.loader.settings import FetchSpec
 from flatload.loader.tasks import ReadPlan
@@ -82,7 +90,10 @@ class BatchFetcher:
         try:
             if (rows := self._direct.rows(index)) is None:
                 return None
-            return self._read(rows, plan, functools.partial(self._gather_rows, rows))
+            batch = self._read(rows, plan, gather := functools.partial(self._gather_rows, rows))
+            if self._check is not None and plan is not None and plan.is_trial:
+                self._check.compare(batch, gather)
+            return batch
         except Exception:
             if self._reading.options.on_error == "raise":
                 self.reader.blame_all(index)
@@ -96,7 +107,12 @@ class BatchFetcher:
 
     def _read(self, index: Any, plan: ReadPlan | None, read: Callable[[], Any]) -> Any:
         self.reader.begin(index, plan)
-        result = read()
+        try:
+            result = read()
+        except BatchCut:
+            if self._check is not None and self._check.missed_an_rng():
+                self.reader.samples = {}
+            raise
         if self._check is not None and self._check.missed_an_rng():
             self.reader.begin(index, plan)
             result = read()

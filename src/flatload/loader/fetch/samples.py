@@ -182,8 +182,16 @@ class SampleReader:
                 if self._on_error == "raise" or not self.is_skippable(error):
                     raise
         with rngs.globals_preserved():
-            keys = self._survivors(self._probe)
-        return self._get_items(keys if self.failures else self._index)
+            probed = self._survivors(self._probe)
+        try:
+            return self._get_items([key for key, _ in probed] if self.failures else self._index)
+        except Exception as error:
+            # It may fail by chance, and by the same chance if it is seeded as before.
+            are_lists = all(type(items) is list and len(items) == 1 for _, items in probed)
+            if self._on_error == "raise" or not self.is_skippable(error) or not are_lists:
+                raise
+            self.note = None
+            return [items[0] for _, items in probed]
 
     def _get_items(self, index: Any) -> Any:
         self.start(ALL_SAMPLES)
@@ -198,8 +206,7 @@ class SampleReader:
 
     def _probe(self, position: int, key: Any) -> Any:
         self._start_unless_fatal(position)
-        self._spec.dataset.__getitems__([key])
-        return key
+        return key, self._spec.dataset.__getitems__([key])
 
     def _survivors(self, read: Callable[[int, Any], Any]) -> list[Any]:
         """Return the result of `read` for each sample, or for its replacement. It is empty only for an empty batch."""

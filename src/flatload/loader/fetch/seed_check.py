@@ -10,6 +10,7 @@ from flatload.objects.digests import digest
 
 _OVERHEAD = 0.01
 _MANY_RNGS = 100
+_FALSE_HINTS = 8
 
 
 class SeedCheck:
@@ -17,6 +18,7 @@ class SeedCheck:
         assert reader.seeder is not None
         self._reader, self._seeder = reader, reader.seeder
         self._next_search = 0.0
+        self._hints = _FALSE_HINTS
         if len(self._seeder) > _MANY_RNGS:
             reader.warnings["many rngs"] = (
                 f'The dataset holds {len(self._seeder):,} RNGs, and seeding="sample" seeds them all before each '
@@ -25,15 +27,18 @@ class SeedCheck:
 
     def missed_an_rng(self) -> bool:
         """Whether the dataset has created an RNG since the last search. The batch must then be read again."""
-        started, is_first = time.monotonic(), not self._next_search
-        if started < self._next_search:
+        started = time.monotonic()
+        is_prompt = not self._next_search or (self._hints > 0 and self._seeder.may_have_more())
+        if not is_prompt and started < self._next_search:
             return False
         new = self._seeder.search()
         self._next_search = started + (time.monotonic() - started) / _OVERHEAD
-        if new and not is_first:
+        self._hints -= is_prompt and not new
+        if new and not is_prompt:
             self._reader.warnings["late rng"] = (
-                f"The dataset created the RNG {printable(new[0])} in the middle of an epoch, so some samples may have "
-                f"drawn from it before it was seeded, and differ between runs. Create it in __init__."
+                f"The dataset created the RNG {printable(new[0])} where that wasn't noticed at once, so some "
+                f"samples may have drawn from it before it was seeded, and differ between runs. Create it in "
+                f"__init__."
             )
         return bool(new)
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from flatload.loader.sampling.shuffle_sampler import ShuffleSampler
 from flatload.objects.walk import instance_dict
 
 _DATA = frozenset({type(None), bool, int, float, str, list, tuple, dict, set, range, np.ndarray, torch.Tensor})
@@ -47,6 +48,8 @@ def safe_length(sampler: Any, dataset: Any) -> int | None:
 
 def _is_harmless(value: Any, dataset: Any, depth: int) -> bool:
     if type(value) in _DATA or value is dataset or isinstance(value, np.generic | torch.utils.data.Dataset):
+        return True
+    if getattr(type(value), "__len__", None) is ShuffleSampler.__len__:
         return True
     return depth > 0 and _only_reads(getattr(type(value), "__len__", None), value, dataset, depth - 1)
 

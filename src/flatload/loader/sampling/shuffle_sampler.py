@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Iterator, Mapping, Sized
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 import numpy.typing as npt
 from torch.utils.data import Sampler
 
-from flatload._errors import BadTypeError, BadValueError
+from flatload._errors import BadTypeError, BadValueError, is_called_from
 from flatload._stable import allow_first_path, public
 from flatload.distributed import ranks
 from flatload.loader.sampling.permutation import LONGEST, Permutation
@@ -16,6 +16,26 @@ from flatload.loader.sampling.shards import Shard
 
 _FORMAT = 1
 _BLOCK = 1 << 14  # Small enough for the temporaries to stay in the processor's cache.
+# These take each rank's shard from whatever a sampler gives.
+_SHARDING_MODULES = (
+    "accelerate.data_loader",
+    "lightning.fabric.utilities.distributed",
+    "lightning.pytorch.overrides.distributed",
+    "lightning_fabric.utilities.distributed",
+    "pytorch_lightning.overrides.distributed",
+)
+
+
+class _FromJob:
+    def __init__(self, part: int) -> None:
+        self._part = part
+
+    def __get__(self, sampler: Any, kind: Any) -> int:
+        return ranks.place()[self._part]
+
+    if TYPE_CHECKING:
+
+        def __set__(self, sampler: Any, value: int) -> None: ...
 
 
 @public
@@ -27,19 +47,24 @@ class ShuffleSampler(Sampler[int]):
     Args:
         data_source_or_length: A dataset, or its length, up to 2**62.
         seed: Determines the order, together with the epoch. It must be the same on all ranks.
-        num_replicas: The number of ranks. The default is torch.distributed's world size, or 1.
-        rank: This process's rank. The default comes from torch.distributed.
+        num_replicas: The number of ranks. The default is that of torch.distributed or the launcher, or 1 if Lightning
+            or Accelerate shards the sampler itself. Pass 1 if the launcher's processes are separate jobs.
+        rank: This process's rank. The default comes from the same place.
         drop_last: How to make the shards equal: True drops the last few indices, and False repeats the first few.
 
     Raises:
         TypeError: If the length, `seed`, `num_replicas` or `rank` is not an integer.
-        ValueError: If the length or `rank` is out of range, or `rank` is needed and no process group gives it.
+        ValueError: If the length or `rank` is out of range, or `rank` is needed and nothing gives it.
 
     Example:
         >>> loader = flatload.DataLoader(range(100), batch_size=25, sampler=flatload.ShuffleSampler(100, seed=1))
         >>> sorted(torch.cat(list(loader)).tolist()) == list(range(100))
         True
     """
+
+    # An instance has its own values unless they are yet to be known: Lightning starts its ranks only inside fit().
+    rank, num_replicas = _FromJob(0), _FromJob(1)
+    _follows_job = False
 
     def __init__(
         self,
@@ -53,8 +78,11 @@ class ShuffleSampler(Sampler[int]):
         source = data_source_or_length
         self.length = len(source) if isinstance(source, Sized) else _whole(source, "data_source_or_length")
         self.seed = _whole(seed, "seed")
-        self.num_replicas = ranks.world_size() if num_replicas is None else _whole(num_replicas, "num_replicas")
-        self.rank = _whole(rank, "rank") if rank is not None else ranks.rank() if self.num_replicas > 1 else 0
+        job_rank, job_size = ranks.place()
+        self._follows_job = num_replicas is None and rank is None
+        if not self._follows_job or ranks.has_group():
+            self.num_replicas = job_size if num_replicas is None else _whole(num_replicas, "num_replicas")
+            self.rank = _whole(rank, "rank") if rank is not None else job_rank if self.num_replicas > 1 else 0
         self.drop_last = drop_last
         self.epoch = 0
         """The epoch of the next pass."""
@@ -64,14 +92,19 @@ class ShuffleSampler(Sampler[int]):
             raise BadValueError(f"ShuffleSampler takes lengths from 0 to 2**62, not {self.length}.")
         if not 0 <= self.rank < self.num_replicas:
             raise BadValueError(f"rank must be from 0 to num_replicas - 1, but is {self.rank} of {self.num_replicas}.")
-        if rank is None and self.num_replicas > ranks.world_size():
+        if rank is None and self.num_replicas > job_size:
             raise BadValueError(
-                f"num_replicas is {self.num_replicas}, but torch.distributed has no such group to give this "
+                f"num_replicas is {self.num_replicas}, but no process group or launcher of that size gives this "
                 f"process's rank. Pass rank, or initialise the process group first."
             )
 
     def __len__(self) -> int:
-        return self.length // self.num_replicas if self.drop_last else -(-self.length // self.num_replicas)
+        return self._shard().size
+
+    def _shard(self, start: int = 0) -> Shard:
+        if self._follows_job and self.num_replicas > 1 and is_called_from(_SHARDING_MODULES):
+            self.rank, self.num_replicas = 0, 1
+        return Shard.of(self, start)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Without this call, the epoch goes up by one with each pass.
@@ -114,7 +147,7 @@ class ShuffleSampler(Sampler[int]):
 
     def _blocks(self, size: int, start: int = 0) -> Iterator[tuple[npt.NDArray[np.int64], list[int]]]:
         # This is lazy, so that a pass begins at its first index: torch's loader makes an iterator that it never uses.
-        shard, first = Shard.of(self, start), 0 if start else self._resume_at
+        shard, first = self._shard(start), 0 if start else self._resume_at
         progress = self._pass = [self.epoch, len(self) - shard.size + first]
         permutation = Permutation(self.length, self.seed, self.epoch)
         self.epoch, self._resume_at = self.epoch + 1, 0

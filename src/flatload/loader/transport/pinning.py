@@ -1,22 +1,30 @@
 """Copying batches to page-locked memory, as `pin_memory=True` asks."""
 
 import warnings
+from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 import torch
 
 from flatload import _torch
+from flatload.loader.fetch.batches import arrays_in
 from flatload.loader.settings import LoaderSettings
+from flatload.loader.tasks import BatchTask
 
 
 class BatchPinner:
     """Pins a copy, so a block is never reused while a device is still reading from it.
 
-    With workers the copying is done by a thread, for batches that are ready, while the consumer works on earlier ones.
+    With workers a thread copies the next batch while the consumer works on the last. Later batches wait unpinned,
+    because torch's pinned allocator never gives memory back.
     """
 
     def __init__(self, *, in_thread: bool) -> None:
+        self.batch_bytes = 0
+        """What the allocator must hold to pin any one of the batches so far."""
+        self._blocks: Counter[int] = Counter()
+        self._started: dict[BatchTask, Future[tuple[Any, Any]]] = {}
         self._thread = None
         if in_thread:
             self._device = torch.accelerator.current_device_index()
@@ -28,37 +36,53 @@ class BatchPinner:
         if not settings.pin_memory:
             return None
         if settings.pin_memory_device:
-            warnings.warn("pin_memory_device is deprecated and ignored: the current accelerator is used.", stacklevel=2)
+            warnings.warn(
+                "pin_memory_device is deprecated, the current accelerator will be used as the device, so "
+                f"pin_memory_device={settings.pin_memory_device!r} is ignored.",
+                stacklevel=2,
+            )
         accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         if accelerator is None or accelerator.type == "mps":
-            message = (
-                "'pin_memory' argument is set as true but no accelerator is found that can use it, so it is ignored."
-            )
-            warnings.warn(message, stacklevel=2)
+            why = "no accelerator is found" if accelerator is None else "not supported on MPS now"
+            warnings.warn(f"'pin_memory' argument is set as true but {why}, so it is ignored.", stacklevel=2)
             return None
         return cls(in_thread=settings.num_workers > 0)
 
-    def start(self, batch: Any) -> Any:
-        """Start pinning a batch. Pass the result to `finish`."""
-        return self._thread.submit(self._pin, batch) if self._thread else batch
+    def start(self, task: BatchTask) -> None:
+        """Start pinning a task's batch, if there is a thread to do it."""
+        if task.error is not None or task.ended or task in self._started:
+            return
+        # The allocator rounds each size up to a power of two, and reuses a block only for that same size.
+        sizes = (array.nbytes for array in arrays_in(task.batch) if isinstance(array, torch.Tensor))
+        self._blocks |= Counter(1 << (size - 1).bit_length() for size in sizes if size)
+        self.batch_bytes = sum(size * count for size, count in self._blocks.items())
+        if self._thread:
+            self._started[task] = self._thread.submit(self._pin, [task.batch])
+            task.batch = None
 
-    def _pin(self, batch: Any) -> tuple[Any, Any]:
+    def _pin(self, batch: list[Any]) -> tuple[Any, Any]:
         try:
-            return _torch.pin(batch), None
+            return _torch.pin(batch.pop()), None
         except Exception:
             return None, _torch.capture_error(f"in pin memory thread for device {self._device}")
 
-    def finish(self, started: Any) -> tuple[Any, BaseException | None]:
-        if self._thread is None:
-            try:
-                return _torch.pin(started), None
-            except Exception as error:
-                return None, error
-        future: Future[tuple[Any, Any]] = started
-        batch, failure = future.result()
-        return batch, failure and _torch.rebuild_error(failure)
+    def finish(self, task: BatchTask) -> None:
+        """Give a task that has no error its pinned batch, or the error that pinning raised."""
+        self.start(task)
+        if self._thread:
+            task.batch, failure = self._started.pop(task).result()
+            task.error = failure and _torch.rebuild_error(failure)
+            return
+        try:
+            task.batch = _torch.pin(task.batch)
+        except Exception as error:
+            task.batch, task.error = None, error
+
+    def forget(self) -> None:
+        self._started.clear()
 
     def close(self) -> None:
+        self.forget()
         if self._thread:
             self._thread.shutdown(wait=False, cancel_futures=True)
 

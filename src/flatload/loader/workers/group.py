@@ -30,8 +30,9 @@ class WorkerGroup:
         """Wait for tasks to finish, and return them. The list is empty only if `seconds` pass first."""
         raise NotImplementedError
 
-    def end_epoch(self) -> None:
-        """Note that the epoch's last task has been delivered."""
+    def descriptors(self) -> list[int]:
+        """Return those that become readable when there is something to `collect`, if there are any such."""
+        return []
 
     def restart(self) -> None:
         """Begin another epoch. Every task has been delivered."""

@@ -16,6 +16,7 @@ from flatload.memory.segment import Segment
 from flatload.sharing.source import DatasetSource
 
 _ATTEMPTS = 5
+_DYING_SECONDS = 10.0  # Freeing tens of gigabytes takes the kernel a while.
 
 
 class WorkerHandle(ChildHandle):
@@ -47,7 +48,6 @@ class WorkerLauncher:
     def __init__(self, context: Any, source: DatasetSource) -> None:
         self._context, self._source = context, source
         self._handles: list[WorkerHandle] = []
-        self._leaving: list[WorkerHandle] = []
         self._pid = os.getpid()
         # Start the server first, so that memory which the training process frees later is never one worker's alone.
         self.fork_server = ForkServer(context, source) if source.forked else None
@@ -91,19 +91,19 @@ class WorkerLauncher:
         )
 
     def dismiss(self, handle: WorkerHandle) -> None:
-        """Release a worker that has died or is exiting by itself, without making its replacement wait for it."""
+        """Wait for a worker to end. Its replacement may need what it holds, such as a file's lock, and its memory."""
         handle.close()
+        handle.process.join(GRACE_SECONDS)
+        if handle.process.exitcode is None:
+            handle.kill()
+            handle.process.join(_DYING_SECONDS)
+        handle.kill()
         self._handles.remove(handle)
-        for earlier in self._leaving:
-            earlier.process.join(GRACE_SECONDS)
-            earlier.kill()
-            earlier.process.join(GRACE_SECONDS)
-        self._leaving = [handle]
 
     def close(self) -> None:
         if self._pid != os.getpid():
             return
-        handles, self._handles, self._leaving = self._handles + self._leaving, [], []
+        handles, self._handles = self._handles, []
         server, self.fork_server = self.fork_server, None
         children = [*handles, *([server] if server else [])]
         deadline = time.monotonic() + GRACE_SECONDS + UNWIND_SECONDS

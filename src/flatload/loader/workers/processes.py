@@ -36,6 +36,7 @@ from flatload.loader.workers.launcher import WorkerLauncher
 from flatload.loader.workers.protocol import WorkerReply, WorkerRequest
 from flatload.loader.workers.slots import RESTART, SlotPoller, WorkerSlot
 from flatload.loader.workers.supervisor import WorkerSupervisor
+from flatload.memory.usage import shows_sharing
 from flatload.sharing.source import DatasetSource
 
 # A dead worker's socket normally closes. Check this often in case a process that it started holds the socket open.
@@ -81,6 +82,13 @@ class ProcessWorkers(WorkerGroup):
             self._launcher.close()
             raise
         self._note_sharing()
+        if settings.forks and settings.options.budget_bytes() and not shows_sharing():
+            history.warn_once(
+                "blind",
+                "This kernel, like gVisor's, doesn't show which pages are shared. So memory_budget counts what workers "
+                "allocate, but not the pages that they copy by reading the dataset. print(loader.explain()) says "
+                "whether they copy any.",
+            )
 
     def _start_slots(self, saved: list[dict[str, Any]]) -> None:
         for slot in range(self._settings.num_workers):
@@ -213,11 +221,7 @@ class ProcessWorkers(WorkerGroup):
         if watch.is_due() and (warning := watch.look([process.pid for process in self.processes()])):
             self._history.warn_once("copying", warning)
 
-    def end_epoch(self) -> None:
-        self._source.end_epoch()
-
     def restart(self) -> None:
-        self._source.begin_epoch()
         if not self._settings.spec.iterable:
             return
         tasks = [BatchTask(slot.id, RESTART) for slot in self._slots]
@@ -239,6 +243,9 @@ class ProcessWorkers(WorkerGroup):
                     f"Make its state_dict() return something that can be pickled."
                 )
         return saved
+
+    def descriptors(self) -> list[int]:
+        return list(self._poller.slots)
 
     def processes(self) -> list[Any]:
         return [slot.handle.process for slot in self._slots]

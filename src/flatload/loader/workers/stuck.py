@@ -7,11 +7,10 @@ import signal
 import time
 from dataclasses import dataclass
 
-import psutil
-
 from flatload._errors import printable
 from flatload.loader.workers.protocol import DOING, READER, STATUS_BYTES
 from flatload.memory.segment import Segment
+from flatload.memory.usage import process_tree
 
 STACK_BYTES = 64 * 1024
 _DUMP = signal.SIGRTMIN + 10
@@ -37,13 +36,12 @@ def dump_on_request(status: Segment) -> None:
 def end(pid: int, status: memoryview) -> StuckWorker:
     """Kill a worker, with any program that it is waiting for."""
     doing, position = status[DOING], status[READER]
-    with contextlib.suppress(psutil.Error):
-        worker = psutil.Process(pid)
-        worker.send_signal(_DUMP)
+    with contextlib.suppress(OSError):
+        os.kill(pid, _DUMP)
         _wait_for_dump(status)
-        for process in [worker, *worker.children(recursive=True)]:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+    for process in process_tree(pid):
+        with contextlib.suppress(OSError):
+            os.kill(process, signal.SIGKILL)
     return StuckWorker(doing, position, _users_part(_dump(status)))
 
 

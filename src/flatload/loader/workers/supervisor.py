@@ -9,6 +9,7 @@ Recycling is a choice, so it is *rehearsed* first: a spare worker is restored wh
 import dataclasses
 import functools
 import math
+import re
 import time
 from collections.abc import Sequence
 
@@ -34,6 +35,7 @@ from flatload.sharing.source import SHARING_STOPPED
 
 # worker_init_fn may wait for something that the old worker holds.
 _REHEARSAL_SECONDS = 120.0
+_LOCKED = re.compile(r"BlockingIOError|\block(ed)?\b")
 
 
 class WorkerSupervisor:
@@ -194,7 +196,8 @@ class WorkerSupervisor:
 
     def _rehearse(self, slot: WorkerSlot, way: Replay) -> bool:
         first = self._restore_spare(slot, way)
-        if first is None or first.exact:  # If a spare can't run beside the worker, the restore's own check must do.
+        # If a spare can't run beside the worker, the restore's own check must do.
+        if first is None or first.exact or _LOCKED.search((first.error or "").strip().rpartition("\n")[2]):
             return True
         second = self._restore_spare(slot, dataclasses.replace(way, checks=first.made))
         if second is None or second.exact:  # Both forgot the same thing.

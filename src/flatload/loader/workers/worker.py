@@ -50,7 +50,7 @@ def run(source: DatasetSource, ends: Sequence[FileDescriptor]) -> None:
 
 class _WorkerLoop:
     def __init__(self, source: DatasetSource, setup: WorkerSetup, channel: Channel, status: Segment) -> None:
-        self._setup, self._channel, self._meter = setup, channel, PrivateMemoryMeter()
+        self._setup, self._channel, self._meter = setup, channel, PrivateMemoryMeter(forked=source.forked)
         self._status = status.map().array().data.cast("q")
         self._status[READER + POSITION], self._status[READER + CUT] = NO_SAMPLE, -1
         self._is_seeded = setup.reading.options.seeded
