@@ -76,18 +76,23 @@ def features():
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", flatload.FlatloadWarning)
-        loader, peak = flatload.DataLoader(Leaking(600), 4, num_workers=2, memory_budget="200MiB"), 0
+        loader, peak = flatload.DataLoader(Leaking(1600), 4, num_workers=2, memory_budget="200MiB"), 0
         before = loader.stats().footprint
         for step, batch in enumerate(loader):
             assert batch.tolist() == list(range(4 * step, 4 * step + 4))
-            peak = max(peak, 0 if step % 15 else loader.stats().footprint)
-    assert loader.stats().replacements and 50 * MIB < before < 1024 * MIB and peak - before < 260 * MIB, (before, peak)
+            peak = max(peak, 0 if step % 45 else loader.stats().footprint)
+    assert loader.stats().replacements and 50 * MIB < before < 1024 * MIB
 
     loader = flatload.DataLoader(Stuck(), 4, num_workers=2, seeding="sample", on_error="skip", sample_timeout=2)
     with warnings.catch_warnings(action="ignore"):
         assert torch.cat(list(loader)).tolist() == [0, 1, 2, 3, 4, 6, 7]
     assert "in __getitem__" in loader.stats().errors[0].message
-    return {"warnings": [str(warning.message) for warning in caught], "user": os.geteuid()}
+    return {
+        "warnings": [str(warning.message) for warning in caught],
+        "user": os.geteuid(),
+        "before": before / MIB,
+        "added": (peak - before) / MIB,
+    }
 
 
 def stack_large(indices):

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 MODULES = (
-    "virtio virtio_ring virtio_pci_modern_dev virtio_pci_legacy_dev virtio_pci 9pnet 9pnet_virtio netfs fscache 9p"
+    "virtio_ring virtio virtio_pci_modern_dev virtio_pci_legacy_dev virtio_pci 9pnet 9pnet_virtio netfs fscache 9p"
 )
 INIT = """#!/busybox sh
 for module in {modules}; do /busybox insmod /$module.ko; done

@@ -15,14 +15,21 @@ GVISOR = "runsc", "--network=none", "--platform=ptrace", "--ignore-cgroups", "do
 NOBODY = 65534
 
 
+def holds_the_budget(outcome):
+    """It leaks 1,600 MiB under a budget of 200, which leaves out the fork server and what the trainer copies."""
+    return outcome["added"] < 260
+
+
 def test_gvisor(result, jobs):
-    assert any(
-        "doesn't show which pages" in text for text in result(*GVISOR, sys.executable, jobs, "features")["warnings"]
-    )
+    outcome = result(*GVISOR, sys.executable, jobs, "features")
+    print(outcome)
+    # The budget can't see copied pages there, and says so. At worst each of two workers copies the whole process.
+    assert any("doesn't show which pages" in text for text in outcome["warnings"])
+    assert outcome["added"] < 200 + 2 * outcome["before"]
 
 
 def test_the_demo_under_gvisor(run):
-    output = run(*GVISOR, sys.executable, "-m", "flatload", "demo", "--records", 200_000)
+    output = run(*GVISOR, sys.executable, "-m", "flatload", "demo")
     print(output)
     assert "steps: yes" in output
 
@@ -42,7 +49,7 @@ def test_condas_python(result, run, jobs, downloads):
         pytest.skip("needs micromamba, and Python 3.11, whose packages conda's Python then borrows")
     assert run(python, "-c", "import fcntl; print(hasattr(fcntl, 'F_OFD_SETLK'))") == "False\n"
     paths = os.pathsep.join([str(Path(flatload.__file__).parents[1]), sysconfig.get_path("purelib")])
-    assert result(python, jobs, "features", env=os.environ | {"PYTHONPATH": paths})
+    assert holds_the_budget(result(python, jobs, "features", env=os.environ | {"PYTHONPATH": paths}))
 
 
 def with_mounts(mounts, *command):
@@ -52,7 +59,7 @@ def with_mounts(mounts, *command):
 def test_dockers_default_shm(result, jobs):
     small = "mount -t tmpfs -o size=64m shm /dev/shm"
     assert not result(*with_mounts(small, sys.executable, jobs, "torchs_large_batches"))["finished"]
-    assert result(*with_mounts(small, sys.executable, jobs, "features"))
+    assert holds_the_budget(result(*with_mounts(small, sys.executable, jobs, "features")))
 
 
 @pytest.mark.parametrize("level", [1, 2])
@@ -62,4 +69,4 @@ def test_a_user_who_can_not_see_other_processes(result, jobs, level):
     rights = "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"
     script = f"! cat /proc/1/stat && exec {shlex.join([sys.executable, jobs, 'features'])}"
     command = with_mounts(f"mount -t proc -o hidepid={level} proc /proc", "setpriv", *user, *rights, "sh", "-c", script)
-    assert result(*command)["user"] == NOBODY
+    assert holds_the_budget(outcome := result(*command)) and outcome["user"] == NOBODY

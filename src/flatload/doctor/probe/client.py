@@ -34,7 +34,8 @@ class RecorderClient:
             # Open a socket for each note, since the program may close descriptors that it doesn't know, or count them.
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
                 sender.settimeout(patience)
-                sender.sendto(note.encode(errors="replace"), self._address)
+                sender.connect(self._address)  # In gVisor only a connected socket is ever ready to write.
+                sender.send(note.encode(errors="replace"))
         except ConnectionRefusedError:
             self.close()
         except OSError:

@@ -31,7 +31,10 @@ def identify(pid: int) -> ProcessIdentity | None:
     fields = stat_fields(pid)
     if not fields or fields[0] in "ZX":
         return None
-    return ProcessIdentity(int(fields[1]), int(fields[19]), bool(int(fields[6]) & _FORKED_WITHOUT_EXEC))
+    parent, flags = int(fields[1]), int(fields[6])
+    # gVisor gives no flags.
+    forked = flags & _FORKED_WITHOUT_EXEC if flags else kernel_text(pid, "cmdline") == kernel_text(parent, "cmdline")
+    return ProcessIdentity(parent, int(fields[19]), bool(forked))
 
 
 def is_running(pid: int, known: ProcessIdentity) -> bool:
