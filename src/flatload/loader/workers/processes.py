@@ -6,7 +6,7 @@
                            |
                      slot.progress: snapshots, and the indices and digests since
 
-Nothing here runs in the background: replies wait in their sockets until the consumer asks. `supervisor` keeps each slot
+Nothing here starts a thread: replies wait in their sockets until `collect` is called. `supervisor` keeps each slot
 going when its worker dies or outgrows the budget.
 """
 
