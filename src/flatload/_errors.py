@@ -83,10 +83,10 @@ def warn(message: str) -> None:
     warnings.warn(message, FlatloadWarning, stacklevel=level)
 
 
-def is_called_from(modules: tuple[str, ...]) -> bool:
-    """Whether any calling function is in a module whose name starts with one of these."""
+def is_called_from(names: tuple[str, ...]) -> bool:
+    """Whether any calling function's full name, with its module and class, starts with one of these."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and not str(frame.f_globals.get("__name__")).startswith(modules):
+    while frame is not None and not f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}".startswith(names):
         frame = frame.f_back
     return frame is not None
 

@@ -1,6 +1,8 @@
 """Every use of torch's private names. tests/test_torch_names.py checks each against the installed version."""
 
+import gc
 import multiprocessing
+import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -132,4 +134,15 @@ def reduce_for_any_loads(storage: Any, kept: list[Any]) -> tuple[Any, ...]:
 def _open_named_storage(*arguments: Any) -> Any:
     storage = reductions.rebuild_storage_filename(*arguments)
     storage._shared_incref()
+    _opened_by_name.append(os.getpid())
     return storage
+
+
+_opened_by_name: list[int] = []
+
+
+def release_named_storages() -> None:
+    """As a worker ends: free its dataset if that holds named files, which would otherwise never be removed."""
+    if os.getpid() in _opened_by_name:
+        _utils.worker._worker_info = None
+        gc.collect()

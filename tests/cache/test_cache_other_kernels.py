@@ -1,4 +1,4 @@
-"""Caches where the kernel can't punch holes in a file, and has no locks for open files. tests/platforms runs gVisor."""
+"""Caches where the kernel, like gVisor's, can't punch holes in a file and has no locks for open files."""
 
 import os
 import random
@@ -8,6 +8,7 @@ import time
 
 import pytest
 from cache_support import KIB, MIB, finish, note, noted, start, value_of
+from support.processes import eventually
 
 from flatload import shared_cache
 from flatload.cache import locks, space
@@ -71,3 +72,23 @@ def test_threads_and_processes_compute_each_value_once(tmp_path):
     cached = shared_cache("2MiB")(slowly)
     finish(*[start("fork", read_in_threads, cached, str(tmp_path / "log")) for _ in range(2)])
     assert noted(tmp_path / "log") == dict.fromkeys(map(str, range(8)), 1)
+
+
+def test_an_exception_from_a_signal_handler_ends_the_wait_for_a_lock(tmp_path):
+    def give_up(*_):
+        raise TimeoutError
+
+    def compute(key):
+        (tmp_path / "begun").touch()
+        time.sleep(5 * (os.getpid() != parent))
+
+    parent, cached = os.getpid(), shared_cache("2MiB")(compute)
+    other = start("fork", cached, 1)
+    assert eventually((tmp_path / "begun").exists, 20)
+    previous = signal.signal(signal.SIGUSR1, give_up)
+    threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+    with pytest.raises(TimeoutError):
+        cached(1)
+    signal.signal(signal.SIGUSR1, previous)
+    other.kill()
+    other.join()

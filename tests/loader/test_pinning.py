@@ -1,5 +1,6 @@
 """Without a device, the accelerator's presence is simulated, and batches record their own pinning."""
 
+import multiprocessing
 import os
 import threading
 import time
@@ -8,10 +9,11 @@ import pytest
 import torch
 from support.datasets import Computed, Holder, image
 from support.oracle import same_as_torch
-from support.processes import eventually
+from support.processes import eventually, in_fresh_process
 
 import flatload
 from flatload import _torch
+from flatload.loader.transport.receiver import BackgroundReceiver
 
 
 class Pinnable:
@@ -71,6 +73,45 @@ def test_a_crash_while_the_loop_works_is_raised_by_the_next_step(accelerator):
     with pytest.warns(flatload.FlatloadWarning), pytest.raises(flatload.WorkerCrashError, match="at index 1"):
         for _ in batches:
             time.sleep(1)
+
+
+def exit_with_a_batch_under_way():
+    torch.accelerator.is_available, torch.accelerator.current_accelerator = lambda: True, lambda: torch.device("cuda")
+    torch.accelerator.current_device_index = torch.accelerator.set_device_index = lambda *_: 0
+    global batches
+    slow = Computed(4, lambda i: time.sleep(600 * i))
+    batches = iter(flatload.DataLoader(slow, pin_memory=True, num_workers=1, collate_fn=len))
+    return next(batches)
+
+
+@pytest.mark.slow
+def test_the_program_exits_without_waiting_for_the_next_batch():
+    assert in_fresh_process(exit_with_a_batch_under_way) == 1
+
+
+@pytest.mark.parametrize("closer", ["the step", "another thread", "a child"])
+def test_closing_never_waits_for_a_step_and_cleans_up_after_it(closer):
+    receiver, began, may_end, events = BackgroundReceiver(), threading.Event(), threading.Event(), []
+
+    def close():
+        receiver.close(lambda: events.append("cleaned"))
+
+    def step():
+        if closer == "the step":
+            close()
+        began.set()
+        may_end.wait()
+        events.append("stepped")
+
+    receiver.start(step)
+    began.wait()
+    if closer == "a child":
+        (child := multiprocessing.Process(target=close)).start()
+        child.join()
+    if closer != "the step":
+        close()
+    may_end.set()
+    assert eventually(lambda: events == ["stepped", "cleaned"], 20)
 
 
 def test_the_budget_counts_what_the_pinned_allocator_rounds_up_to(accelerator, monkeypatch):

@@ -1,4 +1,4 @@
-"""A rank's place and its cores, from the variables that each launcher sets. tests/platforms runs the launchers."""
+"""A rank's place and its cores, from the variables that each launcher sets. suites/platforms runs the launchers."""
 
 import os
 import pickle
@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from support.processes import MIB
+from torch.utils.data import BatchSampler
 
 import flatload
 from flatload.distributed import cores, job, ranks
@@ -34,9 +35,8 @@ def launched(monkeypatch):
         (ONE_TASK | MPI, (3, 8), 4),
         ({"PMI_RANK": 1, "PMI_SIZE": 4, "MPI_LOCALNRANKS": 2}, (1, 4), 2),
         ({"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_NTASKS": 4, "SLURM_NTASKS_PER_NODE": 4}, (0, 1), 1),
-        (STEP | {"SLURM_PTY_PORT": 1}, (0, 1), 1),
     ],
-    ids=["none", "torchrun", "srun", "srun, one a node", "srun torchrun", "mpirun", "MPICH", "sbatch", "srun --pty"],
+    ids=["none", "torchrun", "srun", "srun, one a node", "srun torchrun", "mpirun", "MPICH", "sbatch"],
 )
 def test_the_rank_and_its_neighbours(launched, variables, place, local):
     sampler = flatload.ShuffleSampler(1000)
@@ -45,6 +45,26 @@ def test_the_rank_and_its_neighbours(launched, variables, place, local):
     expected = list(flatload.ShuffleSampler(1000, rank=place[0], num_replicas=place[1]))
     assert list(pickle.loads(pickle.dumps(sampler))) == list(sampler) == expected and len(sampler) == len(expected)
     assert len(flatload.ShuffleSampler(1000, num_replicas=1)) == 1000
+
+
+@pytest.mark.parametrize(("has_terminal", "place"), [(True, (0, 1)), (False, (5, 7))])
+def test_an_interactive_shell_is_one_rank_but_a_step_that_it_starts_is_not(launched, monkeypatch, has_terminal, place):
+    launched(STEP | {"SLURM_PTY_PORT": 1})
+    monkeypatch.setattr(ranks, "_is_under_a_terminal", lambda: has_terminal)
+    assert ranks.place() == place
+
+
+def test_a_sampler_that_accelerate_shards_says_when_that_changes_what_it_gives(launched):
+    shard = pytest.importorskip("accelerate.data_loader").BatchSamplerShard
+    launched({"RANK": 1, "WORLD_SIZE": 2})
+    sampler, resumed = flatload.ShuffleSampler(40), flatload.ShuffleSampler(40)
+    assert len(sampler) == 20
+    with pytest.warns(flatload.FlatloadWarning, match="num_replicas=1"):
+        assert len(list(shard(BatchSampler(sampler, 2, False), 2, 1))) == 10
+    resumed.load_state_dict(sampler.state_dict())
+    assert resumed.epoch == 1
+    with pytest.warns(flatload.FlatloadWarning, match="every index to each rank"):
+        assert len(list(sampler)) == 40
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Under torch's file_system strategy a shared tensor is a named file, which is removed when its count reaches zero."""
 
 import gc
-import multiprocessing
 import os
 
 import pytest
@@ -10,14 +9,6 @@ from support.datasets import Holder
 from support.processes import eventually
 
 import flatload
-
-
-def let_go(worker):
-    """A worker that was sent the tensor gives up its count now, as it might not at its exit."""
-    if multiprocessing.get_start_method() == "spawn":
-        dataset = torch.utils.data.get_worker_info().dataset
-        dataset.table = dataset.table.clone()
-        gc.collect()
 
 
 def read_row(dataset, index):
@@ -29,7 +20,7 @@ def test_the_file_lasts_as_long_as_the_tensor_and_no_longer(monkeypatch, method)
     monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", "file_system")
     dataset = Holder(12, read_row, table=torch.arange(12.0).share_memory_())
     path = f"/dev/shm{dataset.table.untyped_storage()._share_filename_cpu_()[1].decode()}"
-    loader = flatload.DataLoader(dataset, 2, num_workers=2, multiprocessing_context=method, worker_init_fn=let_go)
+    loader = flatload.DataLoader(dataset, 2, num_workers=2, multiprocessing_context=method)
     assert torch.cat(list(loader)).tolist() == list(range(12)) and os.path.exists(path)
     del loader, dataset
     gc.collect()

@@ -12,7 +12,7 @@ Hazards:
   `is_busy` and bypass the cache.
 """
 
-import contextlib
+import errno
 import functools
 import itertools
 import os
@@ -157,8 +157,12 @@ class ProcessFileLocks(FileLocks):
     def _holding_for_process(self, position: int, function: Callable[..., T], *args: Any) -> T:
         release = _byte(fcntl.F_UNLCK, position)
         try:
-            with contextlib.suppress(OSError):  # The kernel takes waiting threads for a deadlock of their processes.
+            try:
                 fcntl.fcntl(self.fd, fcntl.F_SETLKW, _byte(fcntl.F_WRLCK, position))
+            except OSError as error:
+                # The kernel takes waiting threads for a deadlock of their processes.
+                if error.errno not in (errno.EDEADLK, errno.ENOLCK):
+                    raise
             return function(*args)
         finally:
             if self.fd >= 0:

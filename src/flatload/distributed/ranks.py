@@ -1,11 +1,14 @@
 """This process's place in a distributed job, from torch.distributed or from its launcher's variables."""
 
+import functools
 import os
 import re
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+
+from flatload.memory.usage import stat_fields
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers its batch, external and interactive steps from here.
 # The variables that hold the rank, the number of ranks, and the number of those on this machine.
@@ -27,13 +30,25 @@ def number(*names: str) -> int | None:
     return next((int(value) for value in values if value.isascii() and value.isdigit()), None)
 
 
+@functools.cache
+def _is_under_a_terminal() -> bool:
+    """Whether this process or an ancestor has a controlling terminal."""
+    pid = os.getpid()
+    while fields := stat_fields(pid):
+        if fields[4] != "0":
+            return True
+        pid = int(fields[1])
+    return False
+
+
 def slurm_step() -> SlurmStep | None:
     """Return the step of `srun` that this process is a task of. A batch script or an interactive shell is in none."""
     step, per_node = number("SLURM_STEP_ID", "SLURM_STEPID"), os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
     if (step is None and not per_node) or (step or 0) >= _FIRST_SPECIAL_STEP:
         return None
     name = f"{number('SLURM_JOB_ID', 'SLURM_JOBID')}.{step}.{number('SLURM_RESTART_COUNT')}"
-    if "SLURM_PTY_PORT" in os.environ:
+    # A step that is started from an interactive one inherits the variable, but has no terminal.
+    if "SLURM_PTY_PORT" in os.environ and _is_under_a_terminal():
         return SlurmStep(name, 0, 1, 1)
     # "2(x3),1" means two tasks on each of three nodes, and one on the fourth.
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", per_node)

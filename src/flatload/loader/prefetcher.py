@@ -254,7 +254,11 @@ class Prefetcher:
             return
         self.closed = True
         if self._receiver:
-            self._receiver.close()
+            self._receiver.close(self._release)
+        else:
+            self._release()
+
+    def _release(self) -> None:
         self._schedule.close()
         self.epoch.drop_batches()
         self.staged = self.staged._replace(pending=without_batches(self.staged.pending))

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 from torch.utils.data import Sampler
 
-from flatload._errors import BadTypeError, BadValueError, is_called_from
+from flatload._errors import BadTypeError, BadValueError, is_called_from, warn
 from flatload._stable import allow_first_path, public
 from flatload.distributed import ranks
 from flatload.loader.sampling.permutation import LONGEST, Permutation
@@ -17,8 +17,9 @@ from flatload.loader.sampling.shards import Shard
 _FORMAT = 1
 _BLOCK = 1 << 14  # Small enough for the temporaries to stay in the processor's cache.
 # These take each rank's shard from whatever a sampler gives.
-_SHARDING_MODULES = (
-    "accelerate.data_loader",
+_SHARDING_CODE = (
+    "accelerate.data_loader.BatchSamplerShard",
+    "accelerate.data_loader.DataLoaderDispatcher",
     "lightning.fabric.utilities.distributed",
     "lightning.pytorch.overrides.distributed",
     "lightning_fabric.utilities.distributed",
@@ -64,7 +65,7 @@ class ShuffleSampler(Sampler[int]):
 
     # An instance has its own values unless they are yet to be known: Lightning starts its ranks only inside fit().
     rank, num_replicas = _FromJob(0), _FromJob(1)
-    _follows_job = False
+    _follows_job = _gave_share = _is_sharded_outside = False
 
     def __init__(
         self,
@@ -102,9 +103,21 @@ class ShuffleSampler(Sampler[int]):
         return self._shard().size
 
     def _shard(self, start: int = 0) -> Shard:
-        if self._follows_job and self.num_replicas > 1 and is_called_from(_SHARDING_MODULES):
-            self.rank, self.num_replicas = 0, 1
+        if self._follows_job and self.num_replicas > 1:
+            if is_called_from(_SHARDING_CODE):
+                self._leave_sharding()
+            else:
+                self._gave_share = True
         return Shard.of(self, start)
+
+    def _leave_sharding(self) -> None:
+        self.rank, self.num_replicas, self._is_sharded_outside = 0, 1, True
+        if self._gave_share:
+            warn(
+                "This ShuffleSampler gave its length as one rank's share, and now a framework shards it, so it gives "
+                "every index. Anything worked out from the earlier length, such as a learning rate schedule, may be "
+                "too short. Pass num_replicas=1."
+            )
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Without this call, the epoch goes up by one with each pass.
@@ -147,6 +160,11 @@ class ShuffleSampler(Sampler[int]):
 
     def _blocks(self, size: int, start: int = 0) -> Iterator[tuple[npt.NDArray[np.int64], list[int]]]:
         # This is lazy, so that a pass begins at its first index: torch's loader makes an iterator that it never uses.
+        if self._is_sharded_outside and not is_called_from(_SHARDING_CODE):
+            warn(
+                "A framework sharded this ShuffleSampler earlier, so it gives every index to each rank. To use it "
+                "without the framework too, build another."
+            )
         shard, first = self._shard(start), 0 if start else self._resume_at
         progress = self._pass = [self.epoch, len(self) - shard.size + first]
         permutation = Permutation(self.length, self.seed, self.epoch)
@@ -167,7 +185,8 @@ class ShuffleSampler(Sampler[int]):
             1
         """
         epoch, position = self._pass if self._pass and self._pass[1] < len(self) else (self.epoch, self._resume_at)
-        return {"format": _FORMAT, **self._identity(), "epoch": epoch, "position": position}
+        state = {"format": _FORMAT, **self._identity(), "epoch": epoch, "position": position}
+        return {**state, "sharded outside": 1} if self._is_sharded_outside else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass continue from a saved position.
@@ -185,7 +204,10 @@ class ShuffleSampler(Sampler[int]):
             >>> len(list(resumed))
             99
         """
-        for name, mine in {"format": _FORMAT, **self._identity()}.items():
+        identity = {"format": _FORMAT, **self._identity()}
+        if self._follows_job and state.get("sharded outside"):
+            identity["num_replicas"] = 1
+        for name, mine in identity.items():
             if state.get(name) != mine:
                 raise BadValueError(
                     f"This state doesn't fit the sampler: its {name} is {state.get(name)!r}, not {mine!r}. "

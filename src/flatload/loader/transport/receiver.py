@@ -1,12 +1,15 @@
 """Receiving the next batch while the consumer is busy, so that it can be pinned before it is asked for."""
 
+import multiprocessing.util
+import os
+import queue
 import select
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 _LONGEST_WAIT_MS = 100
 _BLIND_WAIT_MS = 2
+_CLOSING_SECONDS = 0.5
 
 Step = Callable[[], list[int] | None]
 """Does what can be done now. It returns the descriptors to wait for before the next step, or None if it is done."""
@@ -17,15 +20,26 @@ class BackgroundReceiver:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._thread = ThreadPoolExecutor(1, "flatload-receive")
-        self._turn = 0
+        self._requests: queue.SimpleQueue[tuple[Step, int] | None] = queue.SimpleQueue()
+        self._pid, self._turn = os.getpid(), 0
         self._error: Exception | None = None
+        self._cleanups: list[Callable[[], None]] = []
+        # An executor's thread would keep the interpreter from exiting until the next batch came.
+        self._thread = threading.Thread(target=self._serve, name="flatload-receive", daemon=True)
+        self._thread.start()
 
     def start(self, step: Step) -> None:
-        self._thread.submit(self._run, step, self._turn)
+        self._requests.put((step, self._turn))
+
+    def _serve(self) -> None:
+        while request := self._requests.get():
+            self._run(*request)
+        with self.lock:
+            self._clean_up()
 
     def _run(self, step: Step, turn: int) -> None:
-        while True:
+        # At exit multiprocessing ends the workers, and a step would replace them.
+        while not multiprocessing.util.is_exiting():
             with self.lock:
                 try:
                     if turn != self._turn or (descriptors := step()) is None:
@@ -47,7 +61,25 @@ class BackgroundReceiver:
         if errors[0] is not None:
             raise errors.pop()  # type: ignore[misc]
 
-    def close(self) -> None:
-        with self.lock:
-            self._turn, self._error = self._turn + 1, None
-        self._thread.shutdown(wait=False, cancel_futures=True)
+    def close(self, cleanup: Callable[[], None]) -> None:
+        """End the thread, and call `cleanup` when no step is running.
+
+        The thread calls it if a step is slow, or if this call comes from within one, as a finalizer's may.
+        """
+        if self._pid != os.getpid():  # The fork may have come in the middle of a step.
+            return
+        self._turn += 1
+        self._cleanups.append(cleanup)
+        try:
+            if threading.current_thread() is not self._thread and self.lock.acquire(timeout=_CLOSING_SECONDS):
+                try:
+                    self._clean_up()
+                finally:
+                    self.lock.release()
+        finally:
+            self._requests.put(None)
+
+    def _clean_up(self) -> None:
+        self._error = None
+        while self._cleanups:
+            self._cleanups.pop()()

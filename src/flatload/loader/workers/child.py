@@ -65,7 +65,7 @@ def wind_down(children: Sequence[Any]) -> None:
         deadline = time.monotonic() + seconds
         for child in children:
             child.join(max(deadline - time.monotonic(), 0))
-        children = [child for child in children if child.exitcode is None]
+        children = [child for child in children if child.is_alive()]
         for child in children:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(child.pid, sent)

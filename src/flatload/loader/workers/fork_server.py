@@ -5,6 +5,8 @@ The training process may change the dataset at any time, so replacement workers 
 
 import contextlib
 import multiprocessing
+import os
+import signal
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,8 +62,13 @@ class ForkServerChild:
                 self.exitcode = self._server.exit_code(self.pid, timeout)
 
     def is_alive(self) -> bool:
+        """False too if the server has died, since nothing then says whether the pid is still this worker's."""
         self.join(0)
         return self.exitcode is None and not self._server.channel.closed
+
+    def terminate(self) -> None:
+        if self.is_alive():
+            os.kill(self.pid, signal.SIGTERM)
 
 
 def _serve(context: Any, source: DatasetSource, ends: Sequence[FileDescriptor]) -> None:

@@ -93,11 +93,9 @@ class WorkerLauncher:
     def dismiss(self, handle: WorkerHandle) -> None:
         """Wait for a worker to end. Its replacement may need what it holds, such as a file's lock, and its memory."""
         handle.close()
-        handle.process.join(GRACE_SECONDS)
-        if handle.process.exitcode is None:
-            handle.kill()
-            handle.process.join(_DYING_SECONDS)
+        wind_down([handle.process])
         handle.kill()
+        handle.process.join(_DYING_SECONDS)
         self._handles.remove(handle)
 
     def close(self) -> None:

@@ -46,6 +46,7 @@ def run(source: DatasetSource, ends: Sequence[FileDescriptor]) -> None:
             faulthandler.enable(sys.__stderr__ or 2)
     with contextlib.suppress(ChannelClosedError), unwindable():
         _WorkerLoop(source, channel.receive(), channel, Segment(ends[2].detach())).serve()
+    _torch.release_named_storages()
 
 
 class _WorkerLoop:
