@@ -4,6 +4,7 @@ The names in `__all__` are the public interface; every submodule is private.
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from flatload._errors import FlatloadError, FlatloadWarning, MemoryBudgetError, WorkerCrashError
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from flatload.containers.shared_set import SharedSet
     from flatload.distributed.once import once_per_node
     from flatload.doctor.watch import watch
+    from flatload.integrations.any_loader import explain, load_state_dict, state_dict, stats
     from flatload.integrations.install import install, uninstall
     from flatload.loader.data_loader import DataLoader
     from flatload.loader.fetch.array_dataset import ArrayDataset
@@ -36,10 +38,14 @@ __all__ = [
     "SharedSet",
     "ShuffleSampler",
     "WorkerCrashError",
+    "explain",
     "install",
+    "load_state_dict",
     "once_per_node",
     "share",
     "shared_cache",
+    "state_dict",
+    "stats",
     "uninstall",
     "watch",
 ]
@@ -56,6 +62,10 @@ _MODULES = {
     "SharedList": "containers.shared_list",
     "SharedSet": "containers.shared_set",
     "ShuffleSampler": "loader.sampling.shuffle_sampler",
+    "explain": "integrations.any_loader",
+    "load_state_dict": "integrations.any_loader",
+    "state_dict": "integrations.any_loader",
+    "stats": "integrations.any_loader",
     "install": "integrations.install",
     "once_per_node": "distributed.once",
     "share": "sharing.explicit",
@@ -68,6 +78,8 @@ if not TYPE_CHECKING:
         if name not in _MODULES:
             raise AttributeError(f"module 'flatload' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"flatload.{_MODULES[name]}"), name)
+        if name == "DataLoader" and "ray" in sys.modules:
+            importlib.import_module("flatload.integrations.frameworks.ray").watch()
         return value
 
 

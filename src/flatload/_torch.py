@@ -49,9 +49,10 @@ def keep_iterator(loader: DataLoader[Any], iterator: Any) -> None:
     vars(loader)["_iterator"] = iterator  # Lightning replays ordinary assignments on its copy of the loader.
 
 
-def has_own_iterator(loader: DataLoader[Any]) -> bool:
-    """Whether a subclass builds its iterator in its own way."""
-    return type(loader)._get_iterator is not DataLoader._get_iterator
+def is_torchdatas(kind: type[Any]) -> bool:
+    """Whether this is the class of a StatefulDataLoader's iterator with workers."""
+    module = sys.modules.get("torchdata.stateful_dataloader.stateful_dataloader")
+    return kind is getattr(module, "_StatefulMultiProcessingDataLoaderIter", None)
 
 
 def launched_as() -> tuple[int, int] | None:

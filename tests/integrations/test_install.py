@@ -11,12 +11,6 @@ from torch.utils.data import DataLoader
 import flatload
 
 
-@pytest.fixture(autouse=True)
-def undo():
-    yield
-    flatload.uninstall()
-
-
 def engine_of(loader):
     return type(iter(loader)).__module__.split(".")[0]
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from typing import Any
 
 from flatload import _startup
@@ -18,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-errors", type=int, metavar="N", help="the most such samples in an epoch (default: 100)")
     parser.add_argument("--sample-timeout", type=float, metavar="SECONDS", help="replace a worker that is stuck longer")
     parser.add_argument("--verbose", action="store_true", help="say on stderr which loaders the engine serves")
+    parser.add_argument("--quiet", action="store_true", help="write no summary on stderr at the end")
     script.add_arguments(parser)
 
 
@@ -31,5 +33,9 @@ def run(arguments: argparse.Namespace) -> int:
         options["memory_budget"] = parse_size(arguments.memory_budget, "--memory-budget")
     command = script.python_command(arguments)
     settings = {"options": options, "verbose": arguments.verbose}
+    if not arguments.quiet and sys.platform == "linux":
+        from flatload.cli import run_summary
+
+        settings |= {"summary": run_summary.start_monitor(), "script": os.getpid()}
     # The script replaces this process, and so keeps its signals, terminal and exit status.
     os.execve(command[0], command, _startup.environment("flatload.integrations.install:at_startup", settings))

@@ -42,6 +42,9 @@ def current() -> DistributedJob | None:
     if "TORCHELASTIC_RUN_ID" in environ:
         agent = _launcher("TORCHELASTIC_RUN_ID", "LOCAL_RANK")
         return DistributedJob(f"torchrun {_identity(agent)} {environ.get('TORCHELASTIC_RESTART_COUNT')}", agent)
+    if "RAY_JOB_ID" in environ and "LOCAL_WORLD_SIZE" in environ:
+        # Each group of Ray Train's workers meets at an address of its own.
+        return DistributedJob(f"ray {environ['RAY_JOB_ID']} {environ.get('MASTER_ADDR')} {environ.get('MASTER_PORT')}")
     for rank, _, local_size in (ranks.OPEN_MPI, ranks.MPICH):
         if (ranks.number(local_size) or 0) > 1:
             daemon = _launcher(rank, local_size)

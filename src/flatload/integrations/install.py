@@ -1,31 +1,33 @@
-"""`install()`: every torch DataLoader in the process, and fastai's, runs on our engine.
-
-The patches are made as torch and fastai are imported, which may be from one of our own modules. So they import the
-engine only when a loader is iterated.
-"""
+"""`install()`: every torch DataLoader in the process runs on our engine, and frameworks save its place."""
 
 import functools
+import importlib
 import logging
-import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from flatload._errors import BadTypeError
 from flatload._stable import public
 from flatload._startup import when_imported
+from flatload.integrations import patches, serving
 from flatload.loader import defaults
 
-_undo = ExitStack()
-_served: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+# Each module that we change as it is imported, and the function in `frameworks` that does it.
+_FRAMEWORKS = {
+    "accelerate.data_loader": "accelerate:patch_loaders",
+    "accelerate.accelerator": "accelerate:patch_accelerator",
+    "lightning.pytorch.trainer.trainer": "lightning:patch",
+    "pytorch_lightning.trainer.trainer": "lightning:patch",
+    "transformers.trainer": "transformers:patch",
+}
 
 
 @public
 def install(**options: Any) -> None:
-    """Make every torch DataLoader in this process, and fastai's, use flatload's engine from its next `iter()`.
+    """Make every torch DataLoader in this process, of any subclass, use flatload's engine from its next `iter()`.
 
-    Use it when other code builds the loader, as Accelerate and transformers do. Loaders keep their class, so they gain
-    no methods. A subclass that builds its own iterator is left alone. A second call replaces the options.
+    Use it when other code builds the loader. Loaders keep their class, so use `flatload.stats(loader)` and the like.
+    One with workers that can't be served warns once. The checkpoints of Lightning, Accelerate and transformers' Trainer
+    gain the loaders' places, and resume from them. A second call replaces the options.
 
     Args:
         **options: Any of the arguments that `flatload.DataLoader` adds to torch's, from `memory_budget` on. They apply
@@ -59,13 +61,8 @@ def uninstall() -> None:
         >>> flatload.install()
         >>> flatload.uninstall()  # From their next iter(), torch's loaders use torch's iterator again.
     """
-    _undo.close()
+    patches.undo.close()
     defaults.installed.clear()
-    for loader in list(_served.values()):
-        from flatload.loader.engine import Engine
-
-        Engine.release(loader)
-    _served.clear()
 
 
 def at_startup(settings: dict[str, Any]) -> None:
@@ -76,42 +73,25 @@ def at_startup(settings: dict[str, Any]) -> None:
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         log.propagate = False
+    if address := settings.get("summary"):
+        from flatload.integrations import summary
+
+        summary.report_to(address, settings["script"])
     _activate(settings["options"])
 
 
 def _activate(options: dict[str, Any]) -> None:
-    _undo.close()
     defaults.installed.clear()
     defaults.installed.update(options)
-    _undo.callback(when_imported("torch", _patch_torch))
-    _undo.callback(when_imported("fastai.data.load", _patch_fastai))
+    if patches.are_made:
+        return
+    patches.are_made = True
+    patches.undo.callback(setattr, patches, "are_made", False)
+    patches.undo.callback(when_imported("torch", serving.patch))
+    for module, function in _FRAMEWORKS.items():
+        patches.undo.callback(when_imported(module, functools.partial(_patch_framework, function)))
 
 
-def _replace(holder: Any, name: str, value: Any) -> None:
-    _undo.callback(setattr, holder, name, getattr(holder, name))
-    setattr(holder, name, value)
-
-
-def _patch_torch(torch: Any) -> None:
-    original = torch.utils.data.DataLoader.__iter__
-
-    @functools.wraps(original)
-    def iterate(loader: Any) -> Any:
-        from flatload import _torch
-
-        return original(loader) if _torch.has_own_iterator(loader) else _serve(original, loader)
-
-    _replace(torch.utils.data.DataLoader, "__iter__", iterate)
-
-
-def _patch_fastai(module: Any) -> None:
-    """Replace the table from which fastai picks one of torch's two iterator classes for its own loader."""
-    _replace(module, "_loaders", tuple(functools.partial(_serve, original) for original in module._loaders))
-
-
-def _serve(original: Callable[[Any], Any], loader: Any) -> Any:
-    from flatload.loader.engine import Engine
-    from flatload.loader.settings import LoaderOptions
-
-    _served[id(loader)] = loader
-    return Engine.of(loader).iterate(loader, LoaderOptions().with_installed(), functools.partial(original, loader))
+def _patch_framework(function: str, module: Any) -> None:
+    ours, name = function.split(":")
+    getattr(importlib.import_module(f"flatload.integrations.frameworks.{ours}"), name)(module)

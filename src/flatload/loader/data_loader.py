@@ -80,6 +80,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         [tensor([0, 1, 2]), tensor([3, 4, 5])]
     """
 
+    _has_flatload_options = True
+
     def __init__(
         self,
         dataset: Dataset[T_co],
@@ -152,13 +154,13 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         self.sample_timeout = sample_timeout
         why_unserved(self, options)
 
-    def _options(self) -> LoaderOptions:
-        # A loader that an earlier release pickled lacks the later options.
-        names = LoaderOptions.__dataclass_fields__
-        return LoaderOptions(**{name: getattr(self, name) for name in names if hasattr(self, name)}).with_installed()
-
     def __iter__(self) -> Any:
-        return Engine.of(self).iterate(self, self._options(), super().__iter__)
+        Engine.of(self)  # A copy of the loader must not reset the original's workers.
+        return super().__iter__()
+
+    def _get_iterator(self) -> Any:
+        iterator = Engine.of(self).open(self)
+        return super()._get_iterator() if iterator is None else iterator
 
     def state_dict(self) -> dict[str, Any]:
         """Save the position of the latest iterator, as of its last delivered batch.
@@ -179,8 +181,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             >>> loader.state_dict()["delivered"]
             1
         """
-        options = self._options()
-        return {} if why_unserved(self, options) else Engine.of(self).state_dict(self, options)
+        return {} if why_unserved(self) else Engine.of(self).state_dict(self)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` continue after the last batch that a saved loader delivered.
@@ -206,12 +207,11 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             >>> list(resumed)
             [tensor([2, 3]), tensor([4, 5])]
         """
-        options = self._options()
-        if reason := why_unserved(self, options):
+        if reason := why_unserved(self):
             if state_dict:
                 raise FlatloadError(f"{reason}, so this loader can't resume. Start the epoch afresh.")
         else:
-            Engine.of(self).load_state_dict(self, options, state_dict)
+            Engine.of(self).load_state_dict(self, state_dict)
 
     def stats(self) -> LoaderStats:
         """Measure memory now, and report the loader's counters. It takes milliseconds per GiB, so call it sparingly.
@@ -240,7 +240,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             >>> print(flatload.DataLoader(records, num_workers=2).explain())
             dataset: 10,000 items, about 2... MiB, ...
         """
-        return Engine.of(self).explain(self, self._options())
+        return Engine.of(self).explain(self)
 
     def close(self) -> None:
         """Stop this loader's workers now. Delivered batches stay valid, and another `iter()` starts new workers.

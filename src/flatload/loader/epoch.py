@@ -126,4 +126,7 @@ class Epoch:
     def skip(self, batches: int) -> None:
         """Begin as if this many batches had been delivered."""
         self._schedule.begin_at(batches)
-        self.delivered, self._next_slot = batches, batches % self._slots
+        self.begin_at(batches, batches)
+
+    def begin_at(self, delivered: int, next_slot: int) -> None:
+        self.delivered, self._next_slot = delivered, next_slot % self._slots

@@ -19,3 +19,11 @@ class LoaderListener(Protocol):
 
 listeners: list[LoaderListener] = []
 """Forked workers inherit these listeners. A spawned worker has only those that it adds itself."""
+
+watchers: list[Callable[[Any, Any], None]] = []
+"""Each is called with a loader and its `LoaderHistory` whenever the engine begins an epoch of it, or declines to."""
+
+
+def announce(loader: Any, history: Any) -> None:
+    for watcher in watchers:
+        watcher(loader, history)

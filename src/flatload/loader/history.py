@@ -21,6 +21,8 @@ class MemoryReading:
 
 @dataclass
 class LoaderHistory:
+    unserved: str | None = None
+    """Why the engine doesn't run the loader, if it doesn't."""
     batches: int = 0
     replacements: int = 0
     crashes: int = 0

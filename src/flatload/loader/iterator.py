@@ -3,6 +3,7 @@
 import time
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
@@ -11,37 +12,40 @@ from flatload import _torch
 from flatload.loader import events
 from flatload.loader.history import LoaderHistory
 from flatload.loader.prefetcher import Prefetcher
+from flatload.loader.stateful_prefetcher import StatefulPrefetcher
 from flatload.loader.tasks import BatchTask
 from flatload.loader.workers.group import closed_early
 
+_EACH_WORKER = "For multiprocessing data-loading, each worker iterates its own full copy of the dataset."
+
 
 class BatchIterator:
-    def __init__(
-        self, prefetcher: Prefetcher, history: LoaderHistory, started: float, reported_length: int | None
-    ) -> None:
-        self.prefetcher = prefetcher
-        self._history = history
-        self._shutdown_workers = weakref.finalize(self, prefetcher.close)  # Outside code calls torch's name for it.
-        self._began(started, reported_length)
+    """Subclasses of torch's loader use the private names of torch's iterator, so it has the common ones."""
 
-    def _began(self, started: float, reported_length: int | None) -> None:
+    def __init__(
+        self, prefetcher: Prefetcher, history: LoaderHistory, reset: Callable[["BatchIterator", Any], None]
+    ) -> None:
+        self.history, self._on_reset = history, reset
+        self._reported_length: int | None = None
+        self.attach(prefetcher)
+
+    def attach(self, prefetcher: Prefetcher) -> None:
+        self.prefetcher = prefetcher
+        self._shutdown_workers = weakref.finalize(self, prefetcher.close)
+
+    def note_start(self, started: float, reported_length: int | None) -> None:
         self._reported_length = reported_length if self.prefetcher.settings.spec.iterable else None
         self._last_return = started
         self._account(started)
 
     def _account(self, started: float) -> None:
         now = time.monotonic()
-        self._history.waited += now - started
-        self._history.elapsed += now - self._last_return
+        self.history.waited += now - started
+        self.history.elapsed += now - self._last_return
         self._last_return = now
 
-    def restart(self, started: float, reported_length: int | None) -> None:
-        try:
-            self.prefetcher.restart()
-        except BaseException:
-            self.prefetcher.close()
-            raise
-        self._began(started, reported_length)
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        self._on_reset(self, loader)
 
     def __iter__(self) -> Self:
         return self
@@ -87,12 +91,13 @@ class BatchIterator:
             if not prefetcher.settings.persistent:
                 prefetcher.close()
         else:
-            self._history.batches += task.error is None
+            self.history.batches += task.error is None
             if self._reported_length is not None and prefetcher.epoch.delivered > self._reported_length:
+                # Users filter it by torch's words.
                 warnings.warn(
                     f"Length of IterableDataset {prefetcher.settings.spec.dataset} was reported to be "
-                    f"{self._reported_length}, but {prefetcher.epoch.delivered} batches have been fetched. "
-                    f"Each worker iterates its own full copy.",
+                    f"{self._reported_length}(when accessing len(dataloader)), but {prefetcher.epoch.delivered} "
+                    f"samples have been fetched. " + _EACH_WORKER * bool(prefetcher.settings.num_workers),
                     stacklevel=3,
                 )
         self._account(started)
@@ -105,12 +110,35 @@ class BatchIterator:
         return len(self.prefetcher.settings.index_sampler)  # type: ignore[arg-type]
 
     def __reduce__(self) -> NoReturn:
-        raise NotImplementedError("A loader's iterator can't be pickled. Save loader.state_dict() instead.")
+        raise NotImplementedError("A loader's iterator cannot be pickled. Save flatload.state_dict(loader) instead.")
 
     @property
     def _workers(self) -> list[Any]:
+        if not self._num_workers:  # That is how callers tell torch's two iterators apart.
+            raise AttributeError("This iterator has no workers.")
         return self.prefetcher.workers.processes()
+
+    @property
+    def _num_workers(self) -> int:
+        return self.prefetcher.settings.num_workers
+
+    @property
+    def _dataset(self) -> Any:
+        return self.prefetcher.settings.spec.dataset
 
     @property
     def _num_yielded(self) -> int:
         return self.prefetcher.epoch.delivered
+
+
+class StatefulIterator(BatchIterator):
+    """The iterator of torchdata's StatefulDataLoader."""
+
+    prefetcher: StatefulPrefetcher
+
+    @property
+    def _finished(self) -> bool:
+        return self.prefetcher.was_finished or self.prefetcher.epoch.finished
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.prefetcher.torchdata_state(self._reported_length)

@@ -4,6 +4,7 @@ import contextlib
 import time
 from typing import Any
 
+from flatload._errors import FlatloadError
 from flatload.distributed import ranks
 from flatload.loader import bad_samples
 from flatload.loader.budget.controller import MemoryController
@@ -12,6 +13,7 @@ from flatload.loader.epoch import Epoch
 from flatload.loader.fetch.direct import DirectIndexer, is_inline
 from flatload.loader.fetch.samples import ReadOptions
 from flatload.loader.history import LoaderHistory
+from flatload.loader.read_ahead import ReadAhead
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask, samples_in, without_batches
 from flatload.loader.transport.pinning import BatchPinner
@@ -28,13 +30,29 @@ class Prefetcher:
     the batch, and a saved state describes that one.
     """
 
-    def __init__(self, settings: LoaderSettings, history: LoaderHistory, state: dict[str, Any] | None) -> None:
-        """Start the workers and an epoch, from a saved state if there is one."""
+    _may_be_inline = True
+
+    def __init__(
+        self,
+        settings: LoaderSettings,
+        history: LoaderHistory,
+        state: dict[str, Any] | None,
+        *,
+        reseeds: bool = True,
+        confirms: bool = False,
+    ) -> None:
+        """Start the workers and an epoch, from a saved state if there is one.
+
+        Args:
+            reseeds: Whether to draw a base seed.
+            confirms: Whether to wait until the restore has been checked, and so raise here if it fails.
+        """
+        self._reseeds, self._read_ahead = reseeds, ReadAhead.if_needed(state)
         self.settings, self._history = settings, history
         self.closed = False
         self._depth = settings.depth
         direct = DirectIndexer.of(settings.spec)
-        self._inline = is_inline(settings)
+        self._inline = self._may_be_inline and is_inline(settings)
         self._has_processes = not self._inline and not settings.options.threaded
         self._controller = MemoryController(settings, history, workers=0 if self._inline else settings.num_workers)
         may_replay = self._has_processes and not settings.options.seeded
@@ -48,10 +66,12 @@ class Prefetcher:
         self.workers = WorkerGroup()
         self.committed = self.staged = self.epoch.bookmark([])
         # Lightning calls iter() before set_epoch(), so after a finished state the new epoch starts only at next().
-        self._deferred = state if state and state["finished"] and self._schedule.has_epochs else None
+        self._deferred = state if state and state["finished"] and self._schedule.has_epochs and not confirms else None
         try:
             if self._deferred is None:
                 self._start(state)
+            if confirms:
+                self.workers.wait_until_restored()
         except BaseException:
             self.close()
             raise
@@ -86,7 +106,7 @@ class Prefetcher:
             self._schedule.begin_unused()  # torch calls iter() on the sampler twice.
         else:
             self._schedule.begin()
-        self._start_workers(self._schedule.draw_base_seed(), slots, afresh=True)
+        self._start_workers(self._schedule.draw_base_seed() if self._reseeds else 0, slots, afresh=True)
         if self._depth:
             self._schedule.begin()
             self._fill()
@@ -126,6 +146,8 @@ class Prefetcher:
         """Begin the next epoch with the same workers."""
         if self._receiver:
             self._receiver.stop()
+        if self._read_ahead:
+            self._read_ahead.forget()
         if not self._deferred:
             self._begin_next_epoch()
             self.committed = self.staged = self.epoch.bookmark(self.workers.positions)
@@ -148,14 +170,26 @@ class Prefetcher:
         """Return the next task, or None at the end. If it raises, the caller must `close` unless `workers.waiting`."""
         if self._receiver:
             self._receiver.stop()
-        self.workers.committed = self.committed.positions or self.workers.committed
-        task = self._next()
+        if self._read_ahead is None:
+            self.workers.committed = self.committed.positions or self.workers.committed
+            task = self._next()
+        else:
+            task = self._next_ahead(self._read_ahead)
         # Without workers, Ctrl-C arrives as a task's error. The state must still lead to that batch.
         if task is None or task.error is None or isinstance(task.error, Exception):
             self.staged = self.epoch.bookmark(self.workers.positions)
         if self._receiver and task is not None:
             self._receiver.start(self._pin_next)
         return task
+
+    def _next_ahead(self, ahead: ReadAhead) -> BatchTask | None:
+        slots = None
+        if self._inline and not self.settings.spec.iterable:  # Such a dataset is restored from its latest state only.
+            with contextlib.suppress(Exception):
+                slots = self.workers.save(self.committed.positions)
+        with ahead.reading(self.committed, slots):
+            self.workers.committed = ahead.moments[0].bookmark.positions or self.workers.committed
+            return self._next()
 
     def _pin_next(self) -> list[int] | None:
         assert self._pinner is not None
@@ -195,13 +229,16 @@ class Prefetcher:
 
     def _fill(self) -> None:
         for _ in range(self._depth):
-            self.epoch.draw()
+            self._draw()
         self._dispatch()
+
+    def _draw(self) -> None:
+        self.epoch.draw()
 
     def _try_draw(self) -> BatchTask | None:
         """Draw a task. If the sampler raises, return a task that carries its exception to the consumer."""
         try:
-            self.epoch.draw()
+            self._draw()
         except Exception as error:
             return BatchTask(0, None, error=error)
         return None
@@ -239,15 +276,27 @@ class Prefetcher:
             bad_samples.account(task, self.epoch.failed, self.settings.options, self._history)
         return task
 
-    def position(self) -> dict[str, Any]:
-        """Return the state of the epoch and workers as of the last delivered batch. It also works after `close`."""
-        bookmark = self.committed
+    def position(self, delivered: int | None = None) -> dict[str, Any]:
+        """Return the state of the epoch and workers as of the last delivered batch. It also works after `close`.
+
+        Args:
+            delivered: The number of batches. By default, those that a wrapper holds back aren't counted.
+        """
+        bookmark, slots, extras = self.committed, None, {}
+        if delivered is None and self._read_ahead and not bookmark.finished:
+            delivered = bookmark.delivered - self._read_ahead.held
+        if delivered is not None and delivered != bookmark.delivered:
+            if self._read_ahead is None or (found := self._read_ahead.since(delivered)) is None:
+                raise FlatloadError(
+                    "The loader's place can't be saved through this wrapper, because its current epoch wasn't read "
+                    "through it. Pass the object that the training loop iterates."
+                )
+            (bookmark, slots, _), extras["read ahead"] = found
         if self._loaded is not None and bookmark.steps is self._loaded_at:
             return self._loaded
-        self._loaded = None
         with self.lock:
-            slots = self.workers.save(bookmark.positions)
-            return {**self.epoch.save(bookmark), "base_seed": self._base_seed, "lanes": slots}
+            slots = slots or self.workers.save(bookmark.positions)
+            return {**self.epoch.save(bookmark), "base_seed": self._base_seed, "lanes": slots, **extras}
 
     def close(self) -> None:
         if self.closed:

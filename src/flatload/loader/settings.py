@@ -53,14 +53,14 @@ class LoaderOptions:
                 f'{{"image": torch.float16}} or {{0: torch.float16}}, not {cast!r}.'
             )
 
-    def with_installed(self) -> Self:
-        """Return these options, with each one that is at its default replaced by what `install()` was given."""
-        wanted = {
-            name: value
-            for name, value in defaults.installed.items()
-            if getattr(self, name) == getattr(LoaderOptions, name)
-        }
-        return replace(self, **wanted) if wanted else self
+    @classmethod
+    def of(cls, loader: Any) -> Self:
+        """Return a loader's options. Those that it lacks or leaves at their defaults come from `install()`."""
+        # A loader that an earlier release pickled lacks the later options.
+        names = cls.__dataclass_fields__ if getattr(type(loader), "_has_flatload_options", False) else ()
+        own = cls(**{name: getattr(loader, name) for name in names if hasattr(loader, name)})
+        wanted = {name: value for name, value in defaults.installed.items() if getattr(own, name) == getattr(cls, name)}
+        return replace(own, **wanted) if wanted else own
 
     @property
     def threaded(self) -> bool:
@@ -156,8 +156,8 @@ class LoaderSettings:
     context: Any
 
     @classmethod
-    def read(cls, loader: DataLoader[Any], options: LoaderOptions) -> Self:
-        workers = int(loader.num_workers)
+    def read(cls, loader: DataLoader[Any]) -> Self:
+        options, workers = LoaderOptions.of(loader), int(loader.num_workers)
         spec = FetchSpec(
             loader.dataset,
             loader.collate_fn,
@@ -170,9 +170,9 @@ class LoaderSettings:
         # A loader that was built without workers, and given some later, has no prefetch_factor.
         prefetch_factor = 2 if loader.prefetch_factor is None else loader.prefetch_factor
         if loader.timeout and not workers:
-            raise AssertionError("timeout needs workers: set num_workers above 0, or timeout to 0")
+            raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0. Set num_workers above 0.")
         if workers and prefetch_factor <= 0:
-            raise AssertionError("prefetch_factor must be greater than 0 when there are workers")
+            raise AssertionError("prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter")
         return cls(
             spec,
             options,

@@ -42,6 +42,8 @@ class ReadPlan(NamedTuple):
     """The parts that other workers have read."""
     is_trial: bool = False
     """Whether to read the first sample twice, to see that seeding fixes it."""
+    wants_state: bool | None = None
+    """Whether to send the dataset's state with the batch. If False, it is still sent at a stream's end."""
 
 
 @dataclass(eq=False, slots=True)
@@ -59,6 +61,8 @@ class BatchTask:
     ended: bool = False
     """There is no batch, because the worker's copy of an iterable dataset has run out."""
     size: int = 0
+    state: bytes | None = None
+    """The dataset's state after this batch, if the plan asked for it."""
     failures: Sequence[SampleError] = ()
     warnings: dict[str, str] | None = None
     """What its worker has to warn of, by topic."""

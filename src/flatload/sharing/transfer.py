@@ -8,9 +8,11 @@ import functools
 import mmap
 import os
 import pickle
+import sys
 import weakref
 from collections.abc import Mapping
 from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -82,6 +84,13 @@ class _TransferPickler(_StoragePickler):
         if value is Pack:
             return "pack"
         return self._placer.name(value) if type(value) in _PLACED else self._packed.get(id(value))
+
+    def reducer_override(self, value: Any) -> Any:
+        """Ray sends a script's classes and functions to its workers by value, so they can't be found there by name."""
+        is_the_scripts = isinstance(value, type | FunctionType) and value.__module__ == "__main__"
+        if is_the_scripts and "RAY_JOB_ID" in os.environ and (by_value := sys.modules.get("ray.cloudpickle")):
+            return pickle.loads, (by_value.dumps(value),)
+        return NotImplemented
 
 
 class _TransferUnpickler(pickle.Unpickler):

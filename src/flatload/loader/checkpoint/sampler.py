@@ -16,7 +16,7 @@ from flatload.loader.sampling.shuffle_sampler import ShuffleSampler
 from flatload.loader.settings import LoaderSettings
 from flatload.objects import rngs
 from flatload.objects.rng_log import GlobalRngLog, SeededSteps
-from flatload.objects.state import from_portable, is_same_state
+from flatload.objects.state import from_portable, is_same_state, is_stateful, load_into, state_of
 
 
 class ResumableSchedule(RecordedSchedule):
@@ -149,6 +149,21 @@ class ResumableSchedule(RecordedSchedule):
             self._set_epochs((state["now"] or state["marks"][-1])["epochs"], forward_only=True)
         else:
             self._set_epochs(state["marks"][-1]["epochs"])
+
+    def states(self) -> tuple[Any, Any]:
+        """Return the states of the index sampler and of its iterator, as torchdata's loader saves them."""
+        return state_of(self._settings.index_sampler), state_of(self._batches)
+
+    def jump(self, sampler_state: Any, iterator_state: Any, drawn: int) -> None:
+        """Go to a result of `states`, or else past this many draws, as torchdata's loader does. Nothing is checked."""
+        sampler = self._settings.index_sampler
+        if not is_stateful(sampler) and not is_stateful(self._batches):
+            self.begin_at(0 if self._settings.spec.iterable else drawn)
+        else:
+            load_into(sampler, sampler_state)
+            self.begin_at(0)
+            load_into(self._batches, iterator_state)
+        self.drawn = drawn
 
     def begin_at(self, position: int) -> None:
         self.begin()

@@ -84,6 +84,11 @@ class Snapshotter:
         self._busy, self.batches = 0.0, 0
         return snapshot
 
+    def own_states(self) -> tuple[Any, Any, bool]:
+        """Return the dataset's state unless it is its own iterator, the iterator's, and whether that has ended."""
+        dataset, iterator = self._spec.dataset, self._fetcher.iterator
+        return None if dataset is iterator else state_of(dataset), state_of(iterator), self._fetcher.ended
+
     def begin_pass(self) -> None:
         self._tracker.forget_loads()
         self._fetcher.begin()

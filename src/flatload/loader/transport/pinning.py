@@ -32,19 +32,20 @@ class BatchPinner:
 
     @classmethod
     def for_loader(cls, settings: LoaderSettings) -> Self | None:
-        """Return a pinner, or None if batches aren't to be pinned. Like torch, it warns with a plain UserWarning."""
+        """Return a pinner, or None if batches aren't to be pinned. Its warnings have torch's class and words."""
         if not settings.pin_memory:
             return None
         if settings.pin_memory_device:
             warnings.warn(
-                "pin_memory_device is deprecated, the current accelerator will be used as the device, so "
-                f"pin_memory_device={settings.pin_memory_device!r} is ignored.",
+                "pin_memory_device is deprecated, the current accelerator will be used as the device,"
+                f"ignore pin_memory_device='{settings.pin_memory_device}'.",
                 stacklevel=2,
             )
         accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         if accelerator is None or accelerator.type == "mps":
-            why = "no accelerator is found" if accelerator is None else "not supported on MPS now"
-            warnings.warn(f"'pin_memory' argument is set as true but {why}, so it is ignored.", stacklevel=2)
+            why = "no accelerator is found, then" if accelerator is None else "not supported on MPS now,"
+            message = f"'pin_memory' argument is set as true but {why} device pinned memory won't be used."
+            warnings.warn(message, stacklevel=2)
             return None
         return cls(in_thread=settings.num_workers > 0)
 

@@ -37,6 +37,13 @@ class WorkerGroup:
     def restart(self) -> None:
         """Begin another epoch. Every task has been delivered."""
 
+    def wait_until_restored(self) -> None:
+        """Return once every worker has reached its saved position, or raise if one can't."""
+
+    def report(self) -> list[bytes]:
+        """Return each worker's pickled `Snapshotter.own_states`. No task may be under way."""
+        raise NotImplementedError
+
     def close(self) -> None:
         """Stop the workers."""
 

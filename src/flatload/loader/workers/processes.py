@@ -34,13 +34,19 @@ from flatload.loader.workers import protocol
 from flatload.loader.workers.group import WorkerGroup, closed_early, noted, timed_out
 from flatload.loader.workers.launcher import WorkerLauncher
 from flatload.loader.workers.protocol import WorkerReply, WorkerRequest
-from flatload.loader.workers.slots import RESTART, SlotPoller, WorkerSlot
+from flatload.loader.workers.slots import Errand, SlotPoller, WorkerSlot
 from flatload.loader.workers.supervisor import WorkerSupervisor
 from flatload.memory.usage import shows_sharing
 from flatload.sharing.source import DatasetSource
 
 # A dead worker's socket normally closes. Check this often in case a process that it started holds the socket open.
 _CHECK_SECONDS = 1.0
+_RESTORED_SECONDS = 0.05
+
+
+def _error_in(content: bytes) -> BaseException:
+    captured, note = pickle.loads(content)
+    return noted(_torch.rebuild_error(captured), note)
 
 
 class ProcessWorkers(WorkerGroup):
@@ -191,6 +197,10 @@ class ProcessWorkers(WorkerGroup):
         if reply.kind == protocol.RESTARTED:
             slot.progress.restart(reply.snapshot)
             return task
+        task.state = reply.state
+        if reply.kind == protocol.REPORTED:
+            task.error = reply.content and _error_in(reply.content)
+            return task
         slot.progress.advance(task.index, reply.digest, reply.snapshot, task.ended, self.committed[slot.id])
         if task.plan and task.plan.fatal:
             slot.progress.note_fatal(task.plan.fatal)
@@ -206,8 +216,7 @@ class ProcessWorkers(WorkerGroup):
                 task.size = encoded.size
                 task.batch = encoding.decode(encoded, borrowed)
             elif not task.ended:
-                captured, note = pickle.loads(reply.content)
-                task.error = noted(_torch.rebuild_error(captured), note)
+                task.error = _error_in(reply.content)
         except Exception as error:  # Unpickling runs the user's code.
             task.error = error.with_traceback(None)
         borrowed.forget(reply.forgotten)
@@ -222,15 +231,28 @@ class ProcessWorkers(WorkerGroup):
             self._history.warn_once("copying", warning)
 
     def restart(self) -> None:
-        if not self._settings.spec.iterable:
-            return
-        tasks = [BatchTask(slot.id, RESTART) for slot in self._slots]
+        if self._settings.spec.iterable:
+            self._ask_all(protocol.RESTART)
+            self.positions = [slot.progress.position for slot in self._slots]
+
+    def wait_until_restored(self) -> None:
+        while any(slot.attempts is not None for slot in self._slots):
+            self.collect(_RESTORED_SECONDS)
+
+    def report(self) -> list[bytes]:
+        tasks = self._ask_all(protocol.REPORT)
+        if error := next((task.error for task in tasks if task.error), None):
+            raise error
+        return [task.state for task in tasks if task.state]
+
+    def _ask_all(self, request: int) -> list[BatchTask]:
+        tasks = [BatchTask(slot.id, Errand(request)) for slot in self._slots]
         for task in tasks:
             self.submit(task)
         while not all(task.done for task in tasks):
             if not self.collect(self._settings.timeout or None):
                 raise timed_out(self._settings.timeout)
-        self.positions = [slot.progress.position for slot in self._slots]
+        return tasks
 
     def save(self, positions: tuple[int, ...]) -> list[dict[str, Any]]:
         for slot in self._slots:

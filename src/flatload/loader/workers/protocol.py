@@ -11,11 +11,12 @@ from flatload.loader.checkpoint.progress import Replay
 from flatload.loader.fetch import samples
 from flatload.objects.digests import Digest
 
-# The kinds of request: make a batch, begin a stream's next epoch, or take an update from the dataset's source.
-FETCH, RESTART, UPDATE = range(3)
+# The kinds of request: make a batch, begin a stream's next epoch, take an update from the dataset's source, or
+# report the dataset's state.
+FETCH, RESTART, UPDATE, REPORT = range(4)
 # The kinds of reply. SHARING_FAILED is an exception that the dataset might not have raised if it weren't shared.
 # PART has some of a batch's samples, not collated.
-BATCH, FAILED, SHARING_FAILED, FINISHED, RESTARTED, READY, PART = range(7)
+BATCH, FAILED, SHARING_FAILED, FINISHED, RESTARTED, READY, PART, REPORTED = range(8)
 
 # A worker's status is a few numbers in shared memory, which outlive it. These are their places.
 # Tasks up to the number REVOKED aren't wanted, unless they have been begun. STARTED is when the latest task was begun,
@@ -75,3 +76,5 @@ class WorkerReply(NamedTuple):
     """The samples that were skipped or replaced, and warnings by topic, if there are any."""
     took: int = 0
     """The time that the batch took, in ns."""
+    state: bytes | None = None
+    """The dataset's own state, pickled, if it was asked for."""

@@ -3,7 +3,7 @@
 import select
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint.progress import WorkerProgress
@@ -14,8 +14,11 @@ from flatload.loader.workers.launcher import WorkerHandle
 from flatload.loader.workers.protocol import WorkerRequest
 from flatload.loader.workers.stuck import StuckWorker
 
-RESTART = object()
-"""Takes the place of indices, in the task that begins an iterable dataset's next pass."""
+
+class Errand(NamedTuple):
+    """Takes the place of indices, in a task that makes no batch."""
+
+    request: int
 
 
 @dataclass(eq=False)
@@ -62,8 +65,8 @@ class SlotPoller:
         del self.slots[slot.handle.channel.fd]
 
     def send(self, slot: WorkerSlot, task: BatchTask) -> None:
-        if task.index is RESTART:
-            self.post(slot, tuple(WorkerRequest(protocol.RESTART, task.number)))
+        if type(task.index) is Errand:
+            self.post(slot, tuple(WorkerRequest(task.index.request, task.number)))
         else:
             blocks = slot.handle.borrowed.hand_back(self._controller.batch)
             limit, plan = self._controller.limit(slot.id), task.plan and tuple(task.plan)

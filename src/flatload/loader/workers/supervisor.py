@@ -29,7 +29,7 @@ from flatload.loader.workers.child import GRACE_SECONDS
 from flatload.loader.workers.launcher import WorkerLauncher
 from flatload.loader.workers.locks import LockWatch
 from flatload.loader.workers.protocol import DOING, READER, RECYCLING, TOOK_FROM_QUEUE, WorkerReply, WorkerSetup
-from flatload.loader.workers.slots import RESTART, SlotPoller, WorkerSlot
+from flatload.loader.workers.slots import Errand, SlotPoller, WorkerSlot
 from flatload.memory.sizes import format_size
 from flatload.sharing.source import SHARING_STOPPED
 
@@ -133,7 +133,7 @@ class WorkerSupervisor:
             slot.strikes.clear()
         if self._locks:
             self._locks.heard_from_workers()
-        if slot.unproven and reply.kind != protocol.RESTARTED:
+        if slot.unproven and reply.kind not in (protocol.RESTARTED, protocol.REPORTED):
             self._prove(slot, reply)
         elif reply.memory is not None and (
             reply.outgrown or (not self._iterable and self._controller.is_half_grown(slot.id))
@@ -256,7 +256,7 @@ class WorkerSupervisor:
         handle, was_stuck, slot.stuck = slot.handle, slot.stuck, None
         doing, position = handle.status[DOING], handle.status[READER + POSITION]
         handle.process.join(GRACE_SECONDS)
-        task = next((task for task in slot.unanswered if task.number == doing and task.index is not RESTART), None)
+        task = next((task for task in slot.unanswered if task.number == doing and type(task.index) is not Errand), None)
         death = recovery.WorkerDeath(
             slot.id,
             handle.process.pid,

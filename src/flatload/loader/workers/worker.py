@@ -71,6 +71,7 @@ class _WorkerLoop:
         self._has_snapshot = self._is_seeded  # Then a replacement needs none.
         """Whether this worker has sent a snapshot from the middle of the pass, which a replacement could check."""
         self._digest_credit = 0.0
+        self._state: bytes | None = None
         self._initialise()
 
     def _initialise(self) -> None:
@@ -154,6 +155,8 @@ class _WorkerLoop:
                 self._dataset.apply_update(request.content)
             elif request.kind == protocol.RESTART:
                 self._restart()
+            elif request.kind == protocol.REPORT:
+                self._report()
             elif self._answer(request) and self._must_exit():
                 return
 
@@ -197,6 +200,15 @@ class _WorkerLoop:
             snapshot = self._snapshots.take(begun=begun, with_state=False)
             return self._dumps(snapshot if is_origin else {**snapshot, "error": f"{type(error).__name__}: {error}"})
 
+    def _report(self) -> None:
+        state, failure = None, self._failure
+        try:
+            state = None if failure else self._dumps(self._snapshots.own_states())
+        except Exception as error:
+            failure = self._capture(error)
+        reply = WorkerReply(protocol.REPORTED, failure and failure[1], None, self._resumable, state=state)
+        self._channel.send(tuple(reply))
+
     def _note_memory(self) -> None:
         if self._limit is not None:
             memory = self._meter.measure(self._limit)
@@ -217,7 +229,7 @@ class _WorkerLoop:
         """Make a batch and send the reply. Return whether this worker has outgrown its limit."""
         started = time.monotonic()
         self._blocks.take_back(request.returned, request.forgotten)
-        self._limit, self._peak = request.limit, 0
+        self._limit, self._peak, self._state = request.limit, 0, None
         samples, plan = samples_in(request.content), ReadPlan._make(request.plan) if request.plan else None
         if plan and request.number <= self._status[protocol.REVOKED]:
             plan = plan._replace(part=range(0))
@@ -252,7 +264,19 @@ class _WorkerLoop:
 
         blocks = self._blocks.forgotten(), self._blocks.kept()
         self._channel.send(
-            (kind, content, snapshot, self._resumable, digest, memory, *blocks, outgrown, self._remarks(), took)
+            (
+                kind,
+                content,
+                snapshot,
+                self._resumable,
+                digest,
+                memory,
+                *blocks,
+                outgrown,
+                self._remarks(),
+                took,
+                self._state,
+            )
         )
         self._blocks.end_batch(new, self._setup.prefetch_factor)
         return outgrown
@@ -282,6 +306,8 @@ class _WorkerLoop:
         try:
             batch = self._fetch(index, plan)
             digest = None if self._is_seeded else self._digest(batch, samples)
+            if plan and (plan.wants_state or (plan.wants_state is False and batch is ENDED)):
+                self._state = self._dumps(self._snapshots.own_states())
             if batch is ENDED:
                 return protocol.FINISHED, None, digest, []
             self._note_memory()

@@ -1,0 +1,21 @@
+"""The changes that `install()` has made to other libraries, kept so that `uninstall()` can take them back."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+undo = ExitStack()
+are_made = False
+
+
+def wrap(holder: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a function with one that calls `wrapper`, and passes the original before its own arguments."""
+    original = vars(holder)[name]
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
+
+    undo.callback(setattr, holder, name, original)
+    setattr(holder, name, wrapped)

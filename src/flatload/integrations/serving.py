@@ -1,0 +1,118 @@
+"""Putting our engine under loaders that other code has built.
+
+However a subclass iterates, it ends by constructing one of torch's iterator classes, so that is where we step in.
+This runs as torch is imported, which may be from one of our own modules. So the engine is imported only when needed.
+"""
+
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from flatload.integrations import patches
+
+_OWN_WAY = "This loader's class makes its batches without torch's iterator"
+
+_is_on = False
+_seen: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+"""The loaders that have asked for one of torch's iterators."""
+_watched: "weakref.WeakSet[type[Any]]" = weakref.WeakSet()
+_requests = itertools.count(1)
+_latest_request = 0
+
+
+def is_on() -> bool:
+    return _is_on
+
+
+def patch(torch: Any) -> None:
+    global _is_on
+    data = torch.utils.data
+    # Python can't take `__new__` off a class again, so it stays, and does nothing while we are off.
+    data.dataloader._BaseDataLoaderIter.__new__ = _new_iterator
+    _is_on = True
+    patches.undo.callback(_hand_back)
+    patches.wrap(data.DataLoader, "__iter__", _iterate)
+    patches.wrap(data.DataLoader, "check_worker_number_rationality", _note_construction)
+
+
+def _hand_back() -> None:
+    global _is_on
+    _is_on = False
+    for loader in list(_seen.values()):
+        from flatload.loader.engine import Engine
+
+        Engine.release(loader)
+    _seen.clear()
+    _watched.clear()
+
+
+def _new_iterator(kind: type[Any], *arguments: Any, **keywords: Any) -> Any:
+    loader = arguments[0] if arguments else keywords.get("loader")
+    iterator = _serve(kind, loader, *arguments[1:2]) if _is_on and hasattr(loader, "_dataset_kind") else None
+    return object.__new__(kind) if iterator is None else iterator
+
+
+def _serve(kind: type[Any], loader: Any, state: Any = None) -> Any:
+    from flatload import _torch
+    from flatload.loader.engine import Engine
+
+    global _latest_request
+    _seen[id(loader)], _latest_request = loader, next(_requests)
+    engine = Engine.of(loader)
+    if kind in _torch.ITERATORS:
+        return engine.open(loader)
+    if _torch.is_torchdatas(kind):
+        return engine.open_stateful(loader, state)
+    return engine.decline(loader, f"This loader has an iterator class of its own, {kind.__name__}")
+
+
+def _iterate(original: Callable[[Any], Any], loader: Any) -> Any:
+    from flatload import _torch
+    from flatload.loader.engine import Engine
+
+    Engine.of(loader)  # A copy of a loader must not reset the original's workers.
+    if id(loader) not in _seen and type(_torch.kept_iterator(loader)) in _torch.ITERATORS:
+        _torch.keep_iterator(loader, None)  # Its workers began before `install()`.
+    return _watch(original, loader)
+
+
+def _note_construction(original: Callable[[Any], None], loader: Any) -> None:
+    """torch's constructor ends with this call. Watch the `__iter__` that the loader's class will use."""
+    owner = next(kind for kind in type(loader).__mro__ if "__iter__" in vars(kind))
+    is_foreign = not owner.__module__.startswith(("torch.utils.data.", "flatload."))
+    if is_foreign and owner not in _watched and inspect.isfunction(vars(owner)["__iter__"]):
+        _watched.add(owner)
+        patches.wrap(owner, "__iter__", _watch)
+    original(loader)
+
+
+def _watch(original: Callable[[Any], Any], loader: Any) -> Any:
+    """Iterate a loader, and say so if that never came to torch's iterator, its own or that of a loader inside it."""
+    before, iterator = _latest_request, original(loader)
+    if id(loader) in _seen or before != _latest_request or not getattr(loader, "num_workers", 0):
+        return iterator
+    if isinstance(iterator, Generator):
+        return _watch_first(iterator, loader, before)
+    if not hasattr(iterator, "prefetcher"):
+        _decline(loader)
+    return iterator
+
+
+def _watch_first(batches: Generator[Any, None, None], loader: Any, before: int) -> Iterator[Any]:
+    first = list(itertools.islice(batches, 1))
+    if first and before == _latest_request:
+        _decline(loader)
+    try:
+        while first:
+            yield first.pop()
+        yield from batches
+    finally:
+        batches.close()
+
+
+def _decline(loader: Any) -> None:
+    from flatload.loader.engine import Engine
+
+    Engine.of(loader).decline(loader, _OWN_WAY)

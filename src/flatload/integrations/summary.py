@@ -1,0 +1,82 @@
+"""Telling `flatload run`'s monitor about each loader of this process, for the summary at the end."""
+
+import atexit
+import itertools
+import os
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from flatload.doctor.probe.client import RecorderClient
+from flatload.loader import events
+
+_MOST_ROWS = 20
+_LONGEST_TEXT = 200
+_EXIT_SECONDS = 5.0
+
+
+def report_to(address: str, script_pid: int) -> None:
+    client = RecorderClient(address)
+    reporter = _Reporter(client)
+    events.watchers.append(reporter.epoch_starting)
+    events.listeners.append(reporter)
+    if os.getpid() == script_pid:
+        atexit.register(_wait_for_summary, client, script_pid)
+
+
+def _wait_for_summary(client: RecorderClient, script_pid: int) -> None:
+    """Keep the shell's prompt from coming first. The monitor closes its socket once it has written the summary."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while os.getpid() == script_pid and client.open and time.monotonic() < deadline:
+        client.send("exit")
+        time.sleep(0.005)
+
+
+class _Reporter:
+    def __init__(self, client: RecorderClient) -> None:
+        self._client, self._numbers = client, itertools.count()
+        self._loaders: dict[int, dict[str, Any]] = {}
+        """What never changes of each loader, by the id of its history."""
+        self._sent: dict[int, Any] = {}
+
+    def epoch_starting(self, loader: Any, history: Any) -> None:
+        if id(history) not in self._loaders:
+            kind = type(loader).__name__.replace("_FakeLoader", "fastai's DataLoader")
+            name = f"{kind} of {type(loader.dataset).__name__}"[:_LONGEST_TEXT]
+            self._loaders[id(history)] = {
+                "number": next(self._numbers),
+                "name": name,
+                "workers": int(loader.num_workers),
+            }
+            weakref.finalize(history, self._forget, id(history)).atexit = False
+        self._send_changes(history)
+
+    def _forget(self, key: int) -> None:
+        del self._loaders[key]
+        self._sent.pop(key, None)
+
+    def _send_changes(self, history: Any) -> None:
+        facts = history.unserved, id(history.sharing), history.replacements, history.crashes, len(history.errors)
+        if facts == self._sent.get(id(history)) or id(history) not in self._loaders:
+            return
+        self._sent[id(history)] = facts
+        rows = history.sharing.rows[:_MOST_ROWS] if history.sharing else ()
+        self._client.send(
+            "loader",
+            **self._loaders[id(history)],
+            unserved=history.unserved,
+            held=[(row.path[:_LONGEST_TEXT], row.size, row.reason) for row in rows],
+            grown=history.replacements,
+            died=history.crashes,
+            errors=len(history.errors),
+        )
+
+    def iterator_starting(self, loader: Any) -> Callable[[Any], None]:
+        return lambda iterator: self._send_changes(iterator.history)
+
+    def fetch_starting(self, collate_fn: Any, stream: Any) -> None:
+        pass
+
+    def batch_delivered(self, iterator: Any, batch: Any, asked_at: float) -> None:
+        self._send_changes(iterator.history)

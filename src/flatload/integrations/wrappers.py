@@ -1,0 +1,73 @@
+"""Finding the loader inside what a framework has wrapped around it."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from flatload._errors import BadTypeError, FlatloadError
+from flatload.integrations import serving
+from flatload.loader.engine import Engine, why_unserved
+from flatload.objects.state import is_stateful
+from flatload.objects.walk import instance_dict
+
+# Where each library's wrappers keep what they wrap.
+_INNER = {
+    "accelerate": "base_dataloader",
+    "fastai": "fake_l",
+    "lightning": "_dataloader",
+    "lightning_fabric": "_dataloader",
+    "ray": "_dataloader",
+    "timm": "loader",
+    "torch_geometric": "loader",
+}
+
+
+def libraries_of(value: Any) -> set[str]:
+    return {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+
+
+def combined(value: Any) -> list[Any] | None:
+    """Return the loaders of Lightning's CombinedLoader, or None for anything else."""
+    is_lightnings = libraries_of(value) & {"lightning", "pytorch_lightning"}
+    return list(value.flattened) if is_lightnings and hasattr(type(value), "flattened") else None
+
+
+def unwrap(value: Any) -> Any:
+    """Return the innermost loader."""
+    if (parts := combined(value)) is not None:
+        if len(parts) != 1:
+            raise BadTypeError(f"This CombinedLoader has {len(parts)} loaders. Pass one of its `flattened`.")
+        return unwrap(parts[0])
+    held = instance_dict(value)
+    for library in libraries_of(value) & _INNER.keys():
+        if _INNER[library] in held:
+            return unwrap(held[_INNER[library]])
+    if not isinstance(value, DataLoader) and type(value).__name__ != "_FakeLoader":
+        raise BadTypeError(
+            f"A {type(value).__name__} is neither a DataLoader nor a wrapper that flatload knows. Pass the DataLoader "
+            f"that it reads from."
+        )
+    return value
+
+
+def has_its_own_state(loader: Any) -> bool:
+    """Whether it saves its place by itself, as torchdata's loader does."""
+    return is_stateful(loader) and not hasattr(loader, "_has_flatload_options")
+
+
+def why_not_served(loader: Any) -> str | None:
+    engine = instance_dict(loader).get("_engine")
+    if isinstance(engine, Engine) and engine.history.unserved:
+        return engine.history.unserved
+    if not serving.is_on() and not hasattr(loader, "_has_flatload_options"):
+        return "flatload.install() hasn't been called"
+    return why_unserved(loader)
+
+
+def served(value: Any) -> Any:
+    """Return the innermost loader, or raise if it doesn't run on our engine."""
+    loader = unwrap(value)
+    if reason := why_not_served(loader):
+        remedy = "" if serving.is_on() else " Call it first, or use flatload run or flatload.DataLoader."
+        raise FlatloadError(f"{reason}, so this loader doesn't run on flatload's engine.{remedy}")
+    return loader

@@ -1,0 +1,9 @@
+import pytest
+
+import flatload
+
+
+@pytest.fixture(autouse=True)
+def undo():
+    yield
+    flatload.uninstall()
