@@ -31,6 +31,26 @@ def test_same_losses_from_our_engine(tmp_path, framework, ranks):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("framework", "ranks", "cases"),
+    [
+        ("lightning", 1, "persistent no-workers stream"),
+        ("accelerate", 1, "map persistent no-workers stream stream-no-workers"),
+        ("accelerate", 2, "map stream"),
+        ("transformers", 1, "map no-workers stream"),
+    ],
+)
+def test_a_resumed_run_ends_with_an_unbroken_runs_weights(tmp_path, framework, ranks, cases):
+    if importlib.util.find_spec(framework) is None:
+        pytest.skip(f"needs {framework}")
+    command = [*(torchrun(ranks) if ranks > 1 else []), SCRIPT.with_name("resuming.py"), framework, *cases.split()]
+    output, errors = output_of(python("-m", "flatload", "run", *command, cwd=tmp_path))
+    weights = json.loads(re.search(r"^weights (.*)", output, re.MULTILINE)[1])
+    assert [(len(runs), len(set(runs))) for runs in weights.values()] == [(4, 1)] * len(cases.split())
+    assert "The checkpoint" not in errors and "The loader's place" not in errors
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["lightning", "fastai"])
 def test_the_doctor_sees_a_frameworks_loader(tmp_path, framework):
     if importlib.util.find_spec(framework) is None:

@@ -194,6 +194,7 @@ def complaints(kind, dataset, **options):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:Exception ignored .* _MultiProcessingDataLoaderIter.__del__")  # torch's own.
 def test_warnings_and_errors_begin_with_torchs_words(options):
     if options.get("num_workers", 0) > 9:
         pytest.skip("too many cores to outnumber")

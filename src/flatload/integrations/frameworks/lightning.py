@@ -5,12 +5,14 @@ Lightning keeps only the first rank's loader state, and no RNGs. So the checkpoi
 
 import functools
 import importlib
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
+from flatload._errors import warn
 from flatload.distributed import ranks
 from flatload.integrations import patches, wrappers
 from flatload.integrations.frameworks import checkpoints
@@ -105,6 +107,8 @@ class _Resume:
                     checkpoints.load_for_next_epoch(loader, state)
                 else:
                     Engine.of(loader).load_state_dict(loader, state, otherwise="afresh")
+            if saved["over"] and trainer.fit_loop.epoch_loop.restarted_on_train_batch_end:
+                _warn_of_last_step(trainer)
             self._rngs = saved["rngs"]
             self._iterate_again(trainer)
             for number, loader in _lasting_loaders(trainer).items():
@@ -132,6 +136,16 @@ class _Resume:
             del loop.on_run_start
 
         loop.on_run_start = on_run_start
+
+
+def _warn_of_last_step(trainer: Any) -> None:
+    lacks_length = math.isinf(trainer.num_training_batches)
+    if lacks_length or trainer.enable_validation:
+        lost = "the next epoch of a loader without a length" if lacks_length else "that epoch's validation"
+        warn(
+            f"The checkpoint was saved at an epoch's last step, and from there Lightning leaves out {lost}. So this "
+            f"run may differ from an unbroken one. Resume from a checkpoint of another step, or of the epoch's end."
+        )
 
 
 def _state_of(loader: Any, *, is_over: bool) -> dict[str, Any]:

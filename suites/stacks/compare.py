@@ -1,0 +1,90 @@
+"""Runs each stack's script under `python` and under `flatload run`, in turns, and prints the table of the medians."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from flatload.memory import usage
+
+SCRIPTS = Path(__file__).parent.resolve() / "scripts"
+STACKS = {
+    "ultralytics": ["with_ultralytics.py"],
+    "timm": ["with_timm.py"],
+    "MONAI": ["with_monai.py"],
+    "PyG": ["with_pyg.py"],
+    "torchvision": ["with_torchvision.py"],
+    "Trainer": ["with_trainer.py", "map"],
+    "Trainer-streamed": ["with_trainer.py", "stream"],
+    "Lightning": ["with_lightning.py"],
+    "fastai": ["with_fastai.py"],
+    "StatefulDataLoader": ["with_torchdata.py"],
+    "Ray": ["with_ray.py"],
+}
+DATA = os.environ.get("STACKS_DATA") or Path.home() / ".cache" / "flatload-stacks"
+# No library may look for updates, send statistics or listen beyond loopback.
+OFFLINE = {
+    "YOLO_OFFLINE": "True",
+    "YOLO_CONFIG_DIR": str(DATA),
+    "NO_ALBUMENTATIONS_UPDATE": "1",
+    "HF_HUB_OFFLINE": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def forked_from_their_parents(pids):
+    """A loader's workers are the processes that have their parent's command line."""
+    commands = {pid: usage.kernel_text(pid, "cmdline") for pid in pids}
+    parents = {pid: int([*usage.stat_fields(pid), 0, 0][1]) for pid in pids}
+    return [pid for pid in pids if commands[pid] and commands[pid] == commands.get(parents[pid])]
+
+
+def run(stack, *, ours):
+    """Returns the script's `weights` and `seconds`, its `peak` footprint, what `workers` added, and `errors`."""
+    script, *arguments = STACKS[stack]
+    command = [sys.executable, *(["-m", "flatload", "run"] if ours else []), SCRIPTS / script, *arguments]
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
+        result, peak, added = Path(folder, "result.json"), 0, 0
+        env = {**os.environ, **OFFLINE, "STACKS_DATA": str(DATA), "STACKS_RESULT": str(result)}
+        process = subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=errors)
+        shared_alone = 0
+        while process.poll() is None:
+            now = usage.footprint(process.pid)
+            if workers := forked_from_their_parents(now.anonymous):
+                added = max(added, sum(map(usage.private_bytes, workers)) + now.shared - shared_alone)
+            elif not added:
+                shared_alone = now.shared
+            peak = max(peak, now.total)
+            time.sleep(0.5)
+        errors.seek(0)
+        text = errors.read()
+        assert process.returncode == 0, text
+        return {**json.loads(result.read_text()), "peak": peak, "workers": added, "errors": text}
+
+
+def row(stack, repeats):
+    runs = [(run(stack, ours=False), run(stack, ours=True)) for _ in range(repeats)]
+    cells = [stack]
+    for name, unit, digits in (("peak", 1 << 20, 0), ("workers", 1 << 20, 0), ("seconds", 1, 1)):
+        cells += [f"{statistics.median(pair[side][name] for pair in runs) / unit:,.{digits}f}" for side in (0, 1)]
+    return [*cells, "same" if len({one["weights"] for pair in runs for one in pair}) == 1 else "**differ**"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stacks", nargs="*", metavar="STACK", help=f"any of {', '.join(STACKS)}")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    print(
+        "| Stack | Peak MiB, torch | flatload | Workers add, torch | flatload | Epoch s, torch | flatload | Weights |"
+    )
+    print("|---" * 8 + "|")
+    for name in options.stacks or STACKS:
+        print("|", " | ".join(row(name, options.repeats)), "|", flush=True)
