@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 import flatload
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
+PAGES = {page.name: page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]}
 
 
 def blocks(page, language):

@@ -49,7 +49,7 @@ class WorkerCrashError(FlatloadError):
         ...     list(flatload.DataLoader(range(4), num_workers=1, worker_init_fn=os._exit))
         ... except flatload.WorkerCrashError as error:
         ...     print(error)
-        DataLoader worker 0 (pid ...) exited unexpectedly ... It died while starting; ...
+        DataLoader worker (pid ...) exited unexpectedly ... It died while starting; ...
     """
 
 

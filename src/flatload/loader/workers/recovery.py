@@ -54,16 +54,17 @@ class WorkerDeath:
     stack: str = ""
 
     def __str__(self) -> str:
-        worker = f"DataLoader worker {self.slot} (pid {self.pid})"
+        # It begins as torch's errors do, since programs look for their words.
+        worker, code = f"DataLoader worker (pid {self.pid})", self.exit_code
         if self.timeout is not None:
             return f"{worker} timed out{self.work}: it was stuck for longer than sample_timeout, {self.timeout:g} s."
-        if self.exit_code is None or self.exit_code >= 0:
-            how = "" if self.exit_code is None else f" with exit code {self.exit_code}"
+        if code is None or code >= 0:
+            how = "exited unexpectedly" + ("" if code is None else f" with exit code {code}")
         else:
-            known = -self.exit_code in set(signal.Signals)
-            how = f", killed by {signal.Signals(-self.exit_code).name if known else f'signal {-self.exit_code}'}"
+            name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+            how = f"is killed by signal: {signal.strsignal(-code)}. It exited unexpectedly with {name}"
         memory = "never reported" if self.memory is None else f"last {format_size(self.memory)}"
-        return f"{worker} exited unexpectedly{how}{self.work}. Its private memory was {memory}."
+        return f"{worker} {how}{self.work}. It was worker {self.slot}, and its private memory was {memory}."
 
     @property
     def whereabouts(self) -> str:
