@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -47,6 +48,12 @@ def kept_iterator(loader: DataLoader[Any]) -> Any:
 
 def keep_iterator(loader: DataLoader[Any], iterator: Any) -> None:
     vars(loader)["_iterator"] = iterator  # Lightning replays ordinary assignments on its copy of the loader.
+
+
+def warn(message: str) -> None:
+    """Warn as torch's loader does, from its module, so that users' filters apply."""
+    registry = vars(dataloader).setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, UserWarning, dataloader.__file__, 1, dataloader.__name__, registry)
 
 
 def is_torchdatas(kind: type[Any]) -> bool:

@@ -179,7 +179,8 @@ def complaints(kind, dataset, **options):
             len(loader), list(loader)
         except AssertionError as error:
             return [(AssertionError, str(error))]
-    return [(warning.category, str(warning.message)) for warning in caught]
+    found = (((warning.category, warning.filename), str(warning.message)) for warning in caught)
+    return list(dict.fromkeys(found))
 
 
 @pytest.mark.parametrize(

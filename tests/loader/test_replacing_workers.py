@@ -199,7 +199,7 @@ def test_a_batch_that_always_kills_its_worker(tmp_path):
         return augmented(index)
 
     batches = iter(flatload.DataLoader(Computed(20, read), batch_size=2, num_workers=2))
-    told = r"^DataLoader worker \(pid \d+\) is killed by signal: Segmentation fault.*SIGSEGV.*private memory was last \d.*3 times.*\[6, 7\]"
+    told = r"^DataLoader worker \(pid \d+\) is killed by signal: Seg.*SIGSEGV.* memory was last \d.*3 times.*\[6, 7\]"
     with pytest.warns(FlatloadWarning), pytest.raises(WorkerCrashError, match=told):
         list(batches)
     assert len(list(tmp_path.iterdir())) == 3

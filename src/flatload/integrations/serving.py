@@ -34,7 +34,7 @@ def patch(torch: Any) -> None:
     _is_on = True
     patches.undo.callback(_hand_back)
     patches.wrap(data.DataLoader, "__iter__", _iterate)
-    patches.wrap(data.DataLoader, "check_worker_number_rationality", _note_construction)
+    patches.wrap(data.DataLoader, "__init__", _construct)
 
 
 def _hand_back() -> None:
@@ -78,14 +78,14 @@ def _iterate(original: Callable[[Any], Any], loader: Any) -> Any:
     return _watch(original, loader)
 
 
-def _note_construction(original: Callable[[Any], None], loader: Any) -> None:
-    """torch's constructor ends with this call. Watch the `__iter__` that the loader's class will use."""
+def _construct(original: Callable[..., None], loader: Any, /, *arguments: Any, **keywords: Any) -> None:
+    """Watch the `__iter__` that the loader's class will use."""
     owner = next(kind for kind in type(loader).__mro__ if "__iter__" in vars(kind))
     is_foreign = not owner.__module__.startswith(("torch.utils.data.", "flatload."))
     if is_foreign and owner not in _watched and inspect.isfunction(vars(owner)["__iter__"]):
         _watched.add(owner)
         patches.wrap(owner, "__iter__", _watch)
-    original(loader)
+    original(loader, *arguments, **keywords)
 
 
 def _watch(original: Callable[[Any], Any], loader: Any) -> Any:

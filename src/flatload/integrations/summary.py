@@ -42,8 +42,8 @@ class _Reporter:
 
     def epoch_starting(self, loader: Any, history: Any) -> None:
         if id(history) not in self._loaders:
-            kind = type(loader).__name__.replace("_FakeLoader", "fastai's DataLoader")
-            name = f"{kind} of {type(loader.dataset).__name__}"[:_LONGEST_TEXT]
+            name = f"{type(loader).__name__} of {type(loader.dataset).__name__}"[:_LONGEST_TEXT]
+            name = "fastai's DataLoader" if name.startswith("_FakeLoader ") else name
             self._loaders[id(history)] = {
                 "number": next(self._numbers),
                 "name": name,

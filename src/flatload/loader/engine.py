@@ -107,8 +107,6 @@ class Engine:
             return self.decline(loader, reason)
         from flatload.loader.iterator import BatchIterator
 
-        if loader.num_workers and hasattr(loader, "_has_flatload_options"):
-            loader.check_worker_number_rationality()
         return self._begin(loader, lambda: BatchIterator(self._new_prefetcher(loader), self.history, self._reset))
 
     def open_stateful(self, loader: DataLoader[Any], state: Any) -> Any:

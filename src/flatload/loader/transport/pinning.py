@@ -1,6 +1,5 @@
 """Copying batches to page-locked memory, as `pin_memory=True` asks."""
 
-import warnings
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
@@ -32,20 +31,18 @@ class BatchPinner:
 
     @classmethod
     def for_loader(cls, settings: LoaderSettings) -> Self | None:
-        """Return a pinner, or None if batches aren't to be pinned. Its warnings have torch's class and words."""
+        """Return a pinner, or None if batches aren't to be pinned. Its warnings are torch's."""
         if not settings.pin_memory:
             return None
         if settings.pin_memory_device:
-            warnings.warn(
+            _torch.warn(
                 "pin_memory_device is deprecated, the current accelerator will be used as the device,"
-                f"ignore pin_memory_device='{settings.pin_memory_device}'.",
-                stacklevel=2,
+                f"ignore pin_memory_device='{settings.pin_memory_device}'."
             )
         accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         if accelerator is None or accelerator.type == "mps":
             why = "no accelerator is found, then" if accelerator is None else "not supported on MPS now,"
-            message = f"'pin_memory' argument is set as true but {why} device pinned memory won't be used."
-            warnings.warn(message, stacklevel=2)
+            _torch.warn(f"'pin_memory' argument is set as true but {why} device pinned memory won't be used.")
             return None
         return cls(in_thread=settings.num_workers > 0)
 
