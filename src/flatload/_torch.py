@@ -62,6 +62,11 @@ def is_torchdatas(kind: type[Any]) -> bool:
     return kind is getattr(module, "_StatefulMultiProcessingDataLoaderIter", None)
 
 
+def rendezvous_store() -> Any:
+    """The key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def launched_as() -> tuple[int, int] | None:
     """In a child of `torch.multiprocessing.start_processes`: its index, and its number among all the children."""
     process: Any = multiprocessing.current_process()

@@ -34,10 +34,10 @@ def test_same_losses_from_our_engine(tmp_path, framework, ranks):
 @pytest.mark.parametrize(
     ("framework", "ranks", "cases"),
     [
-        ("lightning", 1, "persistent no-workers stream"),
+        ("lightning", 1, "persistent reloaded no-workers stream"),
         ("accelerate", 1, "map persistent no-workers stream stream-no-workers"),
         ("accelerate", 2, "map stream"),
-        ("transformers", 1, "map no-workers stream"),
+        ("transformers", 1, "persistent no-workers stream"),
     ],
 )
 def test_a_resumed_run_ends_with_an_unbroken_runs_weights(tmp_path, framework, ranks, cases):

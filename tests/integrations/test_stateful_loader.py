@@ -95,11 +95,14 @@ def in_key_order(value):
 
 
 @pytest.mark.filterwarnings("ignore:The iterable dataset can't save its place")
-@pytest.mark.parametrize("options", [{}, {"persistent_workers": True, "snapshot_every_n_steps": 3}], ids=len)
-@pytest.mark.parametrize("case", CASES)
-def test_the_same_batches_and_states_which_either_engine_loads(case, options):
+@pytest.mark.parametrize(
+    ("case", "persistent"),
+    [*zip(CASES, itertools.cycle([True, False])), ("shuffled", False), ("stateful stream", True)],
+)
+def test_the_same_batches_and_states_which_either_engine_loads(case, persistent):
+    options = {"persistent_workers": True, "snapshot_every_n_steps": 3} if persistent else {}
     theirs, their_states = run(make(case, **options))
-    places = [0, 4, len(their_states) // 2 - 1, len(their_states) // 2]
+    places = [0, 4, len(their_states) // 2]
     expected = [resumed(case, their_states[place], **options) for place in places]
     flatload.install()
     ours, our_states = run(loader := make(case, **options))

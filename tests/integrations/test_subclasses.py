@@ -61,7 +61,17 @@ class Choosing(DataLoader):
         return dataloader._SingleProcessDataLoaderIter(self)
 
 
-@pytest.mark.parametrize("kind", [Endless, Direct, Resetting, Choosing])
+class Lazy(DataLoader):
+    def __iter__(self):
+        self.batches = None
+        return self
+
+    def __next__(self):
+        self.batches = self.batches or super().__iter__()
+        return self.batches._next_data()
+
+
+@pytest.mark.parametrize("kind", [Endless, Direct, Resetting, Choosing, Lazy])
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}], ids=len)
 def test_the_same_batches_from_our_engine(kind, options):
     def run():

@@ -97,9 +97,50 @@ def test_a_checkpoint_from_without_flatload_opens(tmp_path):
     prepared(OwnGenerators(12))[0].save_state(tmp_path)
     flatload.install()
     accelerator, loader = prepared(OwnGenerators(12))
+    accelerator.load_state(tmp_path)
     with pytest.warns(flatload.FlatloadWarning, match="saved without flatload"):
-        accelerator.load_state(tmp_path)
-    assert len(list(loader)) == 6
+        skipping = iter(accelerator.skip_first_batches(loader, 2))
+        next(skipping)
+    # That pass isn't the loader's own, so a checkpoint mustn't claim to have its place.
+    with pytest.warns(flatload.FlatloadWarning, match="lacks the loader's place"):
+        accelerator.save_state(tmp_path / "second")
+    assert len(list(skipping)) == 3 and len(list(loader)) == 6 and flatload.state_dict(loader)["finished"]
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_an_epoch_that_was_left_with_break_goes_on_only_if_the_script_skips(tmp_path, skips):
+    def first_run(*, stops):
+        accelerator, loader = prepared(OwnGenerators(12), num_workers=2, persistent_workers=True)
+        batches = iter(loader)
+        next(batches), next(batches)
+        if stops:
+            batches.close()
+        accelerator.save_state(tmp_path)
+        return rest(loader if stops else batches)
+
+    flatload.install()
+    expected = first_run(stops=not skips)
+    first_run(stops=True)
+    accelerator, loader = prepared(OwnGenerators(12), num_workers=2, persistent_workers=True)
+    accelerator.load_state(tmp_path)
+    assert_same(rest(accelerator.skip_first_batches(loader, 2) if skips else loader), expected)
+
+
+def test_a_peek_at_the_loader_is_not_taken_for_the_loops_place():
+    flatload.install()
+    loader = prepared(OwnGenerators(12))[1]
+    batches = iter(loader)
+    next(batches), next(iter(loader))
+    for _ in range(2):
+        with pytest.raises(flatload.FlatloadError, match="a second time"):
+            flatload.state_dict(loader)
+        next(batches)
+
+
+def test_resuming_can_be_turned_off(tmp_path):
+    flatload.install(resume=False)
+    prepared(OwnGenerators(12))[0].save_state(tmp_path)
+    assert not list(tmp_path.glob("flatload*"))
 
 
 @pytest.mark.slow
@@ -119,3 +160,29 @@ def test_lightnings_wrappers():
     assert flatload.stats(loader.flattened[0]).batches == 1
     with pytest.raises(TypeError, match="flattened"):
         flatload.stats(loader)
+
+
+@pytest.mark.slow
+def test_lightning_makes_again_the_step_that_an_exception_interrupted(tmp_path):
+    lightning = pytest.importorskip("lightning")
+    seen = []
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            seen.append(batch.item())
+            if len(seen) == 4:
+                raise LookupError
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
+
+    def fit(**options):
+        callbacks = [lightning.pytorch.callbacks.OnExceptionCheckpoint(tmp_path, "last")]
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, logger=False, callbacks=callbacks)
+        trainer.fit(Model(), DataLoader(range(8), shuffle=True), **options)
+
+    flatload.install()
+    with pytest.raises(LookupError):
+        fit()
+    fit(ckpt_path=tmp_path / "last.ckpt")
+    assert seen[3] == seen.pop(4) and sorted(seen) == list(range(8))

@@ -320,7 +320,7 @@ def test_a_killed_worker_is_replaced_exactly_whatever_it_kept(kind):
         assert same_as_torch(kind(200), consume=consume, num_workers=2).stats().crashes == 1
 
 
-@pytest.mark.filterwarnings("ignore:DataLoader worker 0")
+@pytest.mark.filterwarnings("ignore:DataLoader worker")
 @pytest.mark.parametrize("fatal", [0, 5, 21])
 @pytest.mark.parametrize("source", ["queue", "folder", "list"])
 def test_a_stream_that_is_used_up_by_reading_ends_in_an_error(tmp_path, source, fatal):

@@ -19,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-errors", type=int, metavar="N", help="the most such samples in an epoch (default: 100)")
     parser.add_argument("--sample-timeout", type=float, metavar="SECONDS", help="replace a worker that is stuck longer")
     parser.add_argument("--verbose", action="store_true", help="say on stderr which loaders the engine serves")
+    parser.add_argument("--no-resume", action="store_true", help="leave frameworks' checkpoints alone")
     parser.add_argument("--quiet", action="store_true", help="write no summary on stderr at the end")
     script.add_arguments(parser)
 
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.memory_budget not in (None, "auto"):
         options["memory_budget"] = parse_size(arguments.memory_budget, "--memory-budget")
     command = script.python_command(arguments)
-    settings = {"options": options, "verbose": arguments.verbose}
+    settings = {"options": options, "verbose": arguments.verbose, "resume": not arguments.no_resume}
     if not arguments.quiet and sys.platform == "linux":
         from flatload.cli import run_summary
 

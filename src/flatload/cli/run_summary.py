@@ -27,7 +27,8 @@ def start_monitor() -> str:
     notes, script = NoteSocket(), os.getpid()
     # It forks twice, because the script mustn't find a child that it didn't start.
     if middle := os.fork():
-        os.waitpid(middle, 0)
+        with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored.
+            os.waitpid(middle, 0)
         notes.close()
         return notes.address
     try:

@@ -22,7 +22,7 @@ _FRAMEWORKS = {
 
 
 @public
-def install(**options: Any) -> None:
+def install(*, resume: bool = True, **options: Any) -> None:
     """Make every torch DataLoader in this process, of any subclass, use flatload's engine from its next `iter()`.
 
     Use it when other code builds the loader. Loaders keep their class, so use `flatload.stats(loader)` and the like.
@@ -30,6 +30,7 @@ def install(**options: Any) -> None:
     gain the loaders' places, and resume from them. A second call replaces the options.
 
     Args:
+        resume: False leaves frameworks' checkpoints alone.
         **options: Any of the arguments that `flatload.DataLoader` adds to torch's, from `memory_budget` on. They apply
             to each loader separately, including a flatload loader that leaves them at their defaults.
 
@@ -49,8 +50,10 @@ def install(**options: Any) -> None:
         raise BadTypeError(
             f"install() has no option {unknown[0]!r}. It takes {', '.join(LoaderOptions.__dataclass_fields__)}."
         )
+    if not isinstance(resume, bool):
+        raise BadTypeError(f"resume must be True or False, not {resume!r}.")
     LoaderOptions(**options).check_against(iterable=False)
-    _activate(options)
+    _activate(options, resume)
 
 
 @public
@@ -77,10 +80,11 @@ def at_startup(settings: dict[str, Any]) -> None:
         from flatload.integrations import summary
 
         summary.report_to(address, settings["script"])
-    _activate(settings["options"])
+    _activate(settings["options"], settings.get("resume", True))
 
 
-def _activate(options: dict[str, Any]) -> None:
+def _activate(options: dict[str, Any], resume: bool) -> None:
+    patches.resumes = resume
     defaults.installed.clear()
     defaults.installed.update(options)
     if patches.are_made:

@@ -7,6 +7,8 @@ from typing import Any
 
 undo = ExitStack()
 are_made = False
+resumes = True
+"""Whether frameworks' checkpoints are to gain and restore loaders' places."""
 
 
 def wrap(holder: Any, name: str, wrapper: Callable[..., Any]) -> None:

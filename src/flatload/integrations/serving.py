@@ -65,6 +65,8 @@ def _serve(kind: type[Any], loader: Any, state: Any = None) -> Any:
         return engine.open(loader)
     if _torch.is_torchdatas(kind):
         return engine.open_stateful(loader, state)
+    if kind.__module__.startswith("torchdata.") and not loader.num_workers:
+        return engine.decline(loader, "A StatefulDataLoader without workers copies nothing")
     return engine.decline(loader, f"This loader has an iterator class of its own, {kind.__name__}")
 
 
@@ -93,14 +95,17 @@ def _watch(original: Callable[[Any], Any], loader: Any) -> Any:
     before, iterator = _latest_request, original(loader)
     if id(loader) in _seen or before != _latest_request or not getattr(loader, "num_workers", 0):
         return iterator
-    if isinstance(iterator, Generator):
+    if isinstance(iterator, Generator | itertools.chain):
         return _watch_first(iterator, loader, before)
-    if not hasattr(iterator, "prefetcher"):
+    # A loader that is its own iterator may ask for torch's at its first batch, so it has until its next epoch.
+    if iterator is loader and not vars(loader).get("_has_been_watched"):
+        vars(loader)["_has_been_watched"] = True
+    elif not hasattr(iterator, "prefetcher"):
         _decline(loader)
     return iterator
 
 
-def _watch_first(batches: Generator[Any, None, None], loader: Any, before: int) -> Iterator[Any]:
+def _watch_first(batches: Iterator[Any], loader: Any, before: int) -> Iterator[Any]:
     first = list(itertools.islice(batches, 1))
     if first and before == _latest_request:
         _decline(loader)
@@ -109,7 +114,8 @@ def _watch_first(batches: Generator[Any, None, None], loader: Any, before: int) 
             yield first.pop()
         yield from batches
     finally:
-        batches.close()
+        if isinstance(batches, Generator):
+            batches.close()
 
 
 def _decline(loader: Any) -> None:

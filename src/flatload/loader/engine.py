@@ -198,6 +198,11 @@ class Engine:
         """The number of batches that the latest epoch has delivered."""
         return self._latest.committed.delivered if self._latest else 0
 
+    @property
+    def is_read_by_a_wrapper(self) -> bool:
+        """Whether the latest iterator, if there is one, is that of a framework's wrapper or loop."""
+        return self._latest is None or self._loaded is not None or self._latest.read_ahead is not None
+
     def state_dict(self, loader: DataLoader[Any], delivered: int | None = None) -> dict[str, Any]:
         """Return the state after a number of batches. By default that is as many as the training loop has had."""
         if self._loaded is not None:

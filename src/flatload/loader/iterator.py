@@ -106,6 +106,8 @@ class BatchIterator:
                 listener.batch_delivered(self, task.batch, started)
         return task
 
+    _next_data = __next__
+
     def __len__(self) -> int:
         return len(self.prefetcher.settings.index_sampler)  # type: ignore[arg-type]
 

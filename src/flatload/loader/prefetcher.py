@@ -47,7 +47,7 @@ class Prefetcher:
             reseeds: Whether to draw a base seed.
             confirms: Whether to wait until the restore has been checked, and so raise here if it fails.
         """
-        self._reseeds, self._read_ahead = reseeds, ReadAhead.if_needed(state)
+        self._reseeds, self.read_ahead = reseeds, ReadAhead.if_needed(state)
         self.settings, self._history = settings, history
         self.closed = False
         self._depth = settings.depth
@@ -146,8 +146,8 @@ class Prefetcher:
         """Begin the next epoch with the same workers."""
         if self._receiver:
             self._receiver.stop()
-        if self._read_ahead:
-            self._read_ahead.forget()
+        if self.read_ahead:
+            self.read_ahead.forget()
         if not self._deferred:
             self._begin_next_epoch()
             self.committed = self.staged = self.epoch.bookmark(self.workers.positions)
@@ -170,11 +170,11 @@ class Prefetcher:
         """Return the next task, or None at the end. If it raises, the caller must `close` unless `workers.waiting`."""
         if self._receiver:
             self._receiver.stop()
-        if self._read_ahead is None:
+        if self.read_ahead is None:
             self.workers.committed = self.committed.positions or self.workers.committed
             task = self._next()
         else:
-            task = self._next_ahead(self._read_ahead)
+            task = self._next_ahead(self.read_ahead)
         # Without workers, Ctrl-C arrives as a task's error. The state must still lead to that batch.
         if task is None or task.error is None or isinstance(task.error, Exception):
             self.staged = self.epoch.bookmark(self.workers.positions)
@@ -283,10 +283,10 @@ class Prefetcher:
             delivered: The number of batches. By default, those that a wrapper holds back aren't counted.
         """
         bookmark, slots, extras = self.committed, None, {}
-        if delivered is None and self._read_ahead and not bookmark.finished:
-            delivered = bookmark.delivered - self._read_ahead.held
+        if delivered is None and self.read_ahead and not bookmark.finished:
+            delivered = bookmark.delivered - self.read_ahead.held
         if delivered is not None and delivered != bookmark.delivered:
-            if self._read_ahead is None or (found := self._read_ahead.since(delivered)) is None:
+            if self.read_ahead is None or (found := self.read_ahead.since(delivered)) is None:
                 raise FlatloadError(
                     "The loader's place can't be saved through this wrapper, because its current epoch wasn't read "
                     "through it. Pass the object that the training loop iterates."

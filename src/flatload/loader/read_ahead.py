@@ -37,8 +37,8 @@ class ReadAhead:
     """A batch that was read ahead is read again after a resume, and must then find the global RNGs as it did."""
 
     def __init__(self, saved_rngs: list[Any]) -> None:
-        # Accelerate's first rank may read ahead for every rank.
-        self.moments: deque[Moment] = deque(maxlen=ranks.place()[1] + 1)
+        # Accelerate's first rank may read ahead for every rank, and Lightning may take back a step besides.
+        self.moments: deque[Moment] = deque(maxlen=ranks.place()[1] + 2)
         self.held = 0
         """The number of delivered batches that the training loop hasn't had, until the epoch's end."""
         self._saved_rngs = deque(saved_rngs)
@@ -46,7 +46,7 @@ class ReadAhead:
     @classmethod
     def if_needed(cls, state: dict[str, Any] | None) -> "ReadAhead | None":
         saved_rngs = state.get("read ahead", []) if state and state["rank"] == ranks.rank() else []
-        return cls(saved_rngs) if saved_rngs or is_called_from(_FIRST_READERS) else None
+        return cls(saved_rngs) if saved_rngs or is_called_from(_ALWAYS_AHEAD + _FETCHERS) else None
 
     @contextlib.contextmanager
     def reading(self, bookmark: Bookmark, slots: list[dict[str, Any]] | None) -> Iterator[None]:

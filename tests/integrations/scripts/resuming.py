@@ -52,6 +52,7 @@ CASES = {
     "map": (Noisy, {"num_workers": 2}),
     "persistent": (Noisy, {"num_workers": 2, "persistent_workers": True}),
     "no-workers": (Noisy, {"num_workers": 0}),
+    "reloaded": (Noisy, {"num_workers": 2}),
     "stream": (NoisyStream, {"num_workers": 2}),
     "stream-no-workers": (NoisyStream, {"num_workers": 0}),
 }
@@ -82,6 +83,9 @@ def lightning(case, folder, start):
             super().__init__()
             self.network = Network()
 
+        def train_dataloader(self):
+            return loader_for(case)
+
         def training_step(self, batch):
             return self.network(**batch)["loss"]
 
@@ -100,9 +104,11 @@ def lightning(case, folder, start):
     callbacks = [EveryFewSteps(every_n_train_steps=1, **keep), ModelCheckpoint(save_on_train_epoch_end=True, **keep)]
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     ranks = {"devices": WORLD, "strategy": "ddp" if WORLD > 1 else "auto"}
+    quiet["reload_dataloaders_every_n_epochs"] = int(case == "reloaded")
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=EPOCHS, callbacks=callbacks, **quiet, **ranks)
     validation = DataLoader(Noisy(), 100, **CASES[case][1])
-    trainer.fit(model := Model(), loader_for(case), validation, ckpt_path=start and f"{start.with_suffix('')}.ckpt")
+    trainer.fit(model := Model(), None, validation, ckpt_path=start and f"{start.with_suffix('')}.ckpt")
+    assert trainer.callbacks[0] is callbacks[0]
     return model
 
 
@@ -134,8 +140,9 @@ def transformers(case, folder, start):
     options = {f"dataloader_{name}": value for name, value in options.items()}
     options |= {"num_train_epochs": EPOCHS} if kind is Noisy else {"max_steps": EPOCHS * BATCHES}
     options |= {"use_cpu": True, "save_steps": 1, "report_to": [], "disable_tqdm": True, "learning_rate": 0.01}
+    options |= {"eval_strategy": "steps", "eval_steps": 4} if case == "persistent" else {}
     trainer = Trainer(
-        Network(), TrainingArguments(folder, per_device_train_batch_size=BATCH_SIZE, **options), None, kind()
+        Network(), TrainingArguments(folder, per_device_train_batch_size=BATCH_SIZE, **options), None, kind(), Noisy()
     )
     trainer.train(start and str(start))
     trainer.accelerator.wait_for_everyone()

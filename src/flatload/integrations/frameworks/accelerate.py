@@ -4,34 +4,51 @@
 loaded state at that very place, it gives that one's batches instead.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
-from flatload import _torch
-from flatload._errors import warn
+from flatload._errors import FlatloadError, warn
 from flatload.integrations import patches, wrappers
 from flatload.integrations.frameworks import checkpoints
 from flatload.loader.engine import Engine
 
 
 @dataclass
-class Place:
+class Pass:
     """How far the training loop has got through one of Accelerate's wrappers."""
 
     epoch: int = -1
     taken: int = 0
+    is_over: bool = True
+    """Whether the loop has had the last batch, or has never begun."""
     is_open: bool = False
-    is_loaded: bool = False
-    """Whether this describes a loaded state, which no pass has taken up yet."""
-    needs_skip: bool = False
+    is_lost: bool = False
+    """Whether the loop's batches come from some other iterator than the loader's latest."""
+    outer: "Pass | None" = None
+    """A pass that was under way when this one began."""
+
+
+@dataclass
+class Loaded:
+    """A loaded state that no pass has taken up yet."""
+
+    state: Mapping[str, Any]
+    needs_skip: bool
     """Whether only `skip_first_batches` takes it up. A script may skip by itself, or mean to start afresh."""
-    trusts_skip: bool = False
-    """Whether the caller's counts of epochs and batches may be wrong, as the Trainer's are for a stream."""
 
 
-_places: "weakref.WeakKeyDictionary[Any, Place]" = weakref.WeakKeyDictionary()
+_passes: "weakref.WeakKeyDictionary[Any, Pass]" = weakref.WeakKeyDictionary()
+_loaded: "weakref.WeakKeyDictionary[Any, Loaded]" = weakref.WeakKeyDictionary()
+_failures: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+"""Why `load_state` couldn't restore a wrapper. That matters only if the script goes on to skip batches."""
+_copies: "weakref.WeakKeyDictionary[Any, tuple[Any, int]]" = weakref.WeakKeyDictionary()
+"""For each result of `skip_first_batches`: its two arguments."""
+_miscounted: "weakref.WeakSet[Any]" = weakref.WeakSet()
+"""The wrappers whose caller may give wrong numbers of epochs and batches, as the Trainer does for a stream."""
 
 
 def is_wrapper(value: Any) -> bool:
@@ -40,6 +57,7 @@ def is_wrapper(value: Any) -> bool:
 
 def patch_loaders(module: Any) -> None:
     for kind in (module.DataLoaderShard, module.DataLoaderDispatcher):
+        patches.wrap(kind, "__init__", _construct)
         patches.wrap(kind, "__iter__", _iterate)
 
 
@@ -49,21 +67,35 @@ def patch_accelerator(module: Any) -> None:
 
 
 def state_of(wrapper: Any) -> dict[str, Any]:
-    place, loader = _places.get(wrapper, Place()), wrapper.base_dataloader
-    is_over = not place.is_open or (wrapper.end_of_dataloader and not place.is_loaded)
-    # The first rank's dispatcher reads a batch for every rank.
-    each = wrapper.state.num_processes if not vars(wrapper).get("split_batches", True) else 1
-    is_reading = not is_over and not place.is_loaded and Engine.of(loader).delivered > 0
-    state = Engine.of(loader).state_dict(loader, place.taken * each if is_reading else Engine.of(loader).delivered)
-    following = wrapper.iteration + (place.is_open and not place.is_loaded)
-    summary = {"epoch": place.epoch, "taken": place.taken, "over": is_over, "next epoch": following}
+    if wrapper in _loaded:
+        return dict(_loaded[wrapper].state)
+    latest, loader = _passes.get(wrapper, Pass()), wrapper.base_dataloader
+    if latest.is_lost or (latest.outer and latest.outer.is_open and not latest.is_open):
+        raise FlatloadError(
+            "This epoch's batches come from skip_first_batches without a restored place, or the loader was iterated a "
+            "second time during it. Its place is known again from the next epoch."
+        )
+    # The first rank's dispatcher reads a batch for every rank, and the other ranks' read none.
+    each = 1 if vars(wrapper).get("split_batches", True) else wrapper.state.num_processes
+    engine = Engine.of(loader)
+    state = engine.state_dict(
+        loader, engine.delivered if latest.is_over else min(latest.taken * each, engine.delivered)
+    )
+    summary = {
+        "epoch": latest.epoch,
+        "taken": latest.taken,
+        "over": latest.is_over,
+        "left": not latest.is_open,
+        "next epoch": wrapper.iteration + latest.is_open,
+    }
     return {**state, "accelerate": (summary,)}
 
 
-def load_into(wrapper: Any, state: Mapping[str, Any], *, asked: bool = True, trusts_skip: bool = False) -> None:
+def load_into(wrapper: Any, state: Mapping[str, Any], *, asked: bool = True, miscounts: bool = False) -> None:
     """Load a result of `state_of`. Unless the user `asked` for it, a restore that fails its check only warns."""
     loader, engine = wrapper.base_dataloader, Engine.of(wrapper.base_dataloader)
-    _places.pop(wrapper, None)
+    for known in (_passes, _loaded, _failures):
+        known.pop(wrapper, None)
     if "accelerate" not in state:
         engine.load_state_dict(loader, state)
         return
@@ -73,63 +105,64 @@ def load_into(wrapper: Any, state: Mapping[str, Any], *, asked: bool = True, tru
     else:
         engine.load_state_dict(loader, state, otherwise=None if asked else "skip")
     wrapper.iteration = saved["next epoch" if saved["over"] else "epoch"]
-    _places[wrapper] = Place(saved["epoch"], saved["taken"], not saved["over"], True, not asked, trusts_skip)
+    _loaded[wrapper] = Loaded(state, needs_skip=not asked)
+    if miscounts:
+        _miscounted.add(wrapper)
 
 
-def _skipped_by(wrapper: Any) -> int:
-    samplers = wrapper.batch_sampler, wrapper.sampler
-    counts = (sampler.skip_batches for sampler in samplers if type(sampler).__name__ == "SkipBatchSampler")
-    return int(next(counts, wrapper.skip_batches))
-
-
-def _source_of(wrapper: Any) -> Any:
-    """Return the wrapper with a loaded state that `skip_first_batches` made this one from, or else this one."""
-    if wrapper in _places:
-        return wrapper
-    batcher = next((one for one in (wrapper.batch_sampler, wrapper.sampler) if hasattr(one, "skip_batches")), None)
-    for source, place in _places.items():
-        if place.is_loaded and source.dataset is wrapper.dataset and type(source) is type(wrapper):
-            is_copy = batcher is not None and any(
-                batcher.batch_sampler is own for own in (source.batch_sampler, source.sampler)
-            )
-            if is_copy or (batcher is None and _torch.is_iterable(source.base_dataloader)):
-                return source
-    return wrapper
+def _construct(original: Callable[..., None], wrapper: Any, /, *arguments: Any, **keywords: Any) -> None:
+    original(wrapper, *arguments, **keywords)
+    caller: FrameType | None = sys._getframe(2)
+    if caller is not None and caller.f_code.co_name == "skip_first_batches":
+        _copies[wrapper] = caller.f_locals["dataloader"], caller.f_locals["num_batches"]
 
 
 def _iterate(original: Callable[[Any], Iterator[Any]], wrapper: Any) -> Iterator[Any]:
-    source, skipped = _source_of(wrapper), _skipped_by(wrapper)
-    place = _places.setdefault(source, Place())
-    if place.is_loaded and skipped and not place.is_open and (place.trusts_skip or skipped == place.taken):
+    source, skipped = _copies.get(wrapper, (wrapper, 0))
+    saved = _loaded[source].state["accelerate"][0] if source in _loaded else None
+    if saved and saved["over"] and skipped and (skipped == saved["taken"] or source in _miscounted):
         return  # The state was saved with the epoch's last batch, and is kept for the next.
-    if place.is_loaded and not _fits(place, skipped):
-        warn(
-            f"The checkpoint was saved after {place.taken} batches of an epoch, but {skipped} are being skipped. So "
-            f"the loader's place isn't restored. To resume exactly, iterate skip_first_batches(loader, {place.taken})."
-        )
-        Engine.of(source.base_dataloader).load_state_dict(source.base_dataloader, {})
-        _places[source] = Place()
-        source, place = wrapper, _places.setdefault(wrapper, Place())
-    if place.is_loaded and place.is_open:
-        source.iteration = place.epoch
-    else:
-        source.iteration = max(wrapper.iteration, place.epoch + 1 if place.trusts_skip else 0)
-        place.taken = 0
-    place.epoch, place.is_open, place.is_loaded = source.iteration, True, False
-    place = _places[source] = Place(**vars(place))  # An abandoned pass may be closed after this one has begun.
+    if skipped and source in _failures:
+        checkpoints.warn_unrestored(_failures.pop(source))
+    current = _take_up(source, skipped) if saved else None
+    if current is None and source is not wrapper:
+        _passes[source] = Pass(is_lost=True)
+        yield from original(wrapper)
+        return
+    previous = _passes.get(source, Pass())
+    if current is None or not current.taken:
+        earliest = (saved["epoch"] if saved else previous.epoch) + 1 if source in _miscounted else 0
+        current = Pass(max(wrapper.iteration, earliest))
+    current.is_open, current.is_over = True, False
+    current.outer, previous.outer = previous if previous.is_open else previous.outer, None
+    _passes[source], source.iteration = current, current.epoch
     try:
         for batch in original(source):
-            place.taken += 1
+            current.taken, current.is_over = current.taken + 1, source.end_of_dataloader
+            _passes.get(source, current).is_lost |= _passes.get(source, current) is not current
             yield batch
+        current.is_over, current.outer = True, None
     finally:
-        place.is_open = False
+        current.is_open = False
         wrapper.iteration = source.iteration
 
 
-def _fits(place: Place, skipped: int) -> bool:
-    if not place.is_open:
-        return not skipped
-    return skipped == place.taken or (place.trusts_skip if skipped else not place.needs_skip)
+def _take_up(source: Any, skipped: int) -> Pass | None:
+    """Use a loaded state for a pass that skips this many batches. Return None if it can't be used."""
+    loaded, loader = _loaded.pop(source), source.base_dataloader
+    (saved,), miscounts = loaded.state["accelerate"], source in _miscounted
+    if not saved["over"] and (skipped == saved["taken"] or (miscounts if skipped else not loaded.needs_skip)):
+        return Pass(saved["epoch"], saved["taken"])
+    if not skipped and (saved["over"] or saved["left"] or miscounts):
+        if not saved["over"]:
+            checkpoints.load_for_next_epoch(loader, loaded.state)
+        return Pass()
+    warn(
+        f"The checkpoint was saved after {saved['taken']} batches of an epoch, but {skipped} are being skipped. So the "
+        f"loader's place isn't restored. To resume exactly, iterate skip_first_batches(loader, {saved['taken']})."
+    )
+    Engine.of(loader).load_state_dict(loader, {})
+    return None
 
 
 def _loaders_of(accelerator: Any) -> dict[int, Any]:
@@ -149,11 +182,11 @@ def _save_state(original: Callable[..., Any], accelerator: Any, *arguments: Any,
 
 def _load_state(original: Callable[..., Any], accelerator: Any, *arguments: Any, **keywords: Any) -> Any:
     def load(models: Any, folder: str) -> None:
-        if loaders := _loaders_of(accelerator):
-            with checkpoints.loading():
-                for number, state in checkpoints.read(folder)["loaders"].items():
-                    if number in loaders:
-                        load_into(loaders[number], state, asked=False)
+        for number, loader in _loaders_of(accelerator).items():
+            try:
+                load_into(loader, checkpoints.read(folder)["loaders"][number], asked=False)
+            except Exception as error:
+                _failures[loader] = checkpoints.describe(error)
 
     with accelerator.register_load_state_pre_hook(load):
         return original(accelerator, *arguments, **keywords)

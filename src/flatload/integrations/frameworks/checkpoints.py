@@ -11,7 +11,8 @@ import torch
 
 from flatload._errors import warn
 from flatload.distributed import ranks
-from flatload.integrations import wrappers
+from flatload.integrations import patches, wrappers
+from flatload.loader.checkpoint import saved_state
 from flatload.loader.engine import Engine
 from flatload.objects import rngs
 from flatload.objects.state import from_portable, to_portable
@@ -25,7 +26,7 @@ def is_ours(value: Any) -> bool:
         loader = wrappers.unwrap(value)
     except TypeError:
         return False
-    return not wrappers.has_its_own_state(loader) and not wrappers.why_not_served(loader)
+    return patches.resumes and not wrappers.has_its_own_state(loader) and not wrappers.why_not_served(loader)
 
 
 @contextlib.contextmanager
@@ -33,7 +34,7 @@ def saving() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        warn(f"The checkpoint lacks the loader's place, so a resume from it won't be exact. {_sentence(error)}")
+        warn(f"The checkpoint lacks the loader's place, so a resume from it won't be exact. {describe(error)}")
 
 
 @contextlib.contextmanager
@@ -41,10 +42,14 @@ def loading() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        warn(f"The loader's place wasn't restored, so batches will differ from an unbroken run's. {_sentence(error)}")
+        warn_unrestored(describe(error))
 
 
-def _sentence(error: Exception) -> str:
+def warn_unrestored(cause: str) -> None:
+    warn(f"The loader's place wasn't restored, so batches will differ from an unbroken run's. {cause}")
+
+
+def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
@@ -92,4 +97,6 @@ def load_for_next_epoch(loader: Any, state: Mapping[str, Any]) -> None:
     Engine.of(loader).load_state_dict(loader, state, otherwise="afresh")
     if not state["finished"]:
         with rngs.globals_preserved():
-            iter(loader)
+            batches = iter(loader)
+            for _ in saved_state.unwrap(state).get("read ahead", ()):
+                next(batches, None)

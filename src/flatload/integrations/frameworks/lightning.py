@@ -3,6 +3,7 @@
 Lightning keeps only the first rank's loader state, and no RNGs. So the checkpoint gains an entry with both, by rank.
 """
 
+import datetime
 import functools
 import importlib
 import math
@@ -10,9 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
-
-from flatload._errors import warn
+from flatload import _torch
+from flatload._errors import FlatloadError, warn
 from flatload.distributed import ranks
 from flatload.integrations import patches, wrappers
 from flatload.integrations.frameworks import checkpoints
@@ -24,12 +24,17 @@ _KEY = "flatload"
 def patch(module: Any) -> None:
     package = module.__name__.removesuffix(".trainer.trainer")
 
-    def fit(original: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any) -> Any:
-        if not any(isinstance(callback, _Resume) for callback in trainer.callbacks):
-            trainer.callbacks.insert(0, _callback(package))
-        return original(trainer, *arguments, **keywords)
+    def with_callback(original: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+        if any(isinstance(callback, _Resume) for callback in trainer.callbacks):
+            return original(trainer, *arguments, **keywords)
+        trainer.callbacks.insert(0, _callback(package))
+        try:
+            return original(trainer, *arguments, **keywords)
+        finally:  # Scripts look up their own callbacks by position.
+            trainer.callbacks[:] = [callback for callback in trainer.callbacks if not isinstance(callback, _Resume)]
 
-    patches.wrap(module.Trainer, "fit", fit)
+    patches.wrap(module.Trainer, "fit", with_callback)
+    patches.wrap(module.Trainer, "save_checkpoint", with_callback)
 
 
 def _callback(package: str) -> Any:
@@ -62,6 +67,8 @@ def _lasting_loaders(trainer: Any) -> dict[int, Any]:
 class _Resume:
     _saved: dict[str, Any] | None = None
     _rngs: Any = None
+    _patience = 30.0
+    """The seconds that the first rank waits for the others' states."""
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if not (loaders := _training_loaders(trainer)):
@@ -69,20 +76,36 @@ class _Resume:
         mine, progress = None, trainer.fit_loop.epoch_loop.batch_progress
         with checkpoints.saving():
             is_over = progress.is_last_batch or progress.current.ready >= trainer.num_training_batches
+            unfinished = progress.current.ready - progress.current.processed
             lasting = _lasting_loaders(trainer)
             content = {
-                "training": [_state_of(loader, is_over=is_over) for loader in loaders],
-                "validation": {number: _state_of(loader, is_over=True) for number, loader in lasting.items()},
+                "training": [_last_state(loader) if is_over else _state_of(loader, unfinished) for loader in loaders],
+                "validation": {number: _last_state(loader) for number, loader in lasting.items()},
                 "over": bool(is_over),
                 "rngs": checkpoints.get_rngs(),
             }
             mine = checkpoints.dumps(content)
-        everyones = [mine]
-        # A checkpoint for an exception may be saved by one rank alone.
-        if ranks.has_group() and trainer.world_size > 1 and sys.exception() is None:
-            everyones *= dist.get_world_size()
-            dist.all_gather_object(everyones, mine)
-        checkpoint[_KEY] = everyones
+        checkpoint[_KEY] = [mine]
+        if ranks.has_group() and trainer.world_size > 1:
+            with checkpoints.saving():
+                checkpoint[_KEY] = self._gather(trainer, mine)
+
+    def _gather(self, trainer: Any, mine: bytes | None) -> list[bytes | None]:
+        """Give the first rank every rank's state. A collective would hang if one rank were to save alone."""
+        store, progress = _torch.rendezvous_store(), trainer.fit_loop.epoch_loop.batch_progress
+        keys = [f"{_KEY} {progress.total.ready} {rank}" for rank in range(trainer.world_size)]
+        if trainer.global_rank:
+            store.set(keys[trainer.global_rank], mine or b"")
+            return []
+        try:
+            store.wait(keys[1:], datetime.timedelta(seconds=self._patience if sys.exception() is None else 1))
+        except RuntimeError:
+            self._patience = 1.0
+            raise FlatloadError("The other ranks didn't save this checkpoint too. Save it in every rank.") from None
+        others = [store.get(key) or None for key in keys[1:]]
+        for key in keys[1:]:
+            store.delete_key(key)
+        return [mine, *others]
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved, everyones = None, checkpoint.get(_KEY, ())
@@ -102,7 +125,8 @@ class _Resume:
         if saved is None or not (loaders := _training_loaders(trainer)):
             return
         with checkpoints.loading():
-            for loader, state in zip(loaders, saved["training"], strict=True):
+            is_reloading = saved["over"] and trainer.fit_loop._should_reload_train_dl
+            for loader, state in () if is_reloading else zip(loaders, saved["training"], strict=True):
                 if saved["over"]:
                     checkpoints.load_for_next_epoch(loader, state)
                 else:
@@ -111,6 +135,8 @@ class _Resume:
                 _warn_of_last_step(trainer)
             self._rngs = saved["rngs"]
             self._iterate_again(trainer)
+            if is_reloading:  # The new loader is built before the next hook.
+                self.on_train_epoch_start()
             for number, loader in _lasting_loaders(trainer).items():
                 if number in saved["validation"]:
                     checkpoints.load_for_next_epoch(loader, saved["validation"][number])
@@ -122,14 +148,21 @@ class _Resume:
 
     def _iterate_again(self, trainer: Any) -> None:
         """Lightning has called `iter()` before any hook that could load a state, and may go on with that iterator."""
-        loop, stale = trainer.fit_loop.epoch_loop, trainer.fit_loop._combined_loader._iterator
+        loop = trainer.fit_loop.epoch_loop
         original = loop.on_run_start
 
         def on_run_start(fetcher: Any) -> None:
             self.on_train_epoch_start()
+            stale = fetcher.combined_loader._iterator
             original(fetcher)
             if fetcher.combined_loader._iterator is stale:
                 if loop._num_ready_batches_reached():
+                    if not loop.done and not trainer.enable_validation:
+                        warn(
+                            "With max_steps and no validation, Lightning adds a step to the epoch that the checkpoint "
+                            "had finished, so this run differs from an unbroken one. Use max_epochs, or resume from a "
+                            "checkpoint in the middle of an epoch."
+                        )
                     return
                 iter(fetcher)
                 fetcher.fetched += loop.batch_progress.current.ready
@@ -148,6 +181,14 @@ def _warn_of_last_step(trainer: Any) -> None:
         )
 
 
-def _state_of(loader: Any, *, is_over: bool) -> dict[str, Any]:
+def _last_state(loader: Any) -> dict[str, Any]:
+    return Engine.of(loader).state_dict(loader, Engine.of(loader).delivered)
+
+
+def _state_of(loader: Any, unfinished: int) -> dict[str, Any]:
+    """Return the state before the steps that are unfinished, which Lightning makes again."""
     engine = Engine.of(loader)
-    return engine.state_dict(loader, engine.delivered if is_over else None)
+    if not engine.is_read_by_a_wrapper:
+        raise FlatloadError("The loader was iterated a second time during this epoch.")
+    state = engine.state_dict(loader)
+    return engine.state_dict(loader, max(state["delivered"] - unfinished, 0)) if unfinished else state

@@ -45,15 +45,21 @@ class _Resume:
         folder = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
         if self._is_ours(train_dataloader) and not args.save_only_model and os.path.isdir(folder):
             with checkpoints.saving():
-                content = {"loaders": {0: accelerate.state_of(train_dataloader)}, "rngs": checkpoints.get_rngs()}
-                checkpoints.write(folder, content)
+                # The Trainer keeps an evaluation loader only if its workers are persistent.
+                kept = getattr(self._trainer, "_eval_dataloaders", {})
+                loaders = {0: train_dataloader} | {name: one for name, one in kept.items() if self._is_ours(one)}
+                states = {name: accelerate.state_of(loader) for name, loader in loaders.items()}
+                checkpoints.write(folder, {"loaders": states, "rngs": checkpoints.get_rngs()})
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         if self._folder and self._is_ours(train_dataloader) and not args.ignore_data_skip:
             with checkpoints.loading():
                 content = checkpoints.read(self._folder)
-                accelerate.load_into(train_dataloader, content["loaders"][0], asked=False, trusts_skip=True)
+                accelerate.load_into(train_dataloader, content["loaders"].pop(0), asked=False, miscounts=True)
                 self._fetch_first_with(content["rngs"])
+                for name, saved in content["loaders"].items():
+                    loader = self._trainer.get_eval_dataloader(None if name == "eval" else name)
+                    accelerate.load_into(loader, saved, asked=False)
 
     def _fetch_first_with(self, rngs: Any) -> None:
         """The Trainer restores the RNGs after it has fetched the first batches, though fetching may draw from them."""
