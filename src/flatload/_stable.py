@@ -39,6 +39,7 @@ _DEFINED_IN = {
     "SharedTextDtype": "sharing.frames",
     "SharedTuple": "containers.shared_list",
     "SharingReport": "sharing.report",
+    "ThreadStack": "doctor.report",
     "Timeline": "doctor.report",
     "WatchReport": "doctor.watch",
     "ZarrSource": "cache.sources",

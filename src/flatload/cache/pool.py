@@ -75,6 +75,11 @@ def new_name() -> int:
     return int.from_bytes(os.urandom(8)) >> 1
 
 
+def explicit_limits() -> int:
+    """Return the sum of the limits of this process's pools, apart from those that follow the free memory."""
+    return sum(pool.max_bytes or 0 for reference in _pools.valuerefs() if (pool := reference()) is not None)
+
+
 class CachePool:
     def __init__(self, max_bytes: int | None, name: int | None = None, space: SparseMemory | None = None) -> None:
         """A `max_bytes` of None means "auto"."""

@@ -1,4 +1,4 @@
-"""Run a script, or watch a running job, and say why its memory grows, what holds it and how to fix it."""
+"""Run a script, or watch a running job, and say why it grows, hangs or waits for data, and how to fix that."""
 
 import argparse
 import contextlib
@@ -62,12 +62,11 @@ def _write(path: Path, text: str) -> None:
         print(f"flatload doctor: {str(path)!r} wasn't written: {error.strerror}.", file=sys.stderr)
 
 
-def _report(arguments: argparse.Namespace, record: "RunRecord") -> "Report":
+def _report(arguments: argparse.Namespace, record: "RunRecord", *, is_early: bool = False) -> "Report":
     from flatload.doctor.diagnosis import diagnose
     from flatload.doctor.rendering.terminal import show
 
     report = diagnose(record)
-    is_early = record.ending == "nearly-full"
     # Write the files first, since the terminal may have closed. A pipe can take only one report.
     wanted = {path for path in (arguments.json, arguments.html) if path}
     wanted -= {path for path in wanted if is_early and path.exists() and not path.is_file()}
@@ -78,7 +77,7 @@ def _report(arguments: argparse.Namespace, record: "RunRecord") -> "Report":
 
         _write(arguments.html, page(report))
     causes = [finding.cause for finding in report.findings]
-    if not is_early or causes != arguments.shown:
+    if record.ending != "nearly-full" or causes != arguments.shown:
         arguments.shown = causes
         # Standard output belongs to the script.
         show(report, sys.stderr if arguments.pid is None else sys.stdout)
@@ -87,17 +86,19 @@ def _report(arguments: argparse.Namespace, record: "RunRecord") -> "Report":
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
+    from flatload.doctor.early import EarlyNews
     from flatload.doctor.recording import sessions
 
     # Import the terminal renderer while the script starts. The HTML renderer is large, so it waits until it is needed.
     loading = threading.Timer(0.5, importlib.import_module, ["flatload.doctor.rendering.terminal"])
     loading.start()
-    arguments.shown = None
+    arguments.shown, news = None, EarlyNews()
 
     def report_early(record: "RunRecord") -> None:
         loading.join()
-        with contextlib.suppress(OSError):
-            _report(arguments, record)
+        if news.is_urgent(record):
+            with contextlib.suppress(OSError):
+                _report(arguments, record, is_early=True)
 
     if arguments.pid is None:
         record = sessions.record_command(script.python_command(arguments), arguments.seconds, report_early)
@@ -105,8 +106,16 @@ def run(arguments: argparse.Namespace) -> int:
         sessions.check_pid(arguments.pid)
         if arguments.seconds is None:
             print(f"Watching process {arguments.pid}. Press Ctrl-C for the report.", file=sys.stderr, flush=True)
-        record = sessions.record_process(arguments.pid, arguments.seconds, report_early)
+        from flatload.doctor.rendering.live import LiveView
+
+        with LiveView(sys.stdout) as view:
+
+            def report_above(record: "RunRecord") -> None:
+                view.clear()
+                report_early(record)
+
+            record = sessions.record_process(arguments.pid, arguments.seconds, report_above, view.update)
     loading.cancel()
     loading.join()
     report = _report(arguments, record)
-    return 0 if record.ending == "stopped" else report.exit_status or 0
+    return 0 if record.ending == "stopped" or arguments.pid is not None else report.exit_status or 0

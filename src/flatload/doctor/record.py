@@ -3,8 +3,24 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from flatload.doctor.stacks import Stack
+
 Role = Literal["trainer", "worker", "other"]
-Ending = Literal["exited", "stopped", "interrupted", "out-of-memory", "nearly-full", "gone", "running"]
+Ending = Literal["exited", "stopped", "interrupted", "out-of-memory", "nearly-full", "gone", "left", "running"]
+"""How a recording ended. With "left", the doctor stopped watching a job that is still running."""
+Wait = Literal[
+    "running",
+    "disk",
+    "sleep",
+    "lock",
+    "timed lock",
+    "file lock",
+    "pipe write",
+    "pipe read",
+    "child",
+    "stopped",
+    "other",
+]
 
 
 @dataclass(frozen=True)
@@ -23,6 +39,10 @@ class MemoryHolder:
     alias: str = ""
     """A global name for the same object."""
     length: int | None = None
+    capacity: int | None = None
+    """The most items that it will hold, for a deque or a cached function that has a limit."""
+    arrays: tuple[tuple[str, str], ...] = ()
+    """Where its newest item has tensors or arrays, and the method that copies each. "" is the item itself."""
     size: int = 0
     """Its own resident bytes, without those of its children."""
     total: int = 0
@@ -37,7 +57,23 @@ class MemoryHolder:
     """Bytes that a loader delivered."""
     graph_nodes: int = 0
     loaders: int = 0
+    backing: int = 0
+    """Bytes that it keeps alive as the data behind tensors and views."""
+    viewed: int = 0
+    """The bytes that those tensors and views cover."""
+    descriptors: int = 0
+    tensor_descriptors: int = 0
+    """The part of `descriptors` that belongs to tensors in shared memory."""
+    readers: int = 0
+    """Open files of a library that keeps a native cache for each."""
+    reader: str = ""
+    """That library's package."""
     fingerprint: int = 0
+
+    @property
+    def unused(self) -> int:
+        """The bytes that its views keep alive but don't cover."""
+        return max(self.backing - self.viewed, 0)
 
 
 @dataclass(frozen=True)
@@ -72,6 +108,8 @@ class IteratorRecord:
     site: str
     """Where the loader was created."""
     engine: str = "torch"
+    budget: int = 0
+    """The explicit `memory_budget` of flatload's loader, if it has one."""
     workers: int = 0
     depth: int = 0
     start_method: str = ""
@@ -86,6 +124,35 @@ class IteratorRecord:
     sampler: str = ""
     indices: int = 0
     index_bytes: int = 0
+
+
+@dataclass
+class ResourceGauge:
+    """The use of something that can run out."""
+
+    limit: int = 0
+    peak: int = 0
+    curve: list[tuple[float, int]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class OpenFiles:
+    """A process's descriptors of one kind."""
+
+    kind: str
+    count: int
+    example: str = ""
+
+
+@dataclass(frozen=True)
+class SampleTimes:
+    """The calls of a dataset's `__getitem__` that were timed in one process."""
+
+    dataset: str
+    count: int
+    seconds: float
+    slowest: tuple[tuple[float, str], ...]
+    """The longest times, each with its index."""
 
 
 @dataclass
@@ -118,6 +185,18 @@ class ProcessRecord:
     waited: float = 0.0
     looped: float = 0.0
     """The time from asking for the first batch to getting the latest."""
+    longest_wait: float = 0.0
+    """The longest that it usually waits for one batch."""
+    files: ResourceGauge = field(default_factory=ResourceGauge)
+    open_files: tuple[OpenFiles, ...] = ()
+    """Its descriptors by kind, commonest first, when it had about the most."""
+    out_of_files: bool = False
+    """It ended with an error about too many open files."""
+    cache_limit: int = 0
+    """The sum of the explicit limits of flatload's caches in it."""
+    sample_times: SampleTimes | None = None
+    fetched: float = 0.0
+    """When a worker last said that it was making batches."""
 
 
 @dataclass(frozen=True)
@@ -138,24 +217,71 @@ class MemorySample:
     shared: int = 0
     file_cache: int = 0
     summed_rss: int = 0
+    caches: int = 0
+    """The part of `shared` that is in flatload's caches."""
 
     @property
     def footprint(self) -> int:
         return self.shared + sum(usage.proportional for usage in self.usage.values())
 
 
-@dataclass
-class ResourceGauge:
-    """The use of something that can run out."""
+@dataclass(frozen=True)
+class ThreadState:
+    name: str
+    stack: Stack = ()
+    wait: Wait = "other"
+    """What the kernel says that it is doing."""
+    peers: tuple[int, ...] = ()
+    """If it waits on a pipe, the pids in the job that have the other end."""
 
-    limit: int = 0
-    peak: int = 0
-    curve: list[tuple[float, int]] = field(default_factory=list)
+
+@dataclass(frozen=True)
+class ProcessState:
+    """What a process was doing during a pause."""
+
+    threads: tuple[ThreadState, ...]
+    """The main thread comes first."""
+    busy: float = 0.0
+    """The cores that it has used since it was last looked at."""
+    moved: bool = False
+    """Its main thread has run since then."""
+    batches: int = 0
+    """The exact number of batches that its loaders have delivered. The next two are about the latest epoch."""
+    epoch_batches: int = 0
+    between_epochs: bool = False
+
+
+@dataclass(frozen=True)
+class Pause:
+    """A time in which no loader of the job delivered a batch."""
+
+    began: float
+    seconds: float
+    usual: float
+    """The longest that a trainer usually waited for a batch before it."""
+    states: dict[int, ProcessState]
+    over: bool = False
+
+
+@dataclass
+class WorkerProfile:
+    """The stacks of the processes that make batches, sampled while the training loop was waiting for them."""
+
+    sampled: dict[Stack, int] = field(default_factory=dict)
+    """The frames that the loader had called, each with its number of samples."""
+    running: dict[Stack, int] = field(default_factory=dict)
+    """The same, counting only a thread that was running or ready to."""
+    idle: int = 0
+    """The samples in which a worker had no batch to make."""
+    cores_used: list[float] = field(default_factory=list)
+    """The cores that the whole job used during each round of sampling."""
 
 
 @dataclass
 class RunRecord:
     target: str
+    command: tuple[str, ...] = ()
+    """The arguments that Python was given, if the doctor started the job."""
     probed: bool = True
     """Whether the processes ran the probe. If not, there is only evidence from /proc."""
     sharing_visible: bool = True
@@ -170,8 +296,17 @@ class RunRecord:
     samples: list[MemorySample] = field(default_factory=list)
     processes: dict[int, ProcessRecord] = field(default_factory=dict)
     iterators: dict[int, IteratorRecord] = field(default_factory=dict)
-    files: ResourceGauge = field(default_factory=ResourceGauge)
     shm: ResourceGauge = field(default_factory=ResourceGauge)
+    cores: int = 1
+    pause: Pause | None = None
+    """The pause that the job is in, or ended in."""
+    earlier_pause: Pause | None = None
+    """The longest wait for a batch that did end."""
+    profile: WorkerProfile = field(default_factory=WorkerProfile)
+    stack_error: str = ""
+    """Why stacks couldn't be read."""
+    sources: dict[str, str] = field(default_factory=dict)
+    """The text of the program's own files, by path."""
     faults: list[str] = field(default_factory=list)
     """Inspections that failed."""
 

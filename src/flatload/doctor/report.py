@@ -22,22 +22,42 @@ Cause = Literal[
     "rank-copies",
     "worker-pileup",
     "native-growth",
+    "kept-views",
+    "open-files",
+    "stalled",
+    "slow-samples",
 ]
 
 
 @stable
 @dataclass(frozen=True)
+class ThreadStack:
+    """Where a thread was during a stall, in each of the processes in which it was at the same place."""
+
+    role: str
+    pids: tuple[int, ...]
+    thread: str
+    activity: str
+    frames: tuple[str, ...]
+    """Outermost first, as in a traceback."""
+
+
+@stable
+@dataclass(frozen=True)
 class Finding:
-    """One cause of growing or wasted memory, as listed in the `findings` of a `watch()` report.
+    """One cause of growing memory, or of wasted memory or time, as listed in the `findings` of a `watch()` report.
 
     Attributes:
         cause: The kind of problem, such as "copy-on-write" or "kept-batches".
-        culprit: What holds the memory, such as a variable or an attribute of the dataset.
+        culprit: What is to blame, such as a variable, an attribute of the dataset or a line of code.
         bytes: The estimated memory that this cause accounts for.
         fix: What to do. Lines of code to paste are indented by four spaces.
         evidence: The measurements behind the finding, as text.
         growing: Whether the memory was still rising.
         guess: True if the growth was measured, but the culprit is only the likeliest one.
+        seconds: The time lost, for "stalled" and "slow-samples".
+        stacks: For "stalled", where each process was. Each has `role`, `pids`, `thread`, `activity` and `frames`.
+        details: Further lines of evidence, such as where the workers' time goes.
 
     Example:
         >>> with flatload.watch() as report:
@@ -53,6 +73,9 @@ class Finding:
     evidence: str
     growing: bool = False
     guess: bool = False
+    seconds: float = 0.0
+    stacks: tuple[ThreadStack, ...] = ()
+    details: tuple[str, ...] = ()
 
 
 @stable

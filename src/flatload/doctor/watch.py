@@ -45,7 +45,7 @@ class WatchReport:
 
     @property
     def findings(self) -> list[Finding]:
-        """The causes that were found, largest first. Each has a `cause`, `culprit`, `bytes`, `evidence` and `fix`."""
+        """The causes that were found, worst first. Each has a `cause`, `culprit`, `bytes`, `evidence` and `fix`."""
         return list(self._finished().findings)
 
     def to_dict(self) -> dict[str, Any]:
@@ -70,10 +70,10 @@ class WatchReport:
 @public
 @contextlib.contextmanager
 def watch() -> Iterator[WatchReport]:
-    """Diagnose the memory of this process and its workers while a `with` block runs, as `flatload doctor` does.
+    """Diagnose the data loading of this process and its workers while a `with` block runs, as `flatload doctor` does.
 
     It works with torch's loader and with flatload's. Start the workers inside the block, and let it run for ten seconds
-    or more. If the process is killed first, the report is printed to its standard error.
+    or more. If the process stalls or is killed first, the report is printed to its standard error.
 
     Returns:
         A context manager that gives a report, with `verdict`, `findings` and `to_dict()`. The report is complete once
@@ -106,12 +106,16 @@ def watch() -> Iterator[WatchReport]:
         assert recorder.stdout is not None
         if not (address := recorder.stdout.readline().decode().strip()):
             raise FlatloadError("The doctor's recorder didn't start. Its own error is above.")
-        hooks = ProbeHooks(address)
+        hooks, error = ProbeHooks(address, recorder.pid), None
         try:
-            with _startup.for_children(ENTRY, address):
+            with _startup.for_children(ENTRY, (address, recorder.pid)):
                 yield report
+        except BaseException as raised:
+            error = raised
+            raise
         finally:
-            hooks.remove()
+            hooks.remove(error)
+            del error  # Its traceback leads back to this frame.
             record, _ = recorder.communicate(b"stop")
             if not recorder.returncode:
                 report._report = diagnose(pickle.loads(record))

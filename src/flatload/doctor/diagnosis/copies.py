@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from flatload.doctor.diagnosis import fixes
-from flatload.doctor.diagnosis.holders import largest
+from flatload.doctor.diagnosis.fixes import loading
+from flatload.doctor.diagnosis.fixes.text import join, say
+from flatload.doctor.diagnosis.holders import largest, names
 from flatload.doctor.diagnosis.trend import trend
 from flatload.doctor.diagnosis.view import MIB, RecordView
 from flatload.doctor.record import IteratorRecord, MemoryHolder, ProcessRecord
@@ -19,7 +20,9 @@ def findings(view: RecordView) -> Iterator[Finding]:
     for iterator, workers in view.worker_groups:
         if iterator and iterator.start_method != "fork":
             yield from _pickled(view, iterator, workers)
-        elif finding := (iterator and _named_copying(view, iterator, workers)) or _unnamed_copying(view, workers):
+        elif finding := (iterator and _named_copying(view, iterator, workers)) or _unnamed_copying(
+            view, iterator, workers
+        ):
             yield finding
     yield from _ranks(view)
 
@@ -39,17 +42,19 @@ def _named_copying(view: RecordView, iterator: IteratorRecord, workers: dict[int
         exposed * len(workers), growing=False
     ):
         return None
-    culprit, first = largest(shares)
+    holders = largest(shares)
     evidence = (
         f"Of about {format_size(exposed)} that each of {len(workers)} forked workers inherited, pages holding "
         f"{min(size / len(workers) / exposed, 1):.0%} are now its own copies."
     )
-    if max(amount for holding, amount in shares if holding is first) > 1.5 * (first.size - first.buffers) * len(
-        workers
-    ):
-        return Finding("copy-on-write", culprit, size, fixes.written_buffer(first), evidence, growing)
-    evidence += " Reading an object writes its reference count."
-    return Finding("copy-on-write", culprit, size, fixes.copy_on_write(first), evidence, growing)
+    written = [
+        h for h, amount in shares if h in holders and amount > 1.5 * (h.size - h.buffers) * len(workers) and h.buffers
+    ]
+    fix = loading.written_buffers(view, written) if written else ""
+    if read := [holder for holder in holders if holder not in written]:
+        evidence += " Reading an object writes its reference count."
+        fix = join(fix, loading.copy_on_write(view, iterator, read))
+    return Finding("copy-on-write", names(holders), size, fix, evidence, growing)
 
 
 def _copying(view: RecordView, key: int, worker: ProcessRecord) -> list[tuple[float, int]]:
@@ -62,7 +67,9 @@ def _copying(view: RecordView, key: int, worker: ProcessRecord) -> list[tuple[fl
     return [(s.time, s.usage[key].private - max(s.usage[key].anonymous - base, 0)) for s in samples]
 
 
-def _unnamed_copying(view: RecordView, workers: dict[int, ProcessRecord]) -> Finding | None:
+def _unnamed_copying(
+    view: RecordView, iterator: IteratorRecord | None, workers: dict[int, ProcessRecord]
+) -> Finding | None:
     curves = [curve for key, worker in workers.items() if (curve := _copying(view, key, worker))]
     # With one worker, pages that the parent writes to also become private to the worker, and look like its copies.
     if not view.record.sharing_visible or len(curves) < (2 if view.record.probed else 1):
@@ -74,12 +81,9 @@ def _unnamed_copying(view: RecordView, workers: dict[int, ProcessRecord]) -> Fin
     if not view.matters(size if rising else size - len(curves) * _USUAL_COPYING, growing=growing):
         return None
     evidence = f"The private memory of {len(curves)} forked workers is {format_size(size)} more than they allocated."
-    fix = fixes.copy_on_write(None) + "\n"
-    if view.record.probed:
-        fix += "The dataset doesn't lead to these objects. If the collector is what touches them, first call:\n"
-        fix += "    gc.freeze()"
-    else:
-        fix += fixes.LOOK_INSIDE
+    freeze = "Or, if it is the garbage collector that touches them, call this before the loader starts:"
+    last = say(freeze, "import gc", "gc.freeze()") if view.record.probed else loading.LOOK_INSIDE
+    fix = join(loading.copy_on_write(view, iterator, []), last)
     return Finding("copy-on-write", "objects that the workers inherit", size, fix, evidence, growing, True)
 
 
@@ -92,12 +96,14 @@ def _pickled(view: RecordView, iterator: IteratorRecord, workers: dict[int, Proc
     shares = [(holding, _private(holding)) for snapshot in firsts for holding in snapshot.holdings]
     size = min(sum(amount for _, amount in shares), sum(snapshot.anonymous for snapshot in firsts))
     if view.matters(size, growing=False) or (size >= 160 * MIB and size >= view.peak / 25):
-        culprit, first = largest(shares)
+        holders = largest(shares)
         evidence = (
             f"Under {iterator.start_method}, each of {len(firsts)} workers started with its own copy, of about "
             f"{format_size(size / len(firsts))}."
         )
-        yield Finding("pickled-dataset", culprit, size, fixes.pickled_dataset(first), evidence)
+        yield Finding(
+            "pickled-dataset", names(holders), size, loading.pickled_dataset(view, iterator, holders), evidence
+        )
 
 
 def _ranks(view: RecordView) -> Iterator[Finding]:
@@ -117,4 +123,6 @@ def _ranks(view: RecordView) -> Iterator[Finding]:
     if view.matters(size, growing=False):
         ranks = max(map(len, repeated))
         evidence = f"Each of {ranks} training processes holds its own copy, of about {format_size(size / (ranks - 1))}."
-        yield Finding("rank-copies", largest(shares)[0], size, fixes.rank_copies(), evidence)
+        holders = largest(shares)
+        iterator = next(one for one in view.record.iterators.values() if holders[0] in (one.holdings or ()))
+        yield Finding("rank-copies", names(holders), size, loading.rank_copies(view, holders, iterator), evidence)

@@ -9,6 +9,7 @@ from flatload.doctor.diagnosis.trend import Trend, trend
 from flatload.doctor.record import HeapSnapshot, MemoryHolder
 
 _MOST_NAMED = 3
+_MOST_LISTED = 6
 _POSITION = re.compile(r"\[\d+\]")
 
 
@@ -72,8 +73,13 @@ def name(holding: MemoryHolder) -> str:
     return f"{holding.path} ({', '.join(details)})"
 
 
-def largest(shares: Iterable[tuple[MemoryHolder, float]]) -> tuple[str, MemoryHolder]:
-    """Return the names of the few holders that account for most of a total, and the largest holder."""
+def names(holders: Sequence[MemoryHolder]) -> str:
+    more = f", and {len(holders) - _MOST_LISTED} more" if len(holders) > _MOST_LISTED else ""
+    return ", ".join(map(name, holders[:_MOST_LISTED])) + more
+
+
+def largest(shares: Iterable[tuple[MemoryHolder, float]]) -> list[MemoryHolder]:
+    """Return every holder that has a notable part in a total, largest first."""
     sizes: Counter[tuple[str, str]] = Counter()
     examples: dict[tuple[str, str], MemoryHolder] = {}
     for holding, size in sorted(shares, key=lambda share: -share[1]):
@@ -81,12 +87,33 @@ def largest(shares: Iterable[tuple[MemoryHolder, float]]) -> tuple[str, MemoryHo
         key = holding.scope, _POSITION.sub("[]", holding.path)
         sizes[key] += int(size)
         examples.setdefault(key, holding)
-    ranked = sizes.most_common(_MOST_NAMED)
-    chosen = [examples[key] for key, size in ranked if size >= ranked[0][1] / 4]
-    return ", ".join(map(name, chosen)), chosen[0]
+    ranked = sizes.most_common()
+    return [examples[key] for key, size in ranked if size >= ranked[0][1] / 12]
+
+
+def main_holders(
+    holdings: Sequence[MemoryHolder], measure: Callable[[MemoryHolder], int], *, least: int
+) -> list[MemoryHolder]:
+    """Return the innermost variables and attributes that have at least so much of something, largest first."""
+
+    def within(parent: int | None) -> list[MemoryHolder]:
+        found = []
+        for position, holding in enumerate(holdings):
+            if holding.parent == parent and measure(holding) >= least:
+                inner = within(position)
+                # A container of files is the culprit, not each file. But a list of datasets isn't, if they hold them.
+                is_named = bool(inner) and (not inner[0].path.endswith("]") or inner[0].length is not None)
+                found += inner if is_named and sum(map(measure, inner)) >= measure(holding) * 0.6 else [holding]
+        return found
+
+    return largest((holding, measure(holding)) for holding in within(None))
 
 
 def attribute(holding: MemoryHolder) -> str:
     """Return the holder's name as the code that owns it would write it, such as `self.outputs`."""
-    local = holding.path.rpartition(".<")[2].removesuffix(">")  # A closure's variable is written `function.<name>`.
-    return f"self.{holding.path.rpartition('.')[2]}" if holding.owner and not holding.path.endswith(">") else local
+    if holding.path.endswith(">"):  # A closure's variable is written `function.<name>`.
+        return holding.path.rpartition(".<")[2].removesuffix(">")
+    if holding.owner:
+        last = holding.path.rpartition(".")[2]
+        return f"self.{last}" if last.isidentifier() else f"vars(self)[{last!r}]"
+    return holding.path if holding.path.isprintable() else f"globals()[{holding.path!r}]"

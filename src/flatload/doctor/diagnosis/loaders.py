@@ -4,7 +4,8 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from flatload.doctor.diagnosis import fixes
+from flatload.doctor.diagnosis.fixes import loading
+from flatload.doctor.diagnosis.fixes.text import join
 from flatload.doctor.diagnosis.holders import growers, name
 from flatload.doctor.diagnosis.trend import trend
 from flatload.doctor.diagnosis.view import RecordView
@@ -22,9 +23,9 @@ def findings(view: RecordView) -> Iterator[Finding]:
         if view.matters(iterator.index_bytes, growing=False):
             culprit = f"{iterator.sampler}, with {iterator.indices:,} indices"
             evidence = f"The loader made at {iterator.site} keeps them as a list of Python ints through each epoch."
-            yield Finding("sampler", culprit, iterator.index_bytes, fixes.sampler(), evidence)
+            yield Finding("sampler", culprit, iterator.index_bytes, loading.sampler(view, iterator), evidence)
     for known, workers in view.worker_groups:
-        if known:
+        if known and not known.budget:
             yield from _prefetch(view, known, workers)
     yield from _pileups(view)
 
@@ -37,9 +38,11 @@ def _prefetch(view: RecordView, iterator: IteratorRecord, workers: dict[int, Pro
     most = iterator.workers * iterator.depth * iterator.batch_bytes
     if iterator.engine == "torch":
         # The training process maps a batch only as it takes it from the queue.
-        shared = [max(sample.shared - _mapped_by_trainers(view, sample.usage), 0) for sample in during]
+        shared = [max(sample.shared - sample.caches - _mapped_by_trainers(view, sample.usage), 0) for sample in during]
     else:
-        shared = [max(sample.shared - sum(h.total for h in iterator.holdings or ()), 0) for sample in during]
+        shared = [
+            max(sample.shared - sample.caches - sum(h.total for h in iterator.holdings or ()), 0) for sample in during
+        ]
     seen = sorted(shared)[len(shared) * 3 // 4]
     if iterator.pinned:
         waiting = view.trainers.get(iterator.trainer)
@@ -58,7 +61,7 @@ def _prefetch(view: RecordView, iterator: IteratorRecord, workers: dict[int, Pro
         evidence = (
             f"About {size / iterator.batch_bytes:.0f} batches were waiting in the loader made at {iterator.site}."
         )
-        yield Finding("prefetch", culprit, size, fixes.prefetch(iterator), evidence)
+        yield Finding("prefetch", culprit, size, loading.prefetch(view, iterator), evidence)
 
 
 def _held(worker: ProcessRecord) -> int:
@@ -105,10 +108,11 @@ def _pileup(view: RecordView, trainer: int | None, site: str, size: int, amount:
     evidence = f"{amount} were alive at once, and their number rose as the run went on."
     process = view.trainers.get(-1 if trainer is None else trainer)
     if not site or process is None:
-        fix = fixes.worker_pileup() + ("" if view.record.probed else f"\n{fixes.LOOK_INSIDE}")
+        fix = join(loading.worker_pileup(view, None), "" if view.record.probed else loading.LOOK_INSIDE)
         culprit = f"the workers of process {process.pid}" if process else "workers"
         return Finding("worker-pileup", culprit, size, fix, evidence, growing)
     culprit = f"the loaders made at {site}"
     if holders := growers(process.snapshots, lambda holding: holding.loaders, lambda trend: trend.rise >= 3):
         culprit += f", kept by {name(max(holders, key=lambda holder: holder.trend.rise).last)}"
-    return Finding("worker-pileup", culprit, size, fixes.worker_pileup(), evidence, growing)
+    iterator = next(one for one in view.record.iterators.values() if one.site == site)
+    return Finding("worker-pileup", culprit, size, loading.worker_pileup(view, iterator), evidence, growing)

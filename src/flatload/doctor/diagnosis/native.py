@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
-from flatload.doctor.diagnosis import fixes
+from flatload.doctor.diagnosis.fixes import loading
+from flatload.doctor.diagnosis.fixes import native as fixes
+from flatload.doctor.diagnosis.fixes.text import join
+from flatload.doctor.diagnosis.holders import main_holders, names
 from flatload.doctor.diagnosis.trend import trend
 from flatload.doctor.diagnosis.view import MIB, RecordView
-from flatload.doctor.record import ProcessRecord
+from flatload.doctor.record import MemoryHolder, ProcessRecord
 from flatload.doctor.report import Cause, Finding
 from flatload.memory.sizes import format_size
 
@@ -25,7 +28,7 @@ _SUSPECTS = {
     "tokenizers": "tokenizers",
     "pyarrow": "Arrow",
 }
-_EVERYWHERE = frozenset({"torch", "numpy", "psutil", "nvidia", "triton", "cuda", "markupsafe"})
+_EVERYWHERE = frozenset({"torch", "numpy", "psutil", "nvidia", "triton", "cuda", "markupsafe", "libcuda"})
 
 
 def _library(libraries: Iterable[str]) -> str:
@@ -39,15 +42,48 @@ def idle_gain(process: ProcessRecord) -> float:
     return trend([(snapshot.time, snapshot.idle_heap) for snapshot in process.snapshots]).rise
 
 
+def _who(process: ProcessRecord, workers: int) -> str:
+    if process.role == "trainer":
+        return f"the training process {process.pid}"
+    return f"{workers} workers, such as process {process.pid}" if workers > 1 else f"process {process.pid}"
+
+
+def _readers(view: RecordView, process: ProcessRecord) -> list[MemoryHolder]:
+    """Return what holds the open files of libraries that cache, in the latest snapshot that has any."""
+    iterator = view.record.iterator_of(process)
+    inherited = [iterator.holdings] if iterator and iterator.holdings else []
+    for holdings in (*(snapshot.holdings for snapshot in reversed(process.snapshots)), *inherited):
+        if found := main_holders(holdings, lambda holder: holder.readers, least=1):
+            return found
+    return []
+
+
+def reader_caches(
+    view: RecordView, process: ProcessRecord, size: float, *, workers: int, growing: bool
+) -> Finding | None:
+    """Blame native growth on the caches of open HDF5 files, slides or rasters, if the process holds any."""
+    if not (holders := _readers(view, process)):
+        return None
+    library, count = fixes.LIBRARIES[holders[0].reader], sum(holder.readers for holder in holders)
+    evidence = (
+        f"Anonymous memory rose by {format_size(size)} in {_who(process, workers)}, and no Python object accounts for "
+        f"it. It holds about {count:,} open {library.files}, and {library.cache}."
+    )
+    recycle = loading.recycle(view, workers, view.record.iterator_of(process), opening="Or use") if workers else ""
+    culprit = f"{names(holders)}, whose open {library.files} have caches that {library.setting} bounds"
+    return Finding(
+        "native-growth", culprit, int(size), join(fixes.reader_caches(view, holders), recycle), evidence, growing
+    )
+
+
 def unexplained(
     view: RecordView, key: int, process: ProcessRecord, size: float, *, workers: int = 0
 ) -> Iterator[Finding]:
     """Yield a finding for unexplained growth. `size` is that of one process, or of `workers` workers together."""
     each = size / max(workers, 1)
-    who = f"{workers} workers, such as process" if workers > 1 else "process"
-    who = f"the training process {process.pid}" if process.role == "trainer" else f"{who} {process.pid}"
+    who = _who(process, workers)
     rose = f"Anonymous memory rose by {format_size(size)}"
-    recycle = fixes.recycle(max(workers * 96 * MIB, view.peak // 4)) if workers else ""
+    recycle = loading.recycle(view, workers, view.record.iterator_of(process)) if workers else ""
 
     code = trend(view.series(key, lambda usage: usage.code))
     if code.steady and code.rise >= MIB:
@@ -62,9 +98,13 @@ def unexplained(
             evidence = f"{rose}, with {blocks:,.0f} more Python objects, which no inspected variable leads to."
         else:
             evidence = f"{rose}. From outside, Python's objects and native memory look alike."
-        fix = "\n".join(filter(None, [recycle, fixes.profile() if view.record.probed else fixes.LOOK_INSIDE]))
+        fix = join(recycle or fixes.profile(view), "" if view.record.probed else loading.LOOK_INSIDE)
         cause: Cause = "worker-growth" if workers else "main-growth"
         yield Finding(cause, f"something in {who}", int(size), fix, evidence, True, True)
+        return
+
+    if finding := reader_caches(view, process, size, workers=workers, growing=True):
+        yield finding
         return
 
     evidence = f"{rose}, and no inspected Python object accounts for it."
@@ -75,5 +115,5 @@ def unexplained(
         evidence += f" The allocator holds {format_size(idle)} more that has been freed."
         suspect, fix = "fragmentation in the allocator", fixes.fragmentation()
     else:
-        suspect, fix = _library(process.libraries), recycle or fixes.profile()
+        suspect, fix = _library(process.libraries), recycle or fixes.profile(view)
     yield Finding("native-growth", f"{who}, probably {suspect} (a guess)", int(size), fix, evidence, True, True)

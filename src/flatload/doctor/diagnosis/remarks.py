@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 
 import humanize
 
-from flatload.doctor.diagnosis.holders import growers, name
+from flatload.doctor.diagnosis import growth, slow, stalls
 from flatload.doctor.diagnosis.native import idle_gain
-from flatload.doctor.diagnosis.training import is_filling
 from flatload.doctor.diagnosis.trend import Trend, slope, smoothed, trend
 from flatload.doctor.diagnosis.view import RecordView
+from flatload.doctor.diagnosis.waits import WaitingProcess
 from flatload.doctor.record import ProcessRecord, ResourceGauge, RunRecord
 from flatload.memory.sizes import format_size
 
@@ -22,7 +22,8 @@ def duration(seconds: float) -> str:
     return humanize.naturaldelta(min(max(round(seconds), 1), _LONGEST_SECONDS))
 
 
-def _outlook(view: RecordView, gauge: ResourceGauge) -> str | None:
+def outlook(view: RecordView, gauge: ResourceGauge) -> str | None:
+    """Return None unless something is running out, and then perhaps the words that say when it will."""
     if not gauge.limit:
         return None
     if gauge.peak >= gauge.limit * _NEARLY_FULL:
@@ -36,22 +37,29 @@ def _outlook(view: RecordView, gauge: ResourceGauge) -> str | None:
 
 def warnings(view: RecordView) -> Iterator[str]:
     record = view.record
-    if (outlook := _outlook(view, record.shm)) is not None:
+    if (when := outlook(view, record.shm)) is not None:
         yield (
-            f"/dev/shm has reached {format_size(record.shm.peak)} of {format_size(record.shm.limit)}{outlook}. When it "
+            f"/dev/shm has reached {format_size(record.shm.peak)} of {format_size(record.shm.limit)}{when}. When it "
             "is full, torch's workers die with a bus error. Enlarge it (docker run --shm-size), or use "
             "flatload.DataLoader, which needs none."
         )
-    if (outlook := _outlook(view, record.files)) is not None:
-        yield (
-            f"A process has reached {record.files.peak:,} of its {record.files.limit:,} open files{outlook}. Each "
-            "tensor kept from one of torch's workers holds one: keep a .clone() of it, or raise `ulimit -n`."
-        )
+    gauges = (process.files for process in record.processes.values())
+    files = max(gauges, key=lambda gauge: gauge.peak / max(gauge.limit, 1), default=ResourceGauge())
+    if (when := outlook(view, files)) is not None:
+        yield f"A process has reached {files.peak:,} of its {files.limit:,} open files (ulimit -n){when}."
     if not record.sharing_visible:
         yield (
             "This kernel can't show which pages are shared (gVisor can't), so the footprint counts them once for each "
             "process, and copy-on-write can't be seen. Run the doctor on an ordinary Linux kernel to check for it."
         )
+    if not growth.has_room_for_caches(view):
+        limits = format_size(max(process.cache_limit for process in view.trainers.values()))
+        yield (
+            f"flatload's caches may grow to {limits}, but only {format_size(record.available)} is free. Lower "
+            'max_bytes, or leave it at "auto".'
+        )
+    if record.stack_error and (stalls.is_unresolved(record) or (not record.profile.sampled and _waits_mostly(view))):
+        yield f"Python's stacks couldn't be read, so a stall or a slow line can't be placed. {record.stack_error}."
     for fault in record.faults:
         yield f"An inspection of the program failed, so a culprit may be missing: {fault}"
 
@@ -64,24 +72,36 @@ def ending(record: RunRecord) -> str | None:
             f"Only {format_size(record.available)} of memory is free after {duration(record.seconds)}. This report "
             f"comes early, because running out may end the doctor too."
         )
+    if record.ending == "running":
+        return "The job is still running, and the doctor goes on watching."
     if record.ending == "stopped":
         return f"The doctor stopped the script after {duration(record.seconds)}, as asked."
     if record.ending == "interrupted":
         return f"The run was interrupted after {duration(record.seconds)}."
-    if record.ending == "gone":
+    if record.ending == "gone" and not record.status:
         return f"The process ended after {duration(record.seconds)} of watching."
     if record.status and record.status < 0:
         return f"The script was killed by signal {-record.status} ({signal.strsignal(-record.status)})."
     if record.status and record.error:
         return f"The script raised {record.error} and exited with status {record.status}. Its traceback is above."
+    if record.error and record.status is None:
+        return f"It raised {record.error}."
     return f"The script failed, with exit status {record.status}." if record.status else None
 
 
-def filling(view: RecordView) -> Iterator[tuple[str, float]]:
-    for process in view.trainers.values():
-        for holder in growers(process.snapshots, lambda h: h.total, lambda t: t.rise >= view.least_growth):
-            if is_filling(holder):
-                yield name(holder.last), holder.trend.rise
+def open_pause(view: RecordView) -> str | None:
+    """Describe the pause that the record ends in, if it is longer than any that the job has come out of."""
+    record, pause = view.record, view.record.pause
+    if pause is None or not stalls.is_unresolved(record) or (not record.probed and record.ending == "gone"):
+        return None
+    trainers = (WaitingProcess(record, key, state, view.program) for key, state in pause.states.items())
+    where = next((f" {one.title.capitalize()} was {one.activity} in {one.place}." for one in trainers if one.stack), "")
+    missing = "No batch came" if record.probed else "The job did next to nothing"
+    return f"{missing} in the last {duration(record.seconds - pause.began)}, which may be a stall.{where}"
+
+
+def _waits_mostly(view: RecordView) -> bool:
+    return any(process.waited > process.looped * slow.MOSTLY for process in view.trainers.values())
 
 
 def freed(view: RecordView) -> float:
@@ -121,5 +141,10 @@ def look_alikes(view: RecordView) -> Iterator[str]:
         )
     if (later := afterwards(view).rise) >= view.least_waste:
         yield f"The footprint rose by {format_size(later)} after the last batch, where the doctor doesn't look inside."
-    for culprit, size in filling(view):
-        yield f"{format_size(size)} of the rise is {culprit} being filled in. It was allocated whole, so that will end."
+    for part in growth.bounded(view):
+        yield part.note
+    if _waits_mostly(view) and not any(slow.findings(view)):
+        yield (
+            "The loop mostly waits for data, but the samples aren't slow. The steps take next to no time, or the time "
+            "goes into starting workers, which persistent_workers=True saves."
+        )

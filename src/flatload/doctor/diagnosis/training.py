@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from flatload.doctor.diagnosis import fixes, native
+from flatload.doctor.diagnosis import native, views
+from flatload.doctor.diagnosis.fixes import keeping, loading
+from flatload.doctor.diagnosis.fixes.text import join
+from flatload.doctor.diagnosis.growth import is_filling, size_when_full
 from flatload.doctor.diagnosis.holders import GrowingHolder, growers, name
 from flatload.doctor.diagnosis.trend import smoothed, trend, value_at
 from flatload.doctor.diagnosis.view import RecordView
@@ -18,7 +21,10 @@ _MOST_EXTENDED = 3
 def findings(view: RecordView) -> Iterator[Finding]:
     for key, process in view.record.processes.items():
         if key in view.trainers:
-            yield from _trainer(view, key, process)
+            found = list(_trainer(view, key, process))
+            yield from found
+            if process.snapshots:
+                yield from views.lasting(view, process.snapshots[-1].holdings, [finding.culprit for finding in found])
         # Another process, such as a Manager's server. Skip those that start late, whose growth is only imports.
         elif process.role == "other" and process.born <= view.start:
             helper = view.trend(process)
@@ -41,7 +47,7 @@ def _trainer(view: RecordView, key: int, process: ProcessRecord) -> Iterator[Fin
         garbage_bytes = max(min(process.garbage.size, real), process.garbage.share * left)
         left = max(left - garbage_bytes, 0)
         if view.matters(garbage_bytes, growing=anonymous.growing):
-            yield cycles(process, garbage_bytes, "the training process", growing=anonymous.growing)
+            yield cycles(view, process, garbage_bytes, "the training process", growing=anonymous.growing)
 
     graphs = growers(process.snapshots, lambda h: h.graph_nodes, lambda t: t.rise >= _LEAST_GRAPH_NODES)
     graphs = [graph for graph in graphs if _keeps_old_steps(graph)]
@@ -57,7 +63,7 @@ def _trainer(view: RecordView, key: int, process: ProcessRecord) -> Iterator[Fin
             left -= outside * graph.trend.rise / nodes
             growing = anonymous.growing or mapped.growing or graph.trend.growing
             if view.matters(size, growing=growing):
-                yield _graph(graph, size, growing=growing)
+                yield _graph(view, graph, size, growing=growing)
 
     settled = max(anonymous, mapped, key=lambda kind: kind.rise).levelled
     named = [_holder(view, holder, min(holder.trend.rise, real), settled=settled) for holder in holders]
@@ -72,6 +78,8 @@ def _trainer(view: RecordView, key: int, process: ProcessRecord) -> Iterator[Fin
         yield _unnamed_batches(view, process, size, growing=not settled)
     if anonymous.growing and left >= anonymous.rise * 0.6 and view.matters(left, growing=True):
         yield from native.unexplained(view, key, process, left)
+    elif view.matters(left - native.idle_gain(process), growing=False) and anonymous.steady:
+        yield from filter(None, [native.reader_caches(view, process, left, workers=0, growing=False)])
 
 
 def _extrapolated(
@@ -94,29 +102,28 @@ def _keeps_old_steps(graph: GrowingHolder) -> bool:
     return graph.trend.steady or graph.last.graph_nodes > (20 * graph.first.graph_nodes if graph.first else 10_000)
 
 
-def _graph(graph: GrowingHolder, size: float, *, growing: bool) -> Finding:
+def _graph(view: RecordView, graph: GrowingHolder, size: float, *, growing: bool) -> Finding:
     evidence = (
         f"Its autograd graph grew by at least {graph.trend.rise:,.0f} nodes, and the process by {format_size(size)} "
         "that nothing else accounts for."
     )
-    return Finding("autograd-graph", name(graph.last), int(size), fixes.autograd_graph(graph.last), evidence, growing)
-
-
-def is_filling(holder: GrowingHolder) -> bool:
-    """Whether the holder was allocated in full at the start, and only becomes resident as it is written to."""
-    return holder.first is not None and holder.first.reserved - holder.last.reserved >= holder.trend.rise / 2
+    return Finding(
+        "autograd-graph", name(graph.last), int(size), keeping.autograd_graph(view, graph.last), evidence, growing
+    )
 
 
 def _holder(view: RecordView, holder: GrowingHolder, size: float, *, settled: bool) -> Finding | None:
-    last, growing = holder.last, holder.trend.growing and not settled
+    last, growing = holder.last, holder.trend.growing and not settled and size_when_full(view, holder.last) is None
     if is_filling(holder) or not view.matters(size, growing=growing):
         return None
+    if views.is_mostly_unused(last):
+        return views.finding(view, last, size, "the training process", growing=growing)
     evidence = f"It grew by about {format_size(size)}" + (f", to {last.length:,} items." if last.length else ".")
     if last.batches >= last.total / 2:
         evidence += " Its tensors are the very ones that the loader delivered."
-        return Finding("kept-batches", name(last), int(size), fixes.kept_batches(last), evidence, growing)
+        return Finding("kept-batches", name(last), int(size), keeping.kept_batches(view, last), evidence, growing)
     if growing or holder.trend.recurring:
-        return Finding("main-growth", name(last), int(size), fixes.main_growth(last), evidence, growing)
+        return Finding("main-growth", name(last), int(size), keeping.main_growth(view, last), evidence, growing)
     return None
 
 
@@ -126,17 +133,24 @@ def _unnamed_batches(view: RecordView, process: ProcessRecord, size: float, *, g
         evidence = f"{format_size(size)} of delivered batches are still alive, though no variable leads to them."
     else:
         evidence = f"It has mapped {format_size(size)} more of shared memory, which is how workers send batches."
-        fix += f" {fixes.LOOK_INSIDE}"
+        fix = join(fix, loading.LOOK_INSIDE)
     return Finding(
         "kept-batches", f"something in the training process {process.pid}", int(size), fix, evidence, growing, True
     )
 
 
-def cycles(process: ProcessRecord, size: float, where: str, *, growing: bool) -> Finding:
+def cycles(view: RecordView, process: ProcessRecord, size: float, where: str, *, growing: bool) -> Finding:
     assert process.garbage is not None
     evidence = (
         f"Unreachable objects that refer to each other held {format_size(size)} in {where}. The collector runs by "
         "counts of objects, not by bytes."
     )
     culprit = ", ".join(process.garbage.types)
-    return Finding("uncollected-cycles", culprit, int(size), fixes.uncollected_cycles(), evidence, growing)
+    return Finding(
+        "uncollected-cycles",
+        culprit,
+        int(size),
+        keeping.uncollected_cycles(view, process.garbage.types),
+        evidence,
+        growing,
+    )

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 
+from flatload.doctor.diagnosis.fixes.program import Program
 from flatload.doctor.diagnosis.trend import Trend, smoothed, trend
 from flatload.doctor.record import IteratorRecord, MemorySample, ProcessRecord, ProcessUsage, RunRecord
 
@@ -13,6 +14,7 @@ MIB = 1 << 20
 class RecordView:
     def __init__(self, record: RunRecord) -> None:
         self.record = record
+        self.program = Program(record.sources)
         self.peak = max((sample.footprint for sample in record.samples), default=0)
         # A healthy job's allocator and caches vary by a few tens of MiB, and a large job's by more.
         self.least_growth = max(32 * MIB, self.peak // 100)
@@ -33,6 +35,11 @@ class RecordView:
     def samples(self) -> list[MemorySample]:
         """The memory samples from the first batch to the end of training."""
         return [sample for sample in self.record.samples if self.start <= sample.time <= self.end]
+
+    @property
+    def baseline(self) -> int:
+        """The footprint at the first batch."""
+        return self.samples[0].footprint if self.samples else 0
 
     @cached_property
     def worker_groups(self) -> list[tuple[IteratorRecord | None, dict[int, ProcessRecord]]]:
@@ -56,15 +63,19 @@ class RecordView:
         """Whether an iterator's workers keep being replaced, by new epochs or a budget, which bounds their growth."""
         if iterator is None:
             return False
-        workers = self._workers_by_site[iterator.trainer, iterator.site]
+        workers = self.workers_of_site(iterator).values()
         return sum(worker.seen < self.end - 0.5 for worker in workers) >= 2 * iterator.workers
 
+    def workers_of_site(self, iterator: IteratorRecord) -> dict[int, ProcessRecord]:
+        """Return, by key, the workers of all the iterators of loaders that were made where this one's was."""
+        return self._workers_by_site[iterator.trainer, iterator.site]
+
     @cached_property
-    def _workers_by_site(self) -> dict[tuple[int, str], list[ProcessRecord]]:
-        workers = defaultdict(list)
-        for process in self.record.with_role("worker"):
-            if iterator := self.record.iterator_of(process):
-                workers[iterator.trainer, iterator.site].append(process)
+    def _workers_by_site(self) -> dict[tuple[int, str], dict[int, ProcessRecord]]:
+        workers: dict[tuple[int, str], dict[int, ProcessRecord]] = defaultdict(dict)
+        for key, process in self.record.processes.items():
+            if process.role == "worker" and (iterator := self.record.iterator_of(process)):
+                workers[iterator.trainer, iterator.site][key] = process
         return workers
 
     def curve(self, process: ProcessRecord) -> list[tuple[float, int]]:

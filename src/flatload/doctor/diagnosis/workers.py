@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from flatload.doctor.diagnosis import fixes, native
+from flatload.doctor.diagnosis import native, views
+from flatload.doctor.diagnosis.fixes import keeping
+from flatload.doctor.diagnosis.growth import is_within_budget, size_when_full
 from flatload.doctor.diagnosis.holders import GrowingHolder, growers, name
 from flatload.doctor.diagnosis.training import cycles
 from flatload.doctor.diagnosis.view import MIB, RecordView
@@ -10,10 +12,14 @@ from flatload.doctor.record import HeapSnapshot, IteratorRecord, ProcessRecord
 from flatload.doctor.report import Finding
 from flatload.memory.sizes import format_size
 
+# What a worker allocates as it starts, and for the samples in hand.
+_USUAL_GROWTH = 16 * MIB
+
 
 def findings(view: RecordView) -> Iterator[Finding]:
     for iterator, workers in view.worker_groups:
-        yield from _group(view, iterator, workers)
+        if not is_within_budget(view, iterator, workers):
+            yield from _group(view, iterator, workers)
 
 
 def growth(view: RecordView, worker: ProcessRecord) -> int:
@@ -46,11 +52,16 @@ def _group(view: RecordView, iterator: IteratorRecord | None, workers: dict[int,
     for grower, share in _shares(iterator, lead):
         explained += share
         size = share * total
-        # A cache that has stopped growing is fine, unless its copies are a large part of the footprint.
-        if view.matters(size if growing else size * (count - 1) / count / 1.5, growing=growing):
+        full = size_when_full(view, grower.last, count)
+        rising = growing and full is None
+        if views.is_mostly_unused(grower.last):
+            if view.matters(size, growing=rising):
+                yield views.finding(view, grower.last, size, where, growing=rising)
+        # A cache that has stopped growing, or soon will, is fine unless its copies are a large part of the footprint.
+        elif view.matters(size if rising else (full or size) * (count - 1) / count / 1.5, growing=rising):
             evidence = f"It grew by about {format_size(size)} in {where}, each of which has its own."
-            fix = fixes.worker_growth(grower.last, grower.first)
-            yield Finding("worker-growth", name(grower.last), int(size), fix, evidence, growing)
+            fix = keeping.worker_growth(view, iterator, count, grower.last, grower.first)
+            yield Finding("worker-growth", name(grower.last), int(size), fix, evidence, rising)
 
     with_garbage = [
         (worker.garbage.size, worker.garbage.share, worker) for worker in workers.values() if worker.garbage
@@ -61,7 +72,7 @@ def _group(view: RecordView, iterator: IteratorRecord | None, workers: dict[int,
         share = (1 - explained) * share if share >= 0.4 else min(found / max(growth(view, worker), 1), 1 - explained)
         explained += share
         if view.matters(share * total, growing=growing):
-            yield cycles(worker, share * total, where, growing=growing)
+            yield cycles(view, worker, share * total, where, growing=growing)
 
     # Batches that aren't tensors wait inside the worker that made them.
     queued = iterator.depth * iterator.batch_bytes if iterator else 0
@@ -71,3 +82,10 @@ def _group(view: RecordView, iterator: IteratorRecord | None, workers: dict[int,
     large = view.matters(left, growing=not view.is_renewed(iterator)) and left >= count * 8 * MIB
     if growing and large and explained < 0.4:
         yield from native.unexplained(view, key, lead, left, workers=count)
+    elif explained < 0.4:
+        # Native caches may fill in a worker's first moments, and then stay as large.
+        held = total * (1 - explained) - count * (queued + _USUAL_GROWTH) - sum(map(native.idle_gain, workers.values()))
+        if view.matters(held, growing=False) and (
+            finding := native.reader_caches(view, lead, held, workers=count, growing=growing)
+        ):
+            yield finding

@@ -60,6 +60,16 @@ def buffer_of(value: Any) -> ArrayBuffer | None:
     return None
 
 
+def covered_bytes(value: Any) -> int | None:
+    """Return the bytes of its base that a tensor or a view covers. For anything else, return None."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        return None if storage_of(value) is None else int(value.numel() * value.element_size())
+    if issubclass(kind, np.ndarray) and value.base is not None:
+        return int(value.nbytes)
+    return None
+
+
 def fingerprint(value: Any) -> int:
     """Return a checksum of a few of an array's values, or of a number or string."""
     kind = type(value)

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from flatload import _torch
 from flatload.doctor.probe.batch_tracker import BatchTracker
 from flatload.doctor.probe.buffers import spread
+from flatload.doctor.probe.items import arrays_in_newest, capacity
 from flatload.doctor.probe.roots import CACHED_FUNCTION, MODULES, Roots, class_attributes, length
 from flatload.doctor.probe.sizes import SizeEstimate, SizeEstimator
 from flatload.objects import walk
@@ -23,7 +25,9 @@ _MOST_GRAPH_NODES = 20_000
 _ADDRESSES = 96
 _MOST_ADDRESSED = 32
 _WORTH_ADDRESSES = 1 << 20
-_TOTALS = ("total", "reserved", "batches", "graph_nodes", "loaders")
+_SUMMED = ("reserved", "batches", "loaders", "backing", "viewed", "descriptors", "tensor_descriptors", "readers")
+_TOTALS = ("total", "graph_nodes", *_SUMMED)
+_summed = operator.attrgetter(*_SUMMED)
 
 
 @dataclass(eq=False)
@@ -35,7 +39,9 @@ class _HolderNode:
     totals: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_TOTALS, 0.0))
 
     def importance(self) -> float:
-        return self.totals["total"] + self.totals["graph_nodes"] * (_NOTABLE / 16) + self.totals["loaders"] * _NOTABLE
+        totals = self.totals
+        counted = (totals["graph_nodes"] + totals["descriptors"]) / 16 + totals["loaders"] + totals["readers"]
+        return totals["total"] + counted * _NOTABLE
 
 
 class HeapSnapshotBuilder:
@@ -83,12 +89,14 @@ class HeapSnapshotBuilder:
             for place in places:
                 if length(place.node.value) != 0:
                     place.estimate = own = estimator.estimate(place.node.value)
-                    place.totals.update(total=own.size, reserved=own.reserved, batches=own.batches, loaders=own.loaders)
+                    place.totals["total"] = own.size
+                    place.totals.update(zip(_SUMMED, _summed(own), strict=True))
         _count_graphs(places)
         for place in reversed(places):
             if place.parent and place.importance():
                 for name, amount in place.totals.items():
                     place.parent.totals[name] += amount
+                place.parent.estimate.reader = place.parent.estimate.reader or place.estimate.reader
         # The sort is stable and a parent is at least as important as its children, so it stays ahead of them.
         notable = sorted((p for p in places if p.importance() >= _NOTABLE), key=_HolderNode.importance, reverse=True)
         positions: dict[_HolderNode | None, int | None] = {None: None}
@@ -129,6 +137,9 @@ def _describe(place: _HolderNode, parent: int | None) -> dict[str, Any]:
         "owner": "" if holder is None or type(holder) in walk.CONTAINERS else type(holder).__name__,
         "alias": place.alias,
         "length": len(value) if is_proxy else length(value),
+        "capacity": capacity(value),
+        "arrays": arrays_in_newest(value),
+        "reader": estimate.reader,
         "size": int(estimate.size),
         "shared": int(estimate.shared),
         "buffers": int(estimate.buffers),

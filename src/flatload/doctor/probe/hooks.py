@@ -20,16 +20,32 @@ if TYPE_CHECKING:
     from flatload.doctor.probe.trainer import TrainerProbe
     from flatload.doctor.probe.worker import WorkerProbe
 
-ENTRY = f"{__name__}:ProbeHooks"
-"""The function for `_startup.environment` to call, with the recorder's address."""
+ENTRY = f"{__name__}:start"
+"""The function for `_startup.environment` to call, with the recorder's address and pid."""
+
+_PR_SET_PTRACER = 0x59616D61
+# The second is what torch raises when there is no room for a descriptor that a worker has sent.
+_OUT_OF_FILES = ("Too many open files", "received 0 items of ancdata")
 
 Method = Callable[..., Any]
+
+
+def start(recorder: tuple[str, int]) -> None:
+    ProbeHooks(*recorder)
+
+
+def _allow_reading(pid: int) -> None:
+    """Let the recorder and its profiler read this process's memory, where Yama allows that only to ancestors."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
 
 
 class ProbeHooks:
     """A `LoaderListener` that forwards events to a TrainerProbe or a WorkerProbe, according to the process."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, recorder_pid: int = 0) -> None:
+        self._recorder_pid = recorder_pid
         self.client = RecorderClient(address)
         self._trainer: TrainerProbe | None = None
         self._worker: WorkerProbe | None = None
@@ -43,8 +59,11 @@ class ProbeHooks:
         self._await("flatload._torch", self._wrap_torch)
         self._await("torch", lambda _: importlib.import_module("flatload._torch"))
 
-    def remove(self) -> None:
-        self._finish()
+    def remove(self, error: BaseException | None = None) -> None:
+        """Take the hooks off. `error` is the exception that ended the watched block, if one did."""
+        self._report_end(error)
+        if self._trainer:
+            self._trainer.close()
         self.client.close()
         while self._undo:
             self._undo.pop()()
@@ -66,6 +85,7 @@ class ProbeHooks:
         self._undo.append(undo)
 
     def _wrap_torch(self, names: Any) -> None:
+        _allow_reading(self._recorder_pid)
         self._wrap(names.DataLoader, "__init__", self._creating)
         self._wrap(names.BaseIterator, "__next__", self._delivering)
         for kind in names.ITERATORS:
@@ -76,12 +96,22 @@ class ProbeHooks:
     def _forked(self) -> None:
         self._trainer = self._worker = None
         self.client.restart()
+        if self.client.open and "torch" in sys.modules:
+            _allow_reading(self._recorder_pid)
 
     def _finish(self) -> None:
+        self._report_end(getattr(sys, "last_value", None))
+
+    def _report_end(self, error: BaseException | None) -> None:
+        texts = [part for part in error.args if isinstance(part, str)] if error else []
+        out_of_files = any(words in text for words in _OUT_OF_FILES for text in texts)
         if self._trainer:
             self._trainer.report_progress(patience=0.5)
-        error = getattr(sys, "last_type", None)
-        self.client.send("finished", error=error.__name__ if error else "")
+            if out_of_files and error and (trace := error.__traceback__):
+                while trace.tb_next:
+                    trace = trace.tb_next
+                self._trainer.take_snapshot(raised_in=trace.tb_frame)
+        self.client.send("finished", error=type(error).__name__ if error else "", out_of_files=out_of_files)
 
     def trainer(self) -> "TrainerProbe":
         if self._trainer is None:
@@ -133,6 +163,10 @@ class ProbeHooks:
                 batch = original(iterator)
                 self.batch_delivered(iterator, batch, asked_at)
                 return batch
+            except StopIteration:
+                if self._trainer:
+                    self._trainer.epoch_changed()
+                raise
             finally:
                 del iterator  # A traceback keeps this frame, and must not keep the workers alive through it.
 

@@ -57,12 +57,15 @@ def call_site() -> str:
     return "an unknown place"
 
 
-def variables() -> tuple[Roots, Roots]:
-    """Return the local variables of all running functions, outermost first: the program's own, and libraries'."""
+def variables(raised_in: types.FrameType | None = None) -> tuple[Roots, Roots]:
+    """Return the local variables of all running functions, outermost first: the program's own, and libraries'.
+
+    After an uncaught exception, the frame that it was raised in takes the place of this thread's.
+    """
     own: Roots = {}
     others: Roots = {}
     # Skip this frame: held in its own variable it would form a cycle, and keep everything found here alive.
-    for top in (sys._current_frames() | {threading.get_ident(): sys._getframe(1)}).values():
+    for top in (sys._current_frames() | {threading.get_ident(): raised_in or sys._getframe(1)}).values():
         for frame in reversed(list(_stack(top))):
             code, package = frame.f_code, _package(frame.f_globals.get("__name__"))
             installed = is_installed(code.co_filename)
@@ -116,6 +119,10 @@ class ModuleGlobals:
                 for key, value in list(namespace.items()):
                     if issubclass(type(value), _STORES) and not str(key).startswith("__"):
                         self._stores[name, key] = namespace, length(value) or 0
+
+    def own_files(self) -> list[str]:
+        files = (namespace.get("__file__") for namespace in self._own.values())
+        return [os.path.abspath(file) for file in files if isinstance(file, str) and not is_installed(file)]
 
     def namespace_ids(self) -> set[int]:
         return set(map(id, self._own.values()))

@@ -18,7 +18,8 @@ import torch
 
 from flatload import _torch
 from flatload.doctor.probe.batch_tracker import BatchTracker
-from flatload.doctor.probe.buffers import buffer_of, fingerprint, spread, storage_of
+from flatload.doctor.probe.buffers import buffer_of, covered_bytes, fingerprint, spread, storage_of
+from flatload.doctor.probe.handles import holds_descriptor, reader_package
 from flatload.memory.pages import PAGE
 from flatload.objects.walk import ATOMS
 
@@ -41,6 +42,12 @@ class SizeEstimate:
     reserved: float = 0.0
     batches: float = 0.0
     loaders: float = 0.0
+    backing: float = 0.0
+    viewed: float = 0.0
+    descriptors: float = 0.0
+    tensor_descriptors: float = 0.0
+    readers: float = 0.0
+    reader: str = ""
     fingerprint: int = 0
     graphs: list[tuple[Any, float]] = field(default_factory=list)
     """Autograd nodes, each with the number of tensors that it represents."""
@@ -61,6 +68,8 @@ class SizeEstimator:
     counted: set[int] = field(default_factory=set)
     _viewed: set[int] = field(default_factory=set)
     """The ids of storages reached through a view. The view's hidden base tensor is one more user of each."""
+    _bases: set[int] = field(default_factory=set)
+    """The ids of objects reached as the data behind a tensor or view."""
 
     def estimate(self, root: Any, *, alone: bool = False) -> SizeEstimate:
         """Estimate what `root` holds. With `alone`, leave out widely shared objects, which would outlive it."""
@@ -88,11 +97,19 @@ class SizeEstimator:
 
     def _visit(self, entry: list[Any], samples: int, result: SizeEstimate, below: dict[int, list[Any]]) -> None:
         value, count, sampled = entry
-        if type(value) in ATOMS and not self.detailed:
+        if type(value) in ATOMS and not self.detailed and id(value) not in self._bases:
             result.size += _shallow_size(value) * count
             return
+        before = result.size
         self._add(value, count, result)
         parts, factor = _parts(value, samples, self.offset)
+        covered = covered_bytes(value)
+        if covered is not None:
+            self._bases.update(map(id, parts))
+        if id(value) in self._bases:
+            result.backing += result.size - before
+        elif covered:
+            result.viewed += covered * count
         if parts and issubclass(type(value), torch.Tensor) and _torch.is_view(value):
             self._viewed.add(id(parts[0]))
         for part in parts:
@@ -130,6 +147,11 @@ class SizeEstimator:
                 result.graphs.append((node, count))
         elif issubclass(kind, (torch.utils.data.DataLoader, _torch.BaseIterator)) or kind.__name__ == "BatchIterator":
             result.loaders += count
+        elif holds_descriptor(value):
+            result.descriptors += count
+            result.tensor_descriptors += count * bool(buffer)
+        if package := reader_package(kind):
+            result.readers, result.reader = result.readers + count, package
         if self.detailed:
             result.fingerprint = (result.fingerprint + fingerprint(value)) % 2**32
             # Reading a long string or an array writes only to the page that its header is in.

@@ -1,9 +1,12 @@
 """The probe in a process that iterates over loaders."""
 
+import array
 import contextlib
 import itertools
 import multiprocessing
 import os
+import sys
+import types
 import weakref
 from dataclasses import dataclass
 from time import monotonic
@@ -12,11 +15,12 @@ from typing import Any
 from torch.utils.data import BatchSampler
 
 from flatload import _torch
-from flatload.doctor.probe import heap_snapshot, roots, totals
+from flatload.doctor.probe import handles, heap_snapshot, roots, totals
 from flatload.doctor.probe.batch_tracker import BatchTracker
 from flatload.doctor.probe.client import RecorderClient
 from flatload.doctor.probe.garbage import GarbageFinder
 from flatload.doctor.probe.indices import index_lists
+from flatload.doctor.probe.sample_timer import SampleTimer
 from flatload.doctor.probe.worker import loader_roots
 from flatload.memory.usage import anonymous_bytes, kernel_fields, memory_totals
 from flatload.objects.walk import instance_dict
@@ -29,6 +33,9 @@ _LEAST_SNAPSHOTS = 4
 _SPARE_SECONDS = 0.2
 _LEAST_CHANGE = 3 << 20
 _MOST_BORROWED_SECONDS = 0.5
+_MOST_FILES = 200
+# An epoch's first batch includes starting the workers, so it says what is usual only until there are this many.
+_USUAL_BATCHES = 20
 
 
 @dataclass
@@ -63,6 +70,16 @@ def _reads_a_part(loader: Any) -> bool:
     return isinstance(replicas, int) and replicas > 1
 
 
+def _budget(iterator: Any) -> int:
+    prefetcher = getattr(iterator, "prefetcher", None)
+    return (prefetcher and prefetcher.settings.options.budget_bytes()) or 0
+
+
+def _cache_limit() -> int:
+    pools = sys.modules.get("flatload.cache.pool")
+    return int(pools.explicit_limits()) if pools else 0
+
+
 class TrainerProbe:
     def __init__(self, client: RecorderClient) -> None:
         self._client = client
@@ -78,6 +95,19 @@ class TrainerProbe:
         self._mark_due = self._report_due = self._snapshot_due = 0.0
         self._sizes, self._snapshot_age, self._taken = (0, 0), 0.0, 0
         self._first = self._latest = self._waited = 0.0
+        self._longest_wait = self._longest_first_wait = 0.0
+        self._next_files = self._known_files = 0
+        self._timer = SampleTimer(client)
+        # Progress notes are too far apart to count a rank's last batches, so the recorder reads these from outside:
+        # the batches delivered, that number when an epoch last began or ended, and the length of the epoch before.
+        self._counts = array.array("q", [0, 0, 0])
+
+    def close(self) -> None:
+        self._timer.stop()
+
+    def epoch_changed(self) -> None:
+        delivered, before, length = self._counts
+        self._counts[1], self._counts[2] = delivered, delivered - before or length
 
     def created(self, loader: Any) -> None:
         with self._client.inspecting():
@@ -86,6 +116,8 @@ class TrainerProbe:
     def starting(self, loader: Any) -> IteratorStart:
         """Inspect a loader before its workers exist, when touching the dataset copies no pages."""
         self.loading = True
+        self.epoch_changed()
+        self._timer.stop()  # Workers must inherit the dataset's class as it was.
         now = monotonic()
         start = IteratorStart(next(self._numbers), time=now, ready=now)
         # Skip the inspection if iter() is called too often to afford it. Without workers there is little to miss.
@@ -101,7 +133,11 @@ class TrainerProbe:
             start.children = frozenset(child.pid for child in multiprocessing.active_children())
             if self._private is None:
                 self._private = memory_totals(os.getpid()).get("Private_Dirty", 0)
+                self._client.send("starting", counts=self._counts.buffer_info()[0])
             roots.MODULES.refresh()
+            if len(files := roots.MODULES.own_files()[:_MOST_FILES]) != self._known_files:
+                self._known_files = len(files)
+                self._client.send("sources", files=files)
             start.fields = {
                 "site": self._sites.get(loader) or roots.call_site(),
                 "workers": int(loader.num_workers),
@@ -149,15 +185,22 @@ class TrainerProbe:
                 time=start.time,
                 pids=[child.pid for child in children],
                 engine="torch" if isinstance(iterator, _torch.BaseIterator) else "flatload",
+                budget=_budget(iterator),
                 **start.fields,
             )
             start.fields = None
 
     def delivered(self, iterator: Any, batch: Any, asked: float) -> None:
         self._latest = now = monotonic()
-        self._tracker.delivered += 1
+        counts, wait = self._counts, now - asked
+        if wait > self._longest_wait:
+            if counts[0] == counts[1]:
+                self._longest_first_wait = max(self._longest_first_wait, wait)
+            else:
+                self._longest_wait = wait
+        counts[0] = self._tracker.delivered = self._tracker.delivered + 1
         if self._first:
-            self._waited += now - asked
+            self._waited += wait
         else:
             self._first, self.loading = now, True
         if now >= self._mark_due:
@@ -176,9 +219,17 @@ class TrainerProbe:
         if now >= self._report_due:
             self._report_due = now + _SECONDS_BETWEEN_REPORTS
             self.report_progress()
+            loader = start.loader() if start and start.loader else None
+            if loader is not None and not loader.num_workers and self._waited > (now - self._first) / 2:
+                self._timer.adjust(loader.dataset, self._tracker.delivered)
+            files = handles.open_count()
+            self._next_files = self._next_files or handles.next_notable(files)
             # Wait for the third batch, by when the first training step has made its gradients and optimizer state.
             if self._tracker.delivered < 3:
                 self._report_due = now
+            elif files >= self._next_files:
+                self._next_files = handles.next_notable(files)
+                self.take_snapshot()
             elif now >= self._snapshot_due:
                 self._snapshot_due = now + min((now - self._first) / 4, 2.0)
                 self._consider_snapshot(now - self._first)
@@ -208,21 +259,27 @@ class TrainerProbe:
 
     def report_progress(self, patience: float = 0) -> None:
         if self._first:
-            looped = self._latest - self._first
+            batches = self._tracker.delivered
             self._client.send(
-                "progress", patience=patience, batches=self._tracker.delivered, waited=self._waited, looped=looped
+                "progress",
+                patience=patience,
+                batches=batches,
+                waited=self._waited,
+                looped=self._latest - self._first,
+                longest_wait=max(self._longest_wait, self._longest_first_wait * (batches < _USUAL_BATCHES)),
+                cache_limit=_cache_limit(),
             )
 
-    def take_snapshot(self) -> None:
+    def take_snapshot(self, raised_in: types.FrameType | None = None) -> None:
         with self._client.inspecting():
-            unexplained = self._send_snapshot()
+            unexplained = self._send_snapshot(raised_in)
             if self._baseline is None:
                 self._baseline = unexplained
             self._garbage.explain(unexplained - self._baseline, thorough=True)
 
-    def _send_snapshot(self) -> int:
+    def _send_snapshot(self, raised_in: types.FrameType | None) -> int:
         roots.MODULES.refresh()
-        own, others = roots.variables()
+        own, others = roots.variables(raised_in)
         builder = heap_snapshot.HeapSnapshotBuilder()
         builder.add(roots.MODULES.own_globals() | own)
         builder.add(others)

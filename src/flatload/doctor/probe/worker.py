@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from flatload.doctor.probe import heap_snapshot, totals
+from flatload.doctor.probe import handles, heap_snapshot, totals
 from flatload.doctor.probe.client import RecorderClient
 from flatload.doctor.probe.garbage import GarbageFinder
 from flatload.doctor.probe.roots import MODULES, Roots
+from flatload.doctor.probe.sample_timer import SampleTimer
 from flatload.memory.usage import anonymous_bytes
 
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -29,22 +30,29 @@ class WorkerProbe:
         self._due = 0.0
         self._first = self._next = 0
         self._baseline: int | None = None
+        self._next_files = 0
+        self._batches = 0
+        self._timer = SampleTimer(client)
 
     def fetching(self, collate_fn: Any, stream: Any) -> None:
+        self._batches += 1
         if (now := monotonic()) < self._due:
             return
         self._due = now + _SECONDS_BETWEEN_LOOKS
         info = torch.utils.data.get_worker_info()
         if info is None:
             return
-        anonymous = anonymous_bytes(os.getpid())
+        self._timer.adjust(info.dataset, self._batches)
+        anonymous, files = anonymous_bytes(os.getpid()), handles.open_count()
         if not self._first:
+            self._next_files = handles.next_notable(files)
             self._first = self._inherited or anonymous
             self._client.send("fetching", anonymous=self._first)
             # A forked worker starts from its parent's snapshot, and a spawned one needs its own.
             self._next = self._inherited and self._inherited + _LEAST_STEP
-        if anonymous < self._next or self._client.credit() < -0.05:
+        if files < self._next_files and (anonymous < self._next or self._client.credit() < -0.05):
             return
+        self._next_files = handles.next_notable(files)
         self._next = anonymous + max(_LEAST_STEP, (anonymous - self._first) // 5)
         with self._client.inspecting():
             unexplained = self._take_snapshot(info.dataset, collate_fn, stream)

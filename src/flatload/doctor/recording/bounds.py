@@ -33,12 +33,14 @@ def prune(record: RunRecord, alive: Container[int]) -> None:
     longest = sorted(ended, key=lambda key: processes[key].seen - processes[key].born)
     detailed = {*ended[-_ENDED_IN_DETAIL // 2 :], *longest[-_ENDED_IN_DETAIL // 2 :]}
     sampled = {key for sample in record.samples for key in sample.usage}
+    sampled |= {key for pause in (record.pause, record.earlier_pause) if pause for key in pause.states}
     for key in ended:
         if key not in sampled and key not in detailed:
             del processes[key]
         elif key not in detailed:
             process = processes[key]
             process.curve, process.snapshots, process.copying, process.copied, process.libraries = [], [], [], {}, ()
+            process.files.curve, process.open_files, process.sample_times = [], (), None
     latest = set(list(record.iterators)[-_ITERATORS_IN_DETAIL:])
     named = {process.iterator for process in processes.values()}
     needed = {process.iterator for process in processes.values() if process.curve}

@@ -1,21 +1,38 @@
 """What the recorder reads in /proc, beyond the footprint."""
 
 import contextlib
+import fcntl
 import os
 import re
+import struct
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from flatload.doctor.record import ProcessUsage
+from flatload.doctor.record import OpenFiles, ProcessUsage
 from flatload.memory.usage import anonymous_bytes, kernel_fields, kernel_text, memory_totals, private_bytes, stat_fields
 
 _FORKED_WITHOUT_EXEC = 0x40
 _LARGE = 64 << 20
+_DESCRIPTOR_KINDS = {
+    "/dev/shm/torch_": "tensors in shared memory",
+    "/dev/shm/": "pieces of shared memory",
+    "/memfd:": "pieces of shared memory",
+    "socket:": "sockets",
+    "pipe:": "pipes",
+    "/": "files",
+}
+# `struct pidfd_info` as of Linux 6.15, of which we use the mask and the exit code.
+_PIDFD_INFO = struct.Struct("Q52xi")
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
 _GENERATED_CODE = re.compile(r"^(\w+)-(\w+) ..xp \w+ 00:00 0 *$", re.MULTILINE)
 _SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s \w+ \S+ \d+ +(?:/memfd:|/dev/shm/)", re.MULTILINE)
-_EXTENSION = re.compile(r"-packages/([^/.\n]+)[^\n]*\.so|/(libhdf5|libnetcdf|libgdal|libavcodec)[^/\n]*$", re.MULTILINE)
+_EXTENSION = re.compile(
+    r"-packages/([^/.\n]+)[^\n]*\.so|/(libhdf5|libnetcdf|libgdal|libavcodec|libcuda(?=\.))[^/\n]*$", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
@@ -76,8 +93,75 @@ def libraries(maps: str) -> tuple[str, ...]:
 def open_files(pid: int) -> tuple[int, int]:
     """Return a process's number of open files, and its limit."""
     with contextlib.suppress(OSError, psutil.Error):
-        return len(os.listdir(f"/proc/{pid}/fd")), psutil.Process(pid).rlimit(psutil.RLIMIT_NOFILE)[0]
+        count = os.stat(f"/proc/{pid}/fd").st_size or len(os.listdir(f"/proc/{pid}/fd"))  # Linux 6.2 added the first.
+        return count, psutil.Process(pid).rlimit(psutil.RLIMIT_NOFILE)[0]
     return 0, 0
+
+
+def _descriptors(pid: int) -> dict[str, str]:
+    """Return what each of a process's descriptors refers to, by the descriptor's path in /proc."""
+    targets = {}
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
+        for link in links:
+            with contextlib.suppress(OSError):
+                targets[link.path] = os.readlink(link)
+    return targets
+
+
+def open_files_by_kind(pid: int) -> tuple[OpenFiles, ...]:
+    counts: Counter[str] = Counter()
+    examples = {}
+    for target in _descriptors(pid).values():
+        kind = next(
+            (kind for start, kind in _DESCRIPTOR_KINDS.items() if target.startswith(start)), "other descriptors"
+        )
+        counts[kind] += 1
+        examples[kind] = target[:200] if kind == "files" else ""
+    return tuple(OpenFiles(kind, count, examples[kind]) for kind, count in counts.most_common())
+
+
+def cache_bytes(pids: Iterable[int]) -> int:
+    """Return the shared memory that flatload's caches take in these processes."""
+    sizes = {}
+    for pid in pids:
+        for path, target in _descriptors(pid).items():
+            if target.startswith("/memfd:flatload-cache"):
+                with contextlib.suppress(OSError):
+                    stat = os.stat(path)
+                    sizes[stat.st_ino] = stat.st_blocks * 512
+    return sum(sizes.values())
+
+
+class ExitWatch:
+    """Learns how a process ended, though it isn't our child. Before Linux 6.15 only its zombie tells that."""
+
+    def __init__(self, pid: int, identity: ProcessIdentity) -> None:
+        self._pid, self._started = pid, identity.started
+        self._handle: int | None = None
+        with contextlib.suppress(OSError, AttributeError):  # conda's Python is built without this function.
+            self._handle = os.pidfd_open(pid)
+
+    def status(self) -> int | None:
+        """Return the ended process's exit status or minus its signal, or None if that can't be seen."""
+        fields = stat_fields(self._pid)
+        with contextlib.suppress(OSError, ValueError):
+            if len(fields) > 49 and fields[0] == "Z" and int(fields[19]) == self._started:
+                return os.waitstatus_to_exitcode(int(fields[49]))
+            if self._handle is not None:
+                answer = fcntl.ioctl(self._handle, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+                known, code = _PIDFD_INFO.unpack(answer)
+                return os.waitstatus_to_exitcode(code) if known & _PIDFD_INFO_EXIT else None
+        return None
+
+    def close(self) -> None:
+        if self._handle is not None:
+            os.close(self._handle)
+
+
+def allowed_cores(pid: int) -> int:
+    with contextlib.suppress(OSError):
+        return len(os.sched_getaffinity(pid))
+    return len(os.sched_getaffinity(0))
 
 
 def shm_space(pid: int) -> tuple[int, int]:

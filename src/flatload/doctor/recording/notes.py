@@ -6,13 +6,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from flatload.doctor.record import HeapSnapshot, IteratorRecord, MemoryHolder, RunRecord, UncollectedGarbage
-from flatload.doctor.recording import bounds
+from flatload.doctor.record import (
+    HeapSnapshot,
+    IteratorRecord,
+    MemoryHolder,
+    RunRecord,
+    SampleTimes,
+    UncollectedGarbage,
+)
+from flatload.doctor.recording import bounds, sources
 
 _MOST_FAULTS = 5
 
 SampledAddresses = dict[int, tuple[int, list[int]]]
 """For some holders, by position: the bytes that reading could copy, and sampled addresses within them."""
+
+
+def _holder(fields: dict[str, Any]) -> MemoryHolder:
+    fields["arrays"] = tuple(map(tuple, fields.get("arrays", ())))
+    return MemoryHolder(**fields)
 
 
 class NoteReader:
@@ -22,6 +34,8 @@ class NoteReader:
         self._keys = itertools.count()
         self._iterators: dict[tuple[int, int], int] = {}
         self.addresses: dict[int, SampledAddresses] = {}
+        self.counters: dict[int, int] = {}
+        """By key, the address at which each trainer counts its batches."""
 
     def receive(self, pid: int, note: bytes) -> None:
         try:
@@ -38,7 +52,11 @@ class NoteReader:
         if key is None:
             return
         process, subject, time = record.processes[key], note.pop("subject"), note.pop("time") - self._origin
-        if subject == "iterator":
+        if subject == "starting":
+            process.role, self.counters[key] = "trainer", int(note["counts"])
+        elif subject == "sources":
+            sources.add_files(record, note["files"])
+        elif subject == "iterator":
             process.role = "trainer"
             self._add_iterator(key, time, note)
         elif subject == "batches":
@@ -50,10 +68,12 @@ class NoteReader:
             vars(process).update(note)
         elif subject == "fetching":
             process.role, process.began, process.base = "worker", time, note["anonymous"]
+            process.fetched = time
+        elif subject == "samples":
+            slowest = tuple((float(seconds), str(index)) for seconds, index in note.pop("slowest"))
+            process.sample_times, process.fetched = SampleTimes(slowest=slowest, **note), time
         elif subject == "snapshot":
-            snapshot = HeapSnapshot(
-                time, holdings=tuple(MemoryHolder(**fields) for fields in note.pop("holdings")), **note
-            )
+            snapshot = HeapSnapshot(time, holdings=tuple(map(_holder, note.pop("holdings"))), **note)
             bounds.append(process.snapshots, snapshot, bounds.MOST_SNAPSHOTS, lambda snapshot: snapshot.time)
         elif subject == "unchanged" and process.snapshots:
             last = process.snapshots[-1]
@@ -67,7 +87,7 @@ class NoteReader:
             if process.garbage is None or note["size"] > process.garbage.size:
                 process.garbage = UncollectedGarbage(note["size"], tuple(note["types"]), note["share"])
         elif subject == "finished":
-            process.finished = time
+            process.finished, process.out_of_files = time, note["out_of_files"]
             record.error = record.error or note["error"]
         elif subject == "fault":
             self._add_fault(note["text"])
@@ -83,10 +103,12 @@ class NoteReader:
         for pid in note.pop("pids"):
             if (child := self._find(pid)) is not None:
                 self._record.processes[child].iterator = key
-        known = None if holdings is None else tuple(MemoryHolder(**fields) for fields in holdings)
+        known = None if holdings is None else tuple(map(_holder, holdings))
         self._record.iterators[key] = IteratorRecord(time, trainer, holdings=known, **note)
 
     def prune(self) -> None:
         iterators = self._record.iterators
+        for key in self.counters.keys() - self._record.processes.keys():
+            del self.counters[key]
         self._iterators = {name: key for name, key in self._iterators.items() if key in iterators}
         self.addresses = {key: v for key, v in self.addresses.items() if key in iterators and iterators[key].holdings}

@@ -12,9 +12,11 @@ from flatload.doctor.recording import bounds, kernel
 from flatload.doctor.recording.alarm import MemoryAlarm
 from flatload.doctor.recording.note_socket import NoteSocket
 from flatload.doctor.recording.notes import NoteReader
+from flatload.doctor.recording.pauses import PauseWatcher
+from flatload.doctor.recording.profiles import WorkerProfiler
 from flatload.memory import pages
-from flatload.memory.limits import headroom
-from flatload.memory.usage import anonymous_bytes, process_tree, shared_segments, shows_sharing
+from flatload.memory.limits import core_quota, headroom
+from flatload.memory.usage import anonymous_bytes, process_tree, shared_segments, shows_sharing, stat_fields
 
 _SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_BETWEEN_READINGS = 0.4
@@ -26,17 +28,27 @@ _LOOKS_PER_PRUNING = 50
 # A script takes a few seconds to notice that a worker was killed, and to exit.
 _SECONDS_TO_DIE = 20
 
-OnAlarm = Callable[[RunRecord], None]
-"""Is given the record so far, when memory is about to run out."""
+_MANY_FILES = 64
+
+OnRecord = Callable[[RunRecord], None]
+"""Is given the record so far."""
 
 
 class Recorder:
-    def __init__(self, record: RunRecord, note_socket: NoteSocket | None, on_alarm: OnAlarm | None = None) -> None:
+    def __init__(
+        self,
+        record: RunRecord,
+        note_socket: NoteSocket | None,
+        on_alarm: OnRecord | None = None,
+        on_reading: OnRecord | None = None,
+    ) -> None:
+        """`on_alarm` is called when memory is about to run out, and whenever there are new stacks of a pause."""
         self.record = record
-        self._on_alarm, self._alarm = on_alarm, MemoryAlarm()
+        self._on_alarm, self._on_reading, self._alarm = on_alarm, on_reading, MemoryAlarm()
         self._note_socket = note_socket
         self._origin = time.monotonic()
         self._notes = NoteReader(record, self._origin, self._find)
+        self._pauses, self._profiler = PauseWatcher(record, self._notes.counters), WorkerProfiler(record)
         self._keys = itertools.count()
         self._alive: dict[int, tuple[int, kernel.ProcessIdentity]] = {}
         self._just_ended: dict[int, int] = {}
@@ -61,6 +73,7 @@ class Recorder:
     def follow(self, pid: int, done: Callable[[], bool]) -> None:
         self._root = pid
         self.record.sharing_visible = shows_sharing()
+        self.record.cores = min(kernel.allowed_cores(pid), core_quota())
         look_due = copies_due = 0.0
         looks = itertools.count(1)
         while not done():
@@ -70,12 +83,22 @@ class Recorder:
                     copies_due = self._paced(self._read_copies, _SECONDS_BETWEEN_READINGS, _COPIES_SHARE)
                 self._consider_reading()
                 self._consider_alarm()
+                self._profiler.look(self.now(), self._pids())
+                if self._pauses.look(self.now(), self._pids()) and self._on_alarm:
+                    self._on_alarm(self._so_far())
                 if not next(looks) % _LOOKS_PER_PRUNING:
                     bounds.prune(self.record, {key for key, _ in self._alive.values()})
                     self._notes.prune()
             self._receive(min(look_due - self.now(), 0.05))
         self._receive(0)
         self.record.seconds = self.now()
+        self._profiler.finish(self.now())
+
+    def _pids(self) -> dict[int, int]:
+        return {key: pid for pid, (key, _) in self._alive.items()}
+
+    def _so_far(self) -> RunRecord:
+        return dataclasses.replace(self.record, seconds=self.now())
 
     def take_last_reading(self) -> None:
         """Measure once more at the end of a recording, while the watched process is still running."""
@@ -83,6 +106,7 @@ class Recorder:
         self._look()
         self._read_copies()
         self._read()
+        self._pauses.look(self.now(), self._pids(), last=True)
 
     def _consider_alarm(self) -> None:
         record = self.record
@@ -90,7 +114,7 @@ class Recorder:
             self._torn = True
             self._read_copies()
             self._read()
-            self._on_alarm(dataclasses.replace(record, seconds=self.now(), ending="nearly-full"))
+            self._on_alarm(dataclasses.replace(self._so_far(), ending="nearly-full"))
 
     def _consider_reading(self) -> None:
         """Take a full reading if one is due. One is always due just after the first batch, whatever it costs."""
@@ -105,6 +129,8 @@ class Recorder:
                     max(_SECONDS_BETWEEN_READINGS, (self.now() - min(began)) / 5), _MOST_SECONDS_BETWEEN_READINGS
                 )
             self._reading_due = self._paced(self._read, least, _READING_SHARE)
+            if self._on_reading:
+                self._on_reading(self._so_far())
 
     def _paced(self, work: Callable[[], None], least: float, share: float) -> float:
         """Do the work, and return when it is next due, given a least interval and a share of the CPU."""
@@ -138,8 +164,12 @@ class Recorder:
         return key
 
     def _tree(self) -> list[int]:
-        """List the watched pids, without the recorder's own: under `watch()` it is a child of the watched process."""
-        return [pid for pid in process_tree(self._root) if pid != os.getpid()]
+        """List the watched pids, without the recorder and its profiler, which under `watch()` descend from the job."""
+        pids = process_tree(self._root)
+        if os.getpid() not in pids:
+            return pids
+        others = (pid for pid in pids if pid != os.getpid())
+        return [pid for pid in others if pid in self._alive or stat_fields(pid)[1:2] != [str(os.getpid())]]
 
     def _look(self) -> None:
         record, now = self.record, self.now()
@@ -149,7 +179,6 @@ class Recorder:
         self._alive = {pid: known for pid, known in self._alive.items() if pid in running}
         for pid in self._tree():
             self._find(pid)
-        files = []
         for pid, (key, _) in self._alive.items():
             process = record.processes[key]
             if size := anonymous_bytes(pid):
@@ -157,8 +186,11 @@ class Recorder:
                 bounds.add_point(process.curve, now, size)
             if process.iterator is None and process.role == "worker" and process.parent in record.processes:
                 process.iterator = record.processes[process.parent].iterator  # A child of the fork server.
-            files.append(kernel.open_files(pid))
-        _note(record.files, now, *max(files, key=lambda use: use[0] / max(use[1], 1), default=(0, 0)))
+            count, limit = kernel.open_files(pid)
+            if count:
+                _note(process.files, now, count, limit)
+            if count >= max(_MANY_FILES, 1.25 * sum(files.count for files in process.open_files)):
+                process.open_files = kernel.open_files_by_kind(pid) or process.open_files
         _note(record.shm, now, *kernel.shm_space(self._root))
 
     def _read(self) -> None:
@@ -176,7 +208,9 @@ class Recorder:
                 summed_rss += fields.get("Rss", fields.get("VmRSS", 0))
                 if process.role != "other" and (not process.libraries or len(record.samples) % 8 == 0):
                     process.libraries = kernel.libraries(maps)
-        sample = MemorySample(now, usages, sum(shared_segments(pids).values()), file_cache, summed_rss)
+        shared = sum(shared_segments(pids).values())
+        caches = min(kernel.cache_bytes(pids), shared) if shared else 0
+        sample = MemorySample(now, usages, shared, file_cache, summed_rss, caches)
         # Drop a sample if a process ended during it, since the shares don't add up. But never drop two in a row.
         self._torn = not self._torn and len(usages) < len(pids)
         if usages and not self._torn:

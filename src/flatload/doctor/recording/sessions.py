@@ -16,7 +16,7 @@ from flatload.doctor.probe.hooks import ENTRY
 from flatload.doctor.record import RunRecord
 from flatload.doctor.recording import kernel
 from flatload.doctor.recording.note_socket import NoteSocket
-from flatload.doctor.recording.recorder import OnAlarm, Recorder
+from flatload.doctor.recording.recorder import OnRecord, Recorder
 
 _GRACE_SECONDS = 5.0
 _ECHO_SECONDS = 1.0
@@ -42,12 +42,13 @@ def _in_foreground() -> bool:
     return False
 
 
-def record_command(command: Sequence[str], seconds: float | None, on_alarm: OnAlarm | None = None) -> RunRecord:
+def record_command(command: Sequence[str], seconds: float | None, on_alarm: OnRecord | None = None) -> RunRecord:
     """Run a Python command to its end, or for so many seconds."""
-    record = RunRecord(shlex.join(command[1:]))
+    record = RunRecord(shlex.join(command[1:]), command=tuple(command[1:]))
     with contextlib.closing(NoteSocket()) as note_socket, _caught_signals() as caught:
         recorder = Recorder(record, note_socket, on_alarm)
-        script = subprocess.Popen(command, env=_startup.environment(ENTRY, note_socket.address), close_fds=False)
+        environment = _startup.environment(ENTRY, (note_socket.address, os.getpid()))
+        script = subprocess.Popen(command, env=environment, close_fds=False)
 
         def done() -> bool:
             if caught:
@@ -101,19 +102,23 @@ def check_pid(pid: int) -> kernel.ProcessIdentity:
     return identity
 
 
-def record_process(pid: int, seconds: float | None, on_alarm: OnAlarm | None = None) -> RunRecord:
+def record_process(
+    pid: int, seconds: float | None, on_alarm: OnRecord | None = None, on_reading: OnRecord | None = None
+) -> RunRecord:
     """Watch a running job until it ends, the time is up or Ctrl-C is pressed. The job isn't touched."""
     identity = check_pid(pid)
     record = RunRecord(f"process {pid}", probed=False)
-    recorder = Recorder(record, None, on_alarm)
+    recorder = Recorder(record, None, on_alarm, on_reading)
 
     def gone() -> bool:
         return not kernel.is_running(pid, identity)
 
-    with _caught_signals() as caught:
+    with _caught_signals() as caught, contextlib.closing(kernel.ExitWatch(pid, identity)) as exit_watch:
         recorder.follow(pid, lambda: bool(caught) or gone() or (seconds is not None and recorder.now() >= seconds))
-    if not gone():
-        recorder.take_last_reading()
-    else:
-        record.ending = "out-of-memory" if recorder.ran_out() else "gone"
+        if gone():
+            record.status = exit_watch.status()
+            record.ending = "out-of-memory" if record.status != 0 and recorder.ran_out() else "gone"
+        else:
+            recorder.take_last_reading()
+            record.ending = "left"
     return record

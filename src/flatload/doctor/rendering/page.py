@@ -7,14 +7,13 @@ import leather
 from markupsafe import Markup
 
 from flatload._errors import printable
-from flatload.doctor.rendering.words import figures, fix_lines
+from flatload.doctor.rendering.words import figures, fix_parts, stack_title, title
 from flatload.doctor.report import Report, Timeline
-from flatload.memory.sizes import format_size
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
 )
-_TEMPLATES.filters.update(size=format_size, printable=printable, fix_lines=fix_lines)
+_TEMPLATES.filters.update(printable=printable, fix_parts=fix_parts, heading=title, stack_title=stack_title)
 _CHART_SIZE = 860, 360
 _COLOURS = {
     "footprint": "#1c2128",

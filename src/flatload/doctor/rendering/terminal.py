@@ -1,5 +1,6 @@
 """The report in a terminal."""
 
+import textwrap
 from typing import IO
 
 from rich.console import Console
@@ -9,15 +10,18 @@ from rich.text import Text
 
 from flatload._errors import printable
 from flatload.doctor.rendering.chart import Curve, chart
-from flatload.doctor.rendering.words import figures, fix_lines
+from flatload.doctor.rendering.words import figures, fix_parts, stack_title, title
 from flatload.doctor.report import Finding, Report
-from flatload.memory.sizes import format_size
 
 _COLOURS = {"growing": "red", "wasteful": "yellow", "healthy": "green", "inconclusive": "cyan"}
 
 
+def console_for(file: IO[str]) -> Console:
+    return Console(file=file, force_jupyter=False, force_terminal=file.isatty(), highlight=False)
+
+
 def show(report: Report, file: IO[str]) -> None:
-    console = Console(file=file, force_jupyter=False, force_terminal=file.isatty(), highlight=False)
+    console = console_for(file)
     console.print()
     heading = (f"flatload doctor: {report.verdict}.", f"bold {_COLOURS[report.verdict]}")
     console.print(Text.assemble(heading, " ", printable(report.summary)), soft_wrap=True)
@@ -39,11 +43,17 @@ def show(report: Report, file: IO[str]) -> None:
 
 
 def _show_finding(console: Console, rank: int, finding: Finding) -> None:
-    title = (f"\n{rank}. {finding.cause}, {format_size(finding.bytes)}: ", "bold")
-    console.print(Text.assemble(title, printable(finding.culprit)), soft_wrap=True)
+    heading = (f"\n{rank}. {title(finding)}: ", "bold")
+    console.print(Text.assemble(heading, printable(finding.culprit)), soft_wrap=True)
     console.print(Padding.indent(Text(printable(finding.evidence)), 3))
-    for position, (code, line) in enumerate(fix_lines(finding.fix)):
+    for line in finding.details:
+        console.print(Text(f"     {printable(line)}"), soft_wrap=True)
+    for stack in finding.stacks:
+        console.print(Text(f"   {stack_title(stack)}", "underline"), soft_wrap=True)
+        for frame in stack.frames:
+            console.print(Text(f"     {printable(frame)}"), soft_wrap=True)
+    for position, (code, line) in enumerate(fix_parts(finding.fix)):
         if code:  # Unwrapped, so that it can be pasted.
-            console.print(Text(f"       {line}", "cyan"), soft_wrap=True)
+            console.print(Text(textwrap.indent(line, " " * 7), "cyan"), soft_wrap=True)
         else:
             console.print(Padding.indent(Text.assemble(("" if position else "Fix: ", "bold"), line), 3))

@@ -1,14 +1,31 @@
 """The text that the terminal report and the HTML report have in common."""
 
+import itertools
+
 from flatload._errors import printable
 from flatload.doctor.diagnosis.remarks import duration
-from flatload.doctor.report import Report
+from flatload.doctor.report import Finding, Report, ThreadStack
 from flatload.memory.sizes import format_size
 
 
-def fix_lines(fix: str) -> list[tuple[bool, str]]:
-    """Split a fix into lines, each with whether it is code to paste."""
-    return [(line.startswith("    "), printable(line.strip())) for line in fix.split("\n")]
+def fix_parts(fix: str) -> list[tuple[bool, str]]:
+    """Split a fix into sentences and blocks of code, each with whether it is code to paste."""
+    parts = []
+    for is_code, group in itertools.groupby(fix.split("\n"), lambda line: line.startswith("    ")):
+        lines = [printable(line.removeprefix("    ")) for line in group]
+        parts += [(True, "\n".join(lines))] if is_code else [(False, line) for line in lines]
+    return parts
+
+
+def title(finding: Finding) -> str:
+    if finding.cause == "open-files":
+        return finding.cause
+    return f"{finding.cause}, {duration(finding.seconds) if finding.seconds else format_size(finding.bytes)}"
+
+
+def stack_title(stack: ThreadStack) -> str:
+    role = {"trainer": "Training process", "worker": "Worker"}.get(stack.role, "Process")
+    return printable(f"{role} {', '.join(map(str, stack.pids))}, {stack.thread}: {stack.activity}")
 
 
 def figures(report: Report) -> list[tuple[str, str]]:

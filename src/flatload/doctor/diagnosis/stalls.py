@@ -1,0 +1,255 @@
+"""Diagnosing a pause in the batches: whether it is a stall, and who waits for whom."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from flatload.doctor.diagnosis.fixes import waiting
+from flatload.doctor.diagnosis.fixes.program import Program
+from flatload.doctor.diagnosis.fixes.text import say
+from flatload.doctor.diagnosis.waits import WaitingProcess, describe_stacks
+from flatload.doctor.record import Pause, RunRecord
+from flatload.doctor.report import Finding
+from flatload.doctor.stacks import StackFrame, is_fetching, is_in_loader
+
+# How long a wait must last to be a stall, in seconds and as a multiple of the longest usual wait.
+_DEADLOCK = 4.0, 2
+_SLOW = 10.0, 5
+_AT_THE_END = 2.4, 5
+# A first batch may need workers to start, a buffer to fill or a connection to open.
+_FIRST_WAITING, _FIRST_COMPUTING = (15.0, 5), (60.0, 5)
+
+_COLLECTIVE = re.compile(r"/torch/(distributed/|nn/parallel/|autograd/|cuda/)")
+_POOL = re.compile(r"/(concurrent/futures/|multiprocessing/pool\.py)")
+
+
+@dataclass(frozen=True)
+class _Cause:
+    culprit: str
+    evidence: str
+    fix: str
+    least: tuple[float, int] = _DEADLOCK
+    guess: bool = False
+
+
+def is_unresolved(record: RunRecord) -> bool:
+    """Whether the record ends in a pause, and not because the job had finished."""
+    has_finished = record.ending in ("exited", "gone") and not record.error and not record.status
+    return record.pause is not None and not (has_finished and (record.ending == "exited" or record.status == 0))
+
+
+def seconds_in_loaders(record: RunRecord) -> float:
+    """Return how long the trainers have waited, together, for batches that haven't come."""
+    if record.pause is None or not record.probed or not is_unresolved(record):
+        return 0.0
+    states = (state for key, state in record.pause.states.items() if record.processes[key].role == "trainer")
+    return sum(is_in_loader(state.threads[0].stack) for state in states) * (record.seconds - record.pause.began)
+
+
+def findings(record: RunRecord) -> Iterator[Finding]:
+    pause = record.pause and replace(record.pause, over=not is_unresolved(record))
+    is_last = record.ending not in ("running", "nearly-full")
+    for candidate in (pause, record.earlier_pause):
+        if candidate and (finding := explain(record, candidate, is_last=is_last)):
+            yield finding
+            return
+
+
+def explain(record: RunRecord, pause: Pause, *, is_last: bool) -> Finding | None:
+    """Return the finding for a pause that is a stall. `is_last` says that the job won't be watched any longer."""
+    program = Program(record.sources)
+    processes = [WaitingProcess(record, key, state, program) for key, state in pause.states.items()]
+    trainers = [process for process in processes if process.record.role == "trainer"]
+    causes = [cause for trainer in trainers if (cause := _loader_stall(trainer, processes))]
+    if not pause.over and not any(trainer.is_loading for trainer in trainers):
+        causes += filter(None, [_ranks(trainers), *(_deadlock(trainer, processes) for trainer in trainers)])
+    for cause in causes:
+        least = cause.least
+        if pause.over:
+            least = max(least, _SLOW)
+        elif is_last and least <= _SLOW:
+            least = min(least[0], _AT_THE_END[0]), least[1]
+        if pause.seconds >= max(least[0], least[1] * pause.usual):
+            seconds = pause.seconds if pause.over else max(pause.seconds, record.seconds - pause.began)
+            usual = f", where the longest usual wait was {pause.usual:.2g} s" if pause.usual else ""
+            came = f"No batch came for {'at least ' * pause.over}{seconds:.0f} s{usual}."
+            evidence = f"{came} {cause.evidence}" + " The job then went on." * pause.over
+            stacks = describe_stacks(processes)
+            return Finding("stalled", cause.culprit, 0, cause.fix, evidence, False, cause.guess, seconds, stacks)
+    return None
+
+
+def _loader_stall(trainer: WaitingProcess, processes: list[WaitingProcess]) -> _Cause | None:
+    """Explain a trainer's wait for its loader."""
+    workers = [process for process in processes if process.works_for(trainer)]
+    if not (trainer.is_loading if trainer.stack else any(worker.is_blocked for worker in workers)):
+        return None
+    makers = [p for p in (*workers, trainer) if is_fetching(p.stack) or (not p.stack and p.is_blocked)]
+    for maker in sorted(makers, key=lambda maker: not maker.is_blocked):
+        alike = [other for other in makers if other.place == maker.place]
+        waits = "" if maker is trainer else f"{trainer.title.capitalize()} waits for {_listed(alike)}. "
+        cause = _full_pipe(maker, processes) or _inherited(maker, processes)
+        if cause is None and (trainer.run.probed or not maker.state.moved):
+            cause = _stuck(maker, processes, is_first=trainer.state.between_epochs)
+        if cause:
+            return replace(cause, evidence=waits + cause.evidence)
+    if makers or not workers:
+        return None
+    if not all(worker.stack and is_in_loader(worker.stack) and not worker.is_computing for worker in workers):
+        culprit = f"{_listed(workers)}, still starting"
+        evidence = f"{trainer.title.capitalize()} waits for them, and they haven't begun to read samples."
+        fix = say("Make the dataset quicker to import and unpickle, and keep the workers with persistent_workers=True.")
+        return _Cause(culprit, evidence, fix, _FIRST_COMPUTING, True)
+    if trainer.is_computing or not trainer.run.probed:
+        return None
+    return _Cause(
+        f"a batch that {_listed(workers)} made, which never arrived",
+        f"{trainer.title.capitalize()} waits for a batch, while every worker waits for its next request.",
+        say(
+            "Look for a worker's error above. torch only prints one that comes as a batch is sent, such as a batch "
+            "that can't be pickled or too many open files, and then waits for ever. flatload's loader raises it:",
+            "from flatload import DataLoader",
+        ),
+        _SLOW,
+        True,
+    )
+
+
+def _listed(workers: list[WaitingProcess]) -> str:
+    pids = [str(pid) for pid in sorted(worker.record.pid for worker in workers)]
+    if len(pids) == 1:
+        return workers[0].title
+    return f"workers {', '.join(pids[:-1])} and {pids[-1]}" if len(pids) <= 4 else f"{len(pids)} workers"
+
+
+def _full_pipe(waiter: WaitingProcess, processes: list[WaitingProcess]) -> _Cause | None:
+    """Look for a thread that can't write to a pipe, in a process that waits or in one that it has started."""
+    for writer in (waiter, *waiter.descendants(processes)):
+        for thread in writer.state.threads:
+            if thread.wait != "pipe write" or (writer is waiter and thread is not waiter.thread):
+                continue
+            if writer is not waiter and writer.record.role == "worker" and not is_fetching(thread.stack):
+                continue  # Batches wait like this whenever the training loop is busy.
+            readers = [p for p in processes if p.record.pid in thread.peers and p is not writer]
+            reader = waiter if waiter in readers else next(iter(readers), None)
+            if reader and reader.is_computing:
+                continue
+            place = f" in {writer.place}" if writer.stack else ""
+            evidence = f"{writer.title.capitalize()} waits{place} to write to a full pipe. "
+            if reader is None:
+                evidence += "Nothing in the job reads it."
+            else:
+                evidence += (
+                    f"{reader.title.capitalize()} has the other end, but is in {reader.place} and isn't reading."
+                )
+            fix = waiting.drain_pipe(waiter.program, (reader or waiter).stack)
+            return _Cause(f"a full pipe, which holds up {waiter.place}", evidence, fix)
+    return None
+
+
+def _inherited(worker: WaitingProcess, processes: list[WaitingProcess]) -> _Cause | None:
+    """Recognise a forked worker that waits for a thread which exists only in its parent."""
+    if not worker.record.forked or worker.record.role != "worker" or worker.thread.wait not in ("lock", "timed lock"):
+        return None
+    if worker.has_helpers(processes) or worker.is_computing:
+        return None
+    program, iterator, frame, stack = worker.program, worker.iterator, worker.frame, worker.inner_stack
+    who = worker.title.capitalize()
+    if frame and any(_POOL.search(inner.file) for inner in stack):
+        pools = waiting.pools_in(program, frame)
+        name = pools[0].file.code(pools[0].target) if pools else "a pool"
+        return _Cause(
+            f"{name}, a thread pool inherited through fork, in {worker.place}",
+            f"{who} waits there for {name} to finish a task. A fork copies a pool but none of its threads.",
+            waiting.renew_after_fork(program, iterator, "pool", pools),
+        )
+    if worker.thread.wait == "timed lock" or (stack and "/multiprocessing/" in stack[0].file):
+        return None
+    if frame and (locks := waiting.locks_at(program, frame)):
+        name = locks[0].file.code(locks[0].target)
+        return _Cause(
+            f"{name}, a lock inherited through fork, in {worker.place}",
+            f"{who} waits there for {name}, which another thread held when it was forked. A fork copies no other "
+            "thread, so nothing will release it.",
+            waiting.renew_after_fork(program, iterator, "lock", locks),
+        )
+    return _Cause(
+        f"a lock or thread inherited through fork, in {worker.place}",
+        f"{who} waits there for another thread, and has none that could answer. A fork copies a library's locks, "
+        "queues and thread pools, such as OpenMP's, but none of its threads.",
+        waiting.spawn(program, iterator),
+        guess=True,
+    )
+
+
+def _stuck(maker: WaitingProcess, processes: list[WaitingProcess], *, is_first: bool) -> _Cause:
+    is_computing = maker.is_computing or any(child.is_computing for child in maker.descendants(processes))
+    least = (_FIRST_COMPUTING if is_computing else _FIRST_WAITING) if is_first else _SLOW
+    if maker.is_blocked and not is_computing and not maker.has_helpers(processes):
+        least = _DEADLOCK
+    evidence = f"{maker.title.capitalize()} is {maker.activity} in {maker.place}."
+    if maker.thread.wait == "stopped":
+        return _Cause(maker.title, evidence, say("Let it go on:", f"kill -CONT {maker.record.pid}"), least)
+    usual = max(process.record.longest_wait for process in processes)
+    return _Cause(maker.place, evidence, waiting.stuck_sample(usual), least)
+
+
+def _is_collective(frame: StackFrame) -> bool:
+    return frame.origin == "library" and bool(_COLLECTIVE.search(frame.file))
+
+
+def _waits_for_ranks(trainer: WaitingProcess) -> bool:
+    """On a GPU a collective returns at once, and the wait comes at the next line that needs a result."""
+    if trainer.stack and _is_collective(trainer.stack[0]):
+        return not trainer.is_computing or "/autograd/" not in trainer.stack[0].file or trainer.uses_cuda
+    is_synchronizing = trainer.uses_cuda and bool(re.search(r"\.(item|cpu|tolist)\(\)", trainer.line))
+    return is_synchronizing or (trainer.thread.wait in ("lock", "timed lock") and ".wait()" in trainer.line)
+
+
+def _ranks(trainers: list[WaitingProcess]) -> _Cause | None:
+    waiters = [trainer for trainer in trainers if _waits_for_ranks(trainer)]
+    if not waiters or len(trainers) < 2:
+        return None
+    ahead = max(waiters, key=lambda trainer: trainer.state.batches)
+    behind = min(trainers, key=lambda trainer: trainer.state.batches)
+    has_left = behind in waiters or behind.state.between_epochs
+    if behind.state.batches < ahead.state.batches and has_left and not ahead.state.between_epochs:
+        counts = ", ".join(f"{trainer.state.batches:,}" for trainer in trainers[:16])
+        return _Cause(
+            f"ranks with unequal numbers of batches ({counts}), in {ahead.place}",
+            f"{ahead.title.capitalize()} has had {ahead.state.batches:,} batches, and waits there for the other ranks. "
+            f"{behind.title.capitalize()} ran out after {behind.state.batches:,}, and is in {behind.place}.",
+            waiting.equal_batches(ahead.program, ahead.stack, behind.state.epoch_batches),
+        )
+    if len(waiters) == len(trainers) and len({trainer.place for trainer in trainers}) > 1:
+        places = " ".join(f"{trainer.title.capitalize()} waits in {trainer.place}." for trainer in trainers[:4])
+        return _Cause(
+            f"ranks that wait for each other in different calls, such as {ahead.place}",
+            places,
+            say(
+                "Have every rank make the same collective calls in the same order. Look for ranks with unequal numbers "
+                "of batches, and for a step or a call that only some of them skip."
+            ),
+            _SLOW,
+        )
+    return None
+
+
+def _deadlock(trainer: WaitingProcess, processes: list[WaitingProcess]) -> _Cause | None:
+    """Explain a trainer that waits without a timeout, outside its loader, while nothing else in the job works."""
+    if not trainer.is_blocked or _waits_for_ranks(trainer) or trainer.thread.wait == "stopped":
+        return None
+    if cause := _full_pipe(trainer, processes):
+        return cause
+    if trainer.thread.wait == "pipe read" and not trainer.thread.peers:
+        return None  # It waits for input.
+    # Without the probe any process counts as a trainer, and may have nothing to do with loading.
+    if not trainer.run.probed or trainer.has_helpers(processes) or any(p.is_computing for p in processes):
+        return None
+    return _Cause(
+        trainer.place,
+        f"{trainer.title.capitalize()} is {trainer.activity} there, and nothing else in the job is working.",
+        say("See in the stacks which thread or process should end that wait. If it died, look for its error above."),
+        _SLOW,
+        True,
+    )

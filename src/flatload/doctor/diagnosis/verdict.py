@@ -1,0 +1,77 @@
+"""The verdict, and the sentence that explains it. A job is healthy only if nothing speaks against that."""
+
+from flatload.doctor.diagnosis import growth, remarks
+from flatload.doctor.diagnosis.trend import smoothed, trend
+from flatload.doctor.diagnosis.view import MIB, RecordView
+from flatload.doctor.report import Finding, Verdict
+from flatload.memory.sizes import format_size
+
+_LEAST_SECONDS = 2.0
+_LEAST_BATCHES = 5
+_MOST_HEALTHY_RATE = 20 * MIB / 60
+
+
+def judge(view: RecordView, findings: tuple[Finding, ...]) -> tuple[Verdict, str]:
+    if findings:
+        return "growing" if any(finding.growing for finding in findings) else "wasteful", _summary(findings)
+    if doubt := _doubt(view):
+        return "inconclusive", doubt
+    return "healthy", "Nothing is leaking or stalled, and nothing large is held twice."
+
+
+def _summary(findings: tuple[Finding, ...]) -> str:
+    top = findings[0]
+    if top.cause == "stalled":
+        return f"The job stalled. The cause is {top.culprit}."
+    if top.cause == "slow-samples":
+        return f"The training loop mostly waits for data. The time goes to {top.culprit}."
+    if top.cause == "open-files":
+        return f"Open files are {'piling up' if top.growing else 'near their limit'}. The cause is {top.culprit}."
+    state = "growing" if any(finding.growing for finding in findings) else "higher than it needs to be"
+    return f"Memory is {state}. The largest cause is {top.cause}, with {format_size(top.bytes)}: {top.culprit}."
+
+
+def _doubt(view: RecordView) -> str | None:
+    """Return the first reason not to call a job without findings healthy."""
+    record = view.record
+    if not view.trainers:
+        nothing = "No DataLoader delivered a batch, so there was no data loading to examine."
+        return remarks.open_pause(view) or f"{nothing} The footprint peaked at {format_size(view.peak)}."
+    batches = sum(process.batches for process in view.trainers.values())
+    seconds = view.end - view.start
+    if seconds < _LEAST_SECONDS or not view.samples or (record.probed and batches < _LEAST_BATCHES):
+        seen = f"{seconds:.1f} s" + (f" and {batches:,} batches" if record.probed else "")
+        return f"The evidence is too thin: only {seen}. Let it run for ten seconds or more."
+    if not record.sharing_visible:
+        return "No cause was found, but this kernel can't show whether workers are copying pages."
+    if doubt := _unexplained_growth(view) or remarks.open_pause(view):
+        return doubt
+    if record.ending == "out-of-memory":
+        return "No steady growth came before the kill. One large allocation, or another job, may be why."
+    if record.ending == "nearly-full":
+        return "No steady growth has been seen yet."
+    if remarks.outlook(view, record.shm) is not None:
+        return "No cause was found, but /dev/shm is running out."
+    if not growth.has_room_for_caches(view):
+        return "No leak was found, but the limits of flatload's caches add up to more memory than is free."
+    if record.ending == "gone" and record.status is None:
+        return "No cause was found, but this kernel doesn't tell whether the job finished or died."
+    was_stopped = record.ending in ("stopped", "interrupted")
+    if (record.status and not was_stopped) or record.error not in ("", "KeyboardInterrupt", "SystemExit"):
+        return "Nothing was found wrong with its memory or its loading, but the job didn't finish."
+    return None
+
+
+def _unexplained_growth(view: RecordView) -> str | None:
+    points = growth.unbounded(view)
+    overall = trend(smoothed(points))
+    longer = "but no one cause stands out. Let it run longer, to see whether it levels off."
+    if overall.growing and view.matters(rise := overall.rise - remarks.freed(view), growing=False):
+        return f"The footprint rose by {format_size(rise)}, {longer}"
+    if (rate := growth.lasting_rate(points)) >= _MOST_HEALTHY_RATE or (
+        rate and overall.growing and view.matters(overall.rise, growing=True)
+    ):
+        return f"The footprint is rising by {format_size(rate * 60)} a minute, {longer}"
+    if (later := remarks.afterwards(view)).steady and view.matters(later.rise, growing=False):
+        return "Nothing grew while batches were being loaded, but memory kept growing afterwards."
+    return None

@@ -1,0 +1,117 @@
+"""Sampling the workers' stacks, a few seconds at a time, while the training loop mostly waits for them."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from flatload.doctor.record import RunRecord
+from flatload.doctor.recording import sources, threads
+from flatload.doctor.recording.profiler import StackError, StackSampler
+from flatload.doctor.stacks import Stack, inside_loader, is_fetching, is_in_loader
+
+_WINDOW_SECONDS = 0.75
+_LEAST_WAITING = 0.5
+_LEAST_WAIT_PER_BATCH = 0.004
+_ROUND_SECONDS = 3
+# A round costs about 8% of one core, so each rest is longer than the last.
+_FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 1.5, 300.0
+_MOST_STACKS = 500
+_MOST_ROUNDS_KEPT = 32
+_INNER_FRAMES = 24
+
+
+@dataclass
+class _Round:
+    key: int
+    began: float
+    cpu: dict[int, float]
+    sampled: StackSampler
+    running: StackSampler
+
+
+class WorkerProfiler:
+    def __init__(self, record: RunRecord) -> None:
+        self._record = record
+        self._round: _Round | None = None
+        self._turns = itertools.count()
+        self._due, self._rest = 0.0, _FIRST_REST_SECONDS
+        self._before: dict[int, tuple[int, float, float]] = {}
+
+    def look(self, now: float, alive: Mapping[int, int]) -> None:
+        """Start or end a round, given the live processes' pids by key."""
+        if self._round and self._round.sampled.is_done:
+            self.finish(now)
+        trainer = self._waiting_trainer(alive)
+        if trainer is None or self._round or now < self._due:
+            return
+        makers = self._makers(trainer, alive)
+        key = makers[next(self._turns) % len(makers)]
+        try:
+            samplers = [StackSampler(alive[key], _ROUND_SECONDS, only_running=only) for only in (False, True)]
+            self._round = _Round(key, now, {pid: threads.cpu_seconds(pid) for pid in alive.values()}, *samplers)
+        except StackError as error:
+            self._record.stack_error, self._due = str(error), now + _LONGEST_REST_SECONDS
+
+    def _waiting_trainer(self, alive: Mapping[int, int]) -> int | None:
+        """Return a trainer that has mostly waited for data since its last window of time, if there is one."""
+        found = None
+        for key in alive:
+            process = self._record.processes[key]
+            if process.looped:
+                batches, waited, looped = self._before.setdefault(key, (0, 0.0, 0.0))
+                if process.looped - looped >= _WINDOW_SECONDS:
+                    self._before[key] = process.batches, process.waited, process.looped
+                    least = (
+                        (process.looped - looped) * _LEAST_WAITING,
+                        (process.batches - batches) * _LEAST_WAIT_PER_BATCH,
+                    )
+                    found = key if process.waited - waited >= max(least) else found
+        self._before = {key: figures for key, figures in self._before.items() if key in alive}
+        return found
+
+    def _makers(self, trainer: int, alive: Mapping[int, int]) -> list[int]:
+        """Return the workers that have fetched most lately for a trainer, or the trainer if it has none."""
+        record = self._record
+        groups: dict[int | None, list[int]] = {}
+        for key in alive:
+            process = record.processes[key]
+            if process.role == "worker" and (iterator := record.iterator_of(process)) and iterator.trainer == trainer:
+                groups.setdefault(process.iterator, []).append(key)
+        return max(groups.values(), key=lambda keys: max(record.processes[k].fetched for k in keys), default=[trainer])
+
+    def finish(self, now: float) -> None:
+        """End the current round, if there is one, and add its samples to the record."""
+        if self._round is None:
+            return
+        done, self._round, profile = self._round, None, self._record.profile
+        used = [max(threads.cpu_seconds(pid) - before, 0) for pid, before in done.cpu.items()]
+        is_worker = (process := self._record.processes.get(done.key)) is not None and process.role == "worker"
+        for sampler, counts in ((done.sampled, profile.sampled), (done.running, profile.running)):
+            try:
+                seen = _loading_thread(sampler.finish())
+            except StackError as error:
+                self._record.stack_error = str(error)
+                continue
+            for stack, count in seen.items():
+                if is_fetching(stack):
+                    inner = _shortened(stack)
+                    if inner in counts or len(counts) < _MOST_STACKS:
+                        counts[inner] = counts.get(inner, 0) + count
+                elif counts is profile.sampled and is_worker:
+                    profile.idle += count
+        sources.add_frames(self._record, profile.sampled)
+        if now - done.began >= _WINDOW_SECONDS:
+            profile.cores_used = [*profile.cores_used[-_MOST_ROUNDS_KEPT:], sum(used) / (now - done.began)]
+        self._due, self._rest = now + self._rest, min(self._rest * 3, _LONGEST_REST_SECONDS)
+
+
+def _loading_thread(sampled: list[Counter[Stack]]) -> Counter[Stack]:
+    return max(sampled, key=lambda seen: sum(n for stack, n in seen.items() if is_in_loader(stack)), default=Counter())
+
+
+def _shortened(stack: Stack) -> Stack:
+    """Keep the program's own frames and the one that they call, so that a library's insides don't multiply stacks."""
+    inner = tuple(frame for frame in inside_loader(stack) if frame.origin != "doctor") or stack[:1]
+    first = next((position for position, frame in enumerate(inner) if frame.origin == "program"), 0)
+    return inner[max(first - 1, 0) :][:_INNER_FRAMES]
