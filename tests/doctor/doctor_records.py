@@ -66,4 +66,6 @@ def held(path, size, **fields):
 
 
 def leaking(path="history"):
-    return job(climbing, holdings=lambda time: [held(path, climbing(time), scope="main() in train.py")])
+    return job(
+        climbing, holdings=lambda time: [held(path, climbing(time), scope="main() in train.py", length=int(time * 10))]
+    )

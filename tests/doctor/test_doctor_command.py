@@ -2,9 +2,12 @@
 
 import json
 import os
+import pty
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -91,6 +94,42 @@ def test_watching_a_pid_leaves_the_job_running(tmp_path):
         job.communicate(b"\n")
     assert result.returncode == 0 and "too thin" in result.stdout
     assert report["peak_bytes"] > 0 and report["exit_status"] is None
+
+
+def test_a_terminal_shows_a_view_that_updates(tmp_path):
+    grows = "import time\nkept = []\nwhile True: kept.append(b'x' * 2**19); time.sleep(0.05)"
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100", "LINES": "40"}
+    with subprocess.Popen([sys.executable, "-c", grows]) as job:
+        command = [*DOCTOR, "--pid", str(job.pid), "--seconds", "60"]
+        with subprocess.Popen(command, stdout=theirs, env=environment) as watcher:
+            os.close(theirs)
+            shown = b""
+            try:
+                while not re.search(rb"Time left \S*about.*trainer %d" % job.pid, shown, re.DOTALL):
+                    shown += os.read(ours, 1 << 16)
+            finally:
+                job.kill()
+                os.close(ours)
+                watcher.kill()
+    assert len(set(re.findall(rb"Footprint \S*?([\d.]+ [KM]iB) of", shown))) > 1
+    assert b"Private" in shown and b"Shared memory" in shown and b"flatload doctor:" not in shown
+
+
+def catches_sigterm(pid):
+    """The doctor does, from just before it starts to watch."""
+    return int(re.search(r"SigCgt:\s+(\w+)", Path(f"/proc/{pid}/status").read_text())[1], 16) >> signal.SIGTERM - 1 & 1
+
+
+def test_a_watched_pid_that_dies_is_not_healthy(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", "input(); raise SystemExit(3)"], stdin=subprocess.PIPE) as job:
+        command = [*DOCTOR, "--pid", str(job.pid)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as watcher:
+            assert eventually(lambda: catches_sigterm(watcher.pid), 60)
+            job.stdin.write(b"\n")
+            job.stdin.flush()
+            report = watcher.communicate(timeout=60)[0]
+    assert watcher.returncode == 0 and "inconclusive" in report and "exit status 3" in report
 
 
 @pytest.mark.parametrize(

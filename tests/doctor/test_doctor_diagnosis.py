@@ -187,12 +187,88 @@ def test_an_out_of_memory_kill_is_never_called_healthy():
     assert "running out of memory" in report.summary
 
 
-@pytest.mark.parametrize(("gauge", "words"), [("shm", "/dev/shm"), ("files", "open files")])
-def test_a_limit_is_warned_of_when_near_or_approaching(gauge, words):
-    def warnings(use):
-        curve = [(time, use(time)) for time in TIMES]
-        return " ".join(diagnose(replace(job(), **{gauge: ResourceGauge(1000, curve[-1][1], curve)})).warnings)
+def gauge(use):
+    curve = [(time, use(time)) for time in TIMES]
+    return ResourceGauge(1000, curve[-1][1], curve)
 
-    assert warnings(lambda time: 400) == ""
-    assert words in warnings(lambda time: 900)
-    assert "will run out in about 30 seconds" in warnings(lambda time: int(time * 20))
+
+@pytest.mark.parametrize("words", ["/dev/shm", "open files"])
+def test_a_job_whose_limit_is_near_or_approaching_is_warned_and_not_healthy(words):
+    def report(use):
+        record = job()
+        setattr(*((record, "shm") if words == "/dev/shm" else (record.processes[1], "files")), gauge(use))
+        return diagnose(record)
+
+    far, near, approaching = report(lambda time: 400), report(lambda time: 900), report(lambda time: int(time * 20))
+    assert (far.verdict, far.warnings) == ("healthy", ())
+    assert "healthy" not in (near.verdict, approaching.verdict)
+    assert words in near.warnings[0] and "will run out in about 30 seconds" in approaching.warnings[0]
+
+
+@pytest.mark.parametrize(("rate", "first"), [(20, "main-growth"), (50, "open-files")])
+def test_open_files_come_first_once_they_have_run_out(rate, first):
+    record = job(climbing, holdings=lambda time: [held("kept", climbing(time), descriptors=int(time * rate))])
+    record.processes[0].files = gauge(lambda time: int(time * rate))
+    found = {finding.cause: finding.culprit for finding in diagnose(record).findings}
+    assert next(iter(found)) == first and found["open-files"] == "kept (list), in the training process 100"
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        {"status": 1, "error": "KeyError"},
+        {"status": -11},
+        {"status": None, "error": "KeyError"},
+        {"status": None, "ending": "gone"},
+        {"status": 3, "ending": "gone"},
+    ],
+)
+def test_a_job_that_may_have_died_is_never_called_healthy(ending):
+    assert diagnose(replace(job(), **ending)).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("per_minute", [0, 4, 25, 60, 116, 200])
+@pytest.mark.parametrize("part", ["main", "worker", "shared"])
+def test_the_verdict_agrees_with_the_growth_under_it(part, per_minute):
+    each = per_minute * MIB / 60 / (2 if part == "worker" else 1)
+    report = diagnose(job(**{part: lambda time: int(time * each)}))
+    assert (report.verdict == "healthy") is (per_minute < 20)
+    assert report.growth_bytes_per_minute == pytest.approx(per_minute * MIB, abs=5 * MIB)
+
+
+@pytest.mark.parametrize(("limit", "verdict"), [(1024, "healthy"), (9000, "inconclusive")])
+def test_a_flatload_cache_may_fill_if_its_limit_fits(limit, verdict):
+    record = job(shared=climbing)
+    assert diagnose(record).verdict == "inconclusive"
+    record.samples = [replace(sample, caches=sample.shared) for sample in record.samples]
+    record.processes[0].cache_limit = limit * MIB
+    report = diagnose(record)
+    assert (report.verdict, report.findings) == (verdict, ())
+    assert (report.growth_bytes_per_minute == 0) is (verdict == "healthy")
+
+
+@pytest.mark.parametrize(("capacity", "expected"), [(400, []), (10**6, ["main-growth"])])
+def test_a_bounded_container_may_fill_if_its_limit_fits(capacity, expected):
+    def holdings(time):
+        return [held("replay", climbing(time), kind="collections.deque", length=int(time * 10), capacity=capacity)]
+
+    assert causes(job(climbing, holdings=holdings)) == expected
+
+
+@pytest.mark.parametrize(("budget", "expected"), [(1024, []), (128, ["native-growth"])])
+def test_workers_may_grow_as_long_as_a_budget_holds(budget, expected):
+    assert causes(job(worker=climbing, engine="flatload", budget=budget * MIB)) == expected
+
+
+@pytest.mark.parametrize(("shape", "verdict"), [(climbing, "growing"), (warming, "wasteful")])
+def test_a_native_cache_is_named_by_what_holds_its_files(shape, verdict):
+    record = job(worker=shape)
+    readers = {"readers": 4, "reader": "openslide"}
+    found = (held("dataset", 0, kind="Slides", **readers), held("dataset.open", 0, parent=0, length=4, **readers))
+    for worker in record.with_role("worker"):
+        worker.snapshots = [HeapSnapshot(10, BASE + shape(10), found)]
+    report = diagnose(record)
+    assert report.verdict == verdict
+    assert [f.culprit for f in report.findings] == [
+        "dataset.open (list), whose open slides have caches that set_cache bounds"
+    ]

@@ -5,23 +5,27 @@ import gc
 import itertools
 import json
 import os
+import socket
 import sys
+import time
 import tracemalloc
 import weakref
-from contextlib import closing
+from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Subset
 
 import flatload
 from flatload.doctor.probe.batch_tracker import BatchTracker
 from flatload.doctor.probe.garbage import find_garbage
+from flatload.doctor.probe.handles import open_count
 from flatload.doctor.probe.heap_snapshot import HeapSnapshotBuilder
 from flatload.doctor.probe.hooks import ProbeHooks
 from flatload.doctor.probe.indices import index_lists
+from flatload.doctor.probe.sample_timer import SampleTimer
 from flatload.doctor.recording.note_socket import NoteSocket
 from flatload.memory.usage import private_bytes
 
@@ -90,6 +94,51 @@ def test_a_storage_counts_once_and_a_slice_keeps_all_of_it():
     found = snapshot(rows=rows, slices=slices)
     assert found["rows"]["total"] == pytest.approx(1000 * 2**12, rel=0.25)
     assert found["slices"]["total"] == pytest.approx(300 * 2**15, rel=0.1)
+
+
+def test_views_have_the_size_that_they_keep_and_the_size_that_they_use():
+    found = snapshot(
+        tensors=[(i, torch.ones(100, 2**10, dtype=torch.uint8)[0]) for i in range(200)],
+        arrays={i: np.ones((100, 2**10), np.uint8)[0] for i in range(200)},
+        converted=[torch.ones(100, 2**10, dtype=torch.uint8)[0].numpy() for _ in range(200)],
+        whole=[torch.ones(100, 2**10, dtype=torch.uint8) for _ in range(200)],
+    )
+    for name, rows in (("tensors", 1), ("arrays", 1), ("converted", 1), ("whole", 100)):
+        assert found[name]["backing"] == pytest.approx(200 * 100 * 2**10, rel=0.1)
+        assert found[name]["viewed"] == pytest.approx(200 * rows * 2**10, rel=0.1)
+    assert (found["tensors"]["arrays"], found["arrays"]["arrays"]) == ([("#1", "clone")], [("", "copy")])
+
+
+def test_descriptors_are_counted_where_they_are_held():
+    before = open_count()
+    with ExitStack() as stack:
+        holders = {
+            "files": [stack.enter_context(open(__file__)) for _ in range(40)],
+            "sockets": {i: stack.enter_context(socket.socket(socket.AF_UNIX)) for i in range(20)},
+            "tensors": [torch.ones(1).share_memory_() for _ in range(50)],
+        }
+        assert open_count() >= before + 100
+        found = snapshot(**holders)
+    assert [found[name]["descriptors"] for name in holders] == [40, 20, 50]
+    assert [found[name]["tensor_descriptors"] for name in holders] == [0, 0, 50]
+    assert not any(holder["descriptors"] for holder in snapshot(closed=holders["files"]).values())
+
+
+def test_samples_are_timed_through_a_subset_and_the_class_is_put_back(probe):
+    class Naps(Dataset):
+        def __getitem__(self, index):
+            time.sleep(0.6 if index == 12 else 0)
+            return index
+
+    hooks, notes = probe
+    original, subset, timer = Naps.__getitem__, Subset(Naps(), range(10, 30)), SampleTimer(hooks.client)
+    timer.adjust(subset, 0)
+    assert subset.__getitems__(range(20)) == list(range(10, 30))
+    timer.adjust(subset, 1)
+    timer.stop()
+    (note,) = notes()
+    assert (note["dataset"], note["count"]) == ("Naps", 20) and "12" in [index for _, index in note["slowest"]]
+    assert Naps.__getitem__ is original
 
 
 def test_mapped_files_and_untouched_arrays_hold_nothing(tmp_path):

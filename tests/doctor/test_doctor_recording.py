@@ -2,14 +2,18 @@
 
 import itertools
 import json
+import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
+import pytest
 from doctor_records import held
+from support.processes import eventually
 
 from flatload.doctor.record import HeapSnapshot, IteratorRecord, MemorySample, ProcessRecord, ProcessUsage, RunRecord
-from flatload.doctor.recording import bounds, kernel
+from flatload.doctor.recording import bounds, kernel, profiler, threads
 from flatload.doctor.recording.alarm import MemoryAlarm
 from flatload.doctor.recording.notes import NoteReader
 from flatload.doctor.recording.recorder import Recorder
@@ -71,6 +75,35 @@ def test_a_kernel_without_rollups_still_gives_a_record(monkeypatch):
         recorder.follow(job.pid, lambda: len(recorder.record.samples) > 1)
         job.communicate(b"\n")
     assert recorder.record.samples[-1].footprint > 0
+
+
+@pytest.mark.parametrize(
+    ("call", "wait"),
+    [
+        ("lock.acquire()", "lock"),
+        ("lock.acquire(timeout=900)", "timed lock"),
+        ("time.sleep(900)", "sleep"),
+        ("os.write(1, bytes(2**22))", "pipe write"),
+        ("os.read(0, 1)", "pipe read"),
+    ],
+)
+def test_a_real_process_s_wait_and_stack_are_read(call, wait):
+    code = f"""import os, threading, time
+lock = threading.Lock(); lock.acquire()
+def stuck(): {call}
+print(flush=True); stuck()"""
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        try:
+            job.stdout.read(1)
+            expected = wait, (os.getpid(),) * wait.startswith("pipe")
+            assert eventually(lambda: threads.wait_of(job.pid, job.pid, [os.getpid(), job.pid]) == expected, 60)
+            if not Path("/proc/sys/kernel/yama").exists() or os.getuid() == 0:
+                assert [(frame.function, frame.line) for frame in profiler.dump(job.pid)[job.pid][1]] == [
+                    ("stuck", 3),
+                    ("<module>", 4),
+                ]
+        finally:
+            job.kill()
 
 
 def test_only_a_new_out_of_memory_kill_counts(monkeypatch):

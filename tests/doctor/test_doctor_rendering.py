@@ -2,6 +2,7 @@
 
 import io
 import json
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from doctor_records import job, leaking
 from flatload.doctor.diagnosis import diagnose
 from flatload.doctor.rendering.page import page
 from flatload.doctor.rendering.terminal import show
+from flatload.doctor.report import ThreadStack
 
 ODD_NAME = "cache['<b id=x>[bold red]{{ 6 * 7 }}\x1b[2J']"
 
@@ -36,7 +38,14 @@ class Page(HTMLParser):
 def test_the_terminal_report_leads_with_the_verdict():
     text = in_terminal(diagnose(leaking()))
     assert text.lstrip().startswith("flatload doctor: growing.")
-    parts = ["1.17 GiB a minute", "about 5 minutes", "25% of the time", "1. main-growth", "deque(", "Footprint in"]
+    parts = [
+        "1.17 GiB a minute",
+        "about 5 minutes",
+        "25% of the time",
+        "1. main-growth",
+        "del history[:-",
+        "Footprint in",
+    ]
     positions = [text.index(part) for part in parts]
     assert positions == sorted(positions)
 
@@ -47,6 +56,15 @@ def test_the_program_s_names_stay_text():
     text, html = in_terminal(report), Page(page(report))
     assert spelled in text and "\x1b" not in text
     assert spelled in html.text and ("b", {"id": "x"}) not in html.tags
+
+
+def test_stacks_and_details_are_shown_and_stay_text():
+    report = diagnose(leaking())
+    stack = ThreadStack("worker", (7, 8), ODD_NAME, "sleeping", (f"frame {ODD_NAME}",))
+    finding = replace(report.findings[0], stacks=(stack,), details=(f"detail {ODD_NAME}",))
+    report, spelled = replace(report, findings=(finding,)), ODD_NAME.replace("\x1b", r"\x1b")
+    for text in (in_terminal(report), Page(page(report)).text):
+        assert all(f"{start} {spelled}" in text for start in ("Worker 7, 8,", "frame", "detail"))
 
 
 def test_the_page_has_its_chart_and_needs_nothing_else():

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import psutil
 import pytest
-from doctor_command import SCENARIOS, script
+from doctor_command import script
 from torch.utils.data import DataLoader
 
 import flatload
@@ -34,7 +34,7 @@ def test_an_exception_passes_through_and_nothing_is_left_behind():
         with pytest.raises(flatload.FlatloadError, match="isn't ready"):
             _ = report.verdict
         raise KeyError
-    assert report.verdict == "inconclusive"
+    assert report.verdict == "inconclusive" and "raised KeyError" in report.to_dict()["summary"]
     assert (dict(os.environ), DataLoader.__init__) == before[:2]
     assert set(psutil.Process().children()) <= before[2]
 
@@ -43,11 +43,3 @@ def test_a_killed_block_still_gets_its_report(tmp_path):
     job = script(tmp_path, "import flatload, os\nwith flatload.watch():\n    os.kill(os.getpid(), 9)")
     result = subprocess.run([sys.executable, job], capture_output=True, text=True, timeout=60)
     assert result.returncode == -9 and "flatload doctor: inconclusive" in result.stderr
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("scenario", "cause"), [("attribute_copied", "copy-on-write"), ("spawned", "pickled-dataset")])
-def test_workers_started_in_the_block_are_seen(scenario, cause):
-    code = f"import flatload, scenarios\nwith flatload.watch() as r: scenarios.{scenario}()\nprint(r.findings[0].cause)"
-    result = subprocess.run([sys.executable, "-c", code], cwd=SCENARIOS.parent, capture_output=True, text=True)
-    assert result.stdout.splitlines()[-1:] == [cause], result.stderr

@@ -108,4 +108,9 @@ class Report:
     timeline: Timeline
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT, **dataclasses.asdict(self)}
+        report: dict[str, Any] = {"format": FORMAT, **dataclasses.asdict(self)}
+        for finding in report["findings"]:
+            for key in ("seconds", "stacks", "details"):  # These apply to only a few causes.
+                if not finding[key]:
+                    del finding[key]
+        return report

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from flatload.doctor.diagnosis.holders import GrowingHolder, growers, name
 from flatload.doctor.diagnosis.trend import Points, slope, value_at
 from flatload.doctor.diagnosis.view import MIB, RecordView
-from flatload.doctor.record import Iterator, MemoryHolder, ProcessRecord
+from flatload.doctor.record import IteratorRecord, MemoryHolder, ProcessRecord
 from flatload.doctor.report import Finding
 from flatload.memory.sizes import format_size
 
@@ -114,7 +114,7 @@ def rate(view: RecordView, findings: Sequence[Finding]) -> float | None:
 
 
 def lasting_rate(points: Points) -> float:
-    """Return the bytes gained each second up to the end of the run, or 0 if the last three parts of it show no climb."""
+    """Return the bytes gained each second up to the end of the run, or 0 if its last three fifths show no climb."""
     if len(points) < 3:
         return 0.0
     start = points[0][0] + (points[-1][0] - points[0][0]) * 0.4

@@ -141,9 +141,11 @@ def look_alikes(view: RecordView) -> Iterator[str]:
         )
     if (later := afterwards(view).rise) >= view.least_waste:
         yield f"The footprint rose by {format_size(later)} after the last batch, where the doctor doesn't look inside."
+    if view.record.stack_error and not view.record.probed and not stalls.is_unresolved(view.record):
+        yield f"The time spent waiting for data is unknown, as stacks couldn't be read: {view.record.stack_error}."
     for part in growth.bounded(view):
         yield part.note
-    if _waits_mostly(view) and not any(slow.findings(view)):
+    if _waits_mostly(view) and slow.starved(view) is None and not stalls.is_unresolved(view.record):
         yield (
             "The loop mostly waits for data, but the samples aren't slow. The steps take next to no time, or the time "
             "goes into starting workers, which persistent_workers=True saves."

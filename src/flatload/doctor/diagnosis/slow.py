@@ -5,6 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from flatload.doctor.diagnosis import stalls
 from flatload.doctor.diagnosis.fixes import loading
 from flatload.doctor.diagnosis.fixes.text import join, say
 from flatload.doctor.diagnosis.view import RecordView
@@ -23,16 +24,30 @@ _MOST_WORKERS = 32
 _OUTLIER = 8
 
 
-def findings(view: RecordView) -> Iterator[Finding]:
-    if not view.trainers:
-        return
-    key, trainer = max(view.trainers.items(), key=lambda item: item[1].waited)
-    least = max(trainer.looped * MOSTLY, _LEAST_SECONDS, trainer.batches * _LEAST_WAIT_PER_BATCH)
+def starved(view: RecordView) -> int | None:
+    """Return the key of a trainer that mostly waits while its batches are made, if there is one."""
     profile = view.record.profile
-    sampled = sum(profile.sampled.values())
     # If the workers are mostly idle, the time goes into starting them or into receiving their batches.
-    if trainer.waited < least or (profile.idle > 3 * sampled and profile.idle >= _LEAST_SAMPLES):
+    if profile.idle > 3 * sum(profile.sampled.values()) and profile.idle >= _LEAST_SAMPLES:
+        return None
+    for key, trainer in sorted(view.trainers.items(), key=lambda item: -item[1].waited):
+        least = max(_LEAST_SECONDS, trainer.batches * _LEAST_WAIT_PER_BATCH)
+        if trainer.waited > trainer.looped * MOSTLY and _seconds_lost(view, trainer) >= least:
+            return key
+    return None
+
+
+def _seconds_lost(view: RecordView, trainer: ProcessRecord) -> float:
+    """Without the probe, the trainer was timed for only a part of the run."""
+    return trainer.waited if view.record.probed else trainer.waited / trainer.looped * (view.end - view.start)
+
+
+def findings(view: RecordView) -> Iterator[Finding]:
+    # From outside, a wait that never ends can't be told from many short ones.
+    if (key := starved(view)) is None or (not view.record.probed and any(stalls.findings(view.record))):
         return
+    trainer, profile = view.trainers[key], view.record.profile
+    sampled = sum(profile.sampled.values())
     iterator, share = _busiest(view, key), trainer.waited / trainer.looped
     times = [process.sample_times for process in view.record.processes.values() if process.sample_times]
     timed = sum(one.seconds for one in times)
@@ -58,7 +73,7 @@ def findings(view: RecordView) -> Iterator[Finding]:
     if computing is not None:
         kind = f"{computing:.0%} computing and {1 - computing:.0%} waiting"
         evidence += f" Making batches is {kind}."
-    wanted, verdict = _workers_wanted(view, trainer, iterator, computing)
+    wanted, verdict = _workers_wanted(view, trainer, iterator.workers if iterator else _worker_count(view), computing)
     culprit = f"{times[0].dataset}.__getitem__()" if times else "the dataset"
     if computing is not None:
         (frame, most), *others = lines.most_common(3)
@@ -71,7 +86,7 @@ def findings(view: RecordView) -> Iterator[Finding]:
         fix,
         f"{evidence} {verdict}".strip(),
         guess=computing is None,
-        seconds=round(trainer.waited, 1),
+        seconds=round(_seconds_lost(view, trainer), 1),
         details=tuple(details),
     )
 
@@ -90,6 +105,10 @@ def _busiest(view: RecordView, trainer: int) -> IteratorRecord | None:
     return max(own, key=lambda pair: pair[0])[1] if own else next(iter(latest), None)
 
 
+def _worker_count(view: RecordView) -> int:
+    return max((len(workers) for _, workers in view.worker_groups), default=0)
+
+
 def _by_line(stacks: Mapping[Stack, int]) -> Counter[StackFrame]:
     lines: Counter[StackFrame] = Counter()
     for stack, count in stacks.items():
@@ -105,21 +124,20 @@ def _line(view: RecordView, frame: StackFrame, count: int, running: int, total: 
     return f"{count / total:.0%} {kind} in {frame}" + (f": {code}" if code else "")
 
 
-def _workers_wanted(
-    view: RecordView, trainer: ProcessRecord, iterator: IteratorRecord | None, computing: float | None
-) -> tuple[int, str]:
+def _workers_wanted(view: RecordView, trainer: ProcessRecord, workers: int, computing: float | None) -> tuple[int, str]:
     """Return a number of workers that would be faster, or 0, and a sentence that says why."""
     record = view.record
-    if iterator is None or computing is None or not record.profile.cores_used:
+    if computing is None or not record.profile.cores_used:
         return 0, ""
-    now, cores, ranks = max(iterator.workers, 1), record.cores, len(view.trainers)
+    now, cores, ranks = max(workers, 1), record.cores, len(view.trainers)
     used = statistics.median(record.profile.cores_used)
     enough = math.ceil(now * trainer.looped / max(trainer.looped - trainer.waited, 1e-3))
     # A worker that is ready to run counts as computing, so this holds even if other jobs compete for the cores.
     affordable = now + int((cores - max(used, now * ranks * computing)) / ranks / max(computing, 0.01) + 0.25)
     wanted = min(enough, affordable, max(_MOST_WORKERS, now), 4 * now)
-    if wanted <= iterator.workers or (not iterator.workers and cores < 2 and computing > 0.5):
-        return 0, f"More workers wouldn't help: the job has {cores} cores, and these keep them busy."
+    if wanted <= workers or (not workers and cores < 2 and computing > 0.5):
+        available = "its only core" if cores == 1 else f"its {cores} cores"
+        return 0, f"More workers wouldn't help: the job already keeps {available} busy."
     if computing < 0.5:
         return wanted, "More workers would help, since they mostly wait, unless the storage is at its limit."
     return wanted, f"More workers would help: the job uses {used:.1f} of its {cores} cores."

@@ -1,6 +1,6 @@
 """The verdict, and the sentence that explains it. A job is healthy only if nothing speaks against that."""
 
-from flatload.doctor.diagnosis import growth, remarks
+from flatload.doctor.diagnosis import growth, remarks, slow
 from flatload.doctor.diagnosis.trend import smoothed, trend
 from flatload.doctor.diagnosis.view import MIB, RecordView
 from flatload.doctor.report import Finding, Verdict
@@ -54,6 +54,8 @@ def _doubt(view: RecordView) -> str | None:
         return "No cause was found, but /dev/shm is running out."
     if not growth.has_room_for_caches(view):
         return "No leak was found, but the limits of flatload's caches add up to more memory than is free."
+    if slow.starved(view) is not None:
+        return "The training loop mostly waits for data, but too little was seen of where that time goes."
     if record.ending == "gone" and record.status is None:
         return "No cause was found, but this kernel doesn't tell whether the job finished or died."
     was_stopped = record.ending in ("stopped", "interrupted")

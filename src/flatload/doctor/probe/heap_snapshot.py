@@ -41,7 +41,7 @@ class _HolderNode:
     def importance(self) -> float:
         totals = self.totals
         counted = (totals["graph_nodes"] + totals["descriptors"]) / 16 + totals["loaders"] + totals["readers"]
-        return totals["total"] + counted * _NOTABLE
+        return max(totals["total"], totals["viewed"]) + counted * _NOTABLE
 
 
 class HeapSnapshotBuilder:

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from flatload.doctor.record import OpenFiles, ProcessUsage
+from flatload.memory.limits import core_quota
 from flatload.memory.usage import anonymous_bytes, kernel_fields, kernel_text, memory_totals, private_bytes, stat_fields
 
 _FORKED_WITHOUT_EXEC = 0x40
@@ -158,10 +159,13 @@ class ExitWatch:
             os.close(self._handle)
 
 
-def allowed_cores(pid: int) -> int:
-    with contextlib.suppress(OSError):
-        return len(os.sched_getaffinity(pid))
-    return len(os.sched_getaffinity(0))
+def allowed_cores(pids: Iterable[int]) -> int:
+    """Return the number of cores that these processes may use between them."""
+    cores: set[int] = set()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            cores |= os.sched_getaffinity(pid)
+    return max(min(len(cores), core_quota()), 1)
 
 
 def shm_space(pid: int) -> tuple[int, int]:

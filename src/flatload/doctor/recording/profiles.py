@@ -1,19 +1,20 @@
 """Sampling the workers' stacks, a few seconds at a time, while the training loop mostly waits for them."""
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from flatload.doctor.record import RunRecord
-from flatload.doctor.recording import sources, threads
-from flatload.doctor.recording.profiler import StackError, StackSampler
+from flatload.doctor.recording import kernel, sources, threads
+from flatload.doctor.recording.profiler import SAMPLES_PER_SECOND, StackError, StackSampler
 from flatload.doctor.stacks import Stack, inside_loader, is_fetching, is_in_loader
 
 _WINDOW_SECONDS = 0.75
 _LEAST_WAITING = 0.5
 _LEAST_WAIT_PER_BATCH = 0.004
-_ROUND_SECONDS = 3
+_ROUND_SECONDS, _TIMING_SECONDS = 3, 2
 # A round costs about 8% of one core, so each rest is longer than the last.
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 1.5, 300.0
 _MOST_STACKS = 500
@@ -37,21 +38,50 @@ class WorkerProfiler:
         self._turns = itertools.count()
         self._due, self._rest = 0.0, _FIRST_REST_SECONDS
         self._before: dict[int, tuple[int, float, float]] = {}
+        self._timing: tuple[int, StackSampler] | None = None
+        self._timing_due = _WINDOW_SECONDS
 
     def look(self, now: float, alive: Mapping[int, int]) -> None:
         """Start or end a round, given the live processes' pids by key."""
         if self._round and self._round.sampled.is_done:
-            self.finish(now)
-        trainer = self._waiting_trainer(alive)
-        if trainer is None or self._round or now < self._due:
-            return
-        makers = self._makers(trainer, alive)
-        key = makers[next(self._turns) % len(makers)]
+            self._finish_round(now)
         try:
-            samplers = [StackSampler(alive[key], _ROUND_SECONDS, only_running=only) for only in (False, True)]
-            self._round = _Round(key, now, {pid: threads.cpu_seconds(pid) for pid in alive.values()}, *samplers)
+            if not self._record.probed:
+                self._time_a_trainer(now, alive)
+            trainer = self._waiting_trainer(alive)
+            if trainer is not None and self._round is None and now >= self._due:
+                makers = self._makers(trainer, alive)
+                key = makers[next(self._turns) % len(makers)]
+                loading = (pid for one, pid in alive.items() if self._record.processes[one].role != "other")
+                self._record.cores = kernel.allowed_cores(loading)
+                samplers = [StackSampler(alive[key], _ROUND_SECONDS, only_running=only) for only in (False, True)]
+                self._round = _Round(key, now, {pid: threads.cpu_seconds(pid) for pid in alive.values()}, *samplers)
         except StackError as error:
-            self._record.stack_error, self._due = str(error), now + _LONGEST_REST_SECONDS
+            self._record.stack_error = str(error)
+            self._due = self._timing_due = now + _LONGEST_REST_SECONDS
+
+    def finish(self, now: float) -> None:
+        self._finish_round(now)
+        if self._timing:
+            with contextlib.suppress(StackError):
+                self._timing[1].finish()
+
+    def _time_a_trainer(self, now: float, alive: Mapping[int, int]) -> None:
+        """Without the probe, the time that a trainer waits for data is estimated from samples of its stack."""
+        processes = self._record.processes
+        if self._timing and self._timing[1].is_done:
+            (key, sampler), self._timing = self._timing, None
+            self._timing_due = now + min(now / 2, _LONGEST_REST_SECONDS)
+            seen = _loading_thread(sampler.finish())
+            if key in processes:
+                processes[key].looped += seen.total() / SAMPLES_PER_SECOND
+                processes[key].waited += sum(n for stack, n in seen.items() if is_in_loader(stack)) / SAMPLES_PER_SECOND
+        elif self._timing is None and now >= self._timing_due:
+            # A launcher counts as a trainer too, but it starts no worker.
+            parents = [processes[key].parent for key in alive if processes[key].role == "worker"]
+            chosen = [key for key in alive if key in parents] or list(alive)
+            if chosen:
+                self._timing = chosen[0], StackSampler(alive[chosen[0]], _TIMING_SECONDS, only_running=False)
 
     def _waiting_trainer(self, alive: Mapping[int, int]) -> int | None:
         """Return a trainer that has mostly waited for data since its last window of time, if there is one."""
@@ -76,11 +106,12 @@ class WorkerProfiler:
         groups: dict[int | None, list[int]] = {}
         for key in alive:
             process = record.processes[key]
-            if process.role == "worker" and (iterator := record.iterator_of(process)) and iterator.trainer == trainer:
+            iterator = record.iterator_of(process)
+            if process.role == "worker" and (iterator.trainer if iterator else process.parent) == trainer:
                 groups.setdefault(process.iterator, []).append(key)
         return max(groups.values(), key=lambda keys: max(record.processes[k].fetched for k in keys), default=[trainer])
 
-    def finish(self, now: float) -> None:
+    def _finish_round(self, now: float) -> None:
         """End the current round, if there is one, and add its samples to the record."""
         if self._round is None:
             return

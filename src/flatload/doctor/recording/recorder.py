@@ -15,7 +15,7 @@ from flatload.doctor.recording.notes import NoteReader
 from flatload.doctor.recording.pauses import PauseWatcher
 from flatload.doctor.recording.profiles import WorkerProfiler
 from flatload.memory import pages
-from flatload.memory.limits import core_quota, headroom
+from flatload.memory.limits import headroom
 from flatload.memory.usage import anonymous_bytes, process_tree, shared_segments, shows_sharing, stat_fields
 
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -73,7 +73,6 @@ class Recorder:
     def follow(self, pid: int, done: Callable[[], bool]) -> None:
         self._root = pid
         self.record.sharing_visible = shows_sharing()
-        self.record.cores = min(kernel.allowed_cores(pid), core_quota())
         look_due = copies_due = 0.0
         looks = itertools.count(1)
         while not done():
@@ -182,7 +181,7 @@ class Recorder:
         for pid, (key, _) in self._alive.items():
             process = record.processes[key]
             if size := anonymous_bytes(pid):
-                process.seen = now
+                process.seen = max(now, process.born)
                 bounds.add_point(process.curve, now, size)
             if process.iterator is None and process.role == "worker" and process.parent in record.processes:
                 process.iterator = record.processes[process.parent].iterator  # A child of the fork server.

@@ -1,8 +1,9 @@
 """The view of a running job that a terminal shows while the doctor watches it."""
 
+from dataclasses import dataclass
 from typing import IO, Self
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
@@ -23,8 +24,9 @@ class LiveView:
     """It leaves nothing on the screen when it ends, and writes nothing to a file or a pipe."""
 
     def __init__(self, file: IO[str]) -> None:
-        options = {"auto_refresh": False, "transient": True, "redirect_stdout": False, "redirect_stderr": False}
-        self._live = Live(console=console_for(file), **options)  # type: ignore[arg-type]
+        self._live = Live(
+            console=console_for(file), auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+        )
 
     def __enter__(self) -> Self:
         self._live.start()
@@ -35,11 +37,21 @@ class LiveView:
 
     def update(self, record: RunRecord) -> None:
         if record.samples:
-            self._live.update(_screen(record, self._live.console.width), refresh=True)
+            self._live.update(_Screen(record), refresh=True)
 
     def clear(self) -> None:
         """Make room for other output. The next update draws the view below it."""
         self._live.update("", refresh=True)
+
+
+@dataclass
+class _Screen:
+    """It is worked out only when it is drawn."""
+
+    record: RunRecord
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield _screen(self.record, options.max_width)
 
 
 def _signed(size: float) -> str:

@@ -173,8 +173,7 @@ def limit_items(program: Program, holder: MemoryHolder, count: int) -> str:
 
     patch = Patch()
     for one in program.additions(holder):
-        if name_of(one.container) != "setdefault":
-            patch.add_before(one.file, one.file.statement(one.value), *lines(one.file.code(one.container)))
+        patch.add_before(one.file, one.file.statement(one.value), *lines(one.file.code(one.container)))
     if patch or holder.length is None or holder.kind == "cached function":
         return str(patch)
     return say("Before each item is added, run:", *lines(attribute(holder)))

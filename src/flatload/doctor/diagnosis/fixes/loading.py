@@ -177,9 +177,11 @@ def prefetch(view: RecordView, iterator: IteratorRecord) -> str:
 
 
 def recycle(view: RecordView, workers: int, iterator: IteratorRecord | None, *, opening: str = "Use") -> str:
-    """A budget has room for each new worker, which is larger if it is spawned, for some growth, and for batches."""
-    each = 64 * MIB if iterator is None or iterator.start_method == "fork" else 384 * MIB
-    budget = max(workers * (each + 2 * (iterator.batch_bytes if iterator else 0)), view.baseline // 4)
+    """The budget has room for what a worker had at its first reading, for some growth, and for batches."""
+    known = view.workers_of_site(iterator) if iterator else view.record.processes
+    firsts = (view.series(key, lambda usage: usage.private)[:1] for key, one in known.items() if one.role == "worker")
+    fresh = min((size for first in firsts for _, size in first), default=0)
+    budget = max(workers * (fresh + 32 * MIB + 2 * (iterator.batch_bytes if iterator else 0)), view.baseline // 4)
     return use_flatload(
         view, "which replaces workers as they grow, and gives the same batches", budget, opening=opening
     )

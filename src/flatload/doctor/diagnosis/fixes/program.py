@@ -164,6 +164,8 @@ def _is_named(node: ast.AST, name: str) -> bool:
 def _addition(file: SourceFile, node: ast.AST) -> Addition | None:
     match node:
         case ast.Call(func=ast.Attribute(value=container, attr=method), args=[*_, value]) if method in _ADDING:
+            if method == "setdefault" and isinstance(next(file.around(node)), ast.Attribute | ast.Subscript):
+                return None  # It only makes the inner container that is then added to.
             return Addition(file, container, value, method in ("extend", "update"))
         case ast.AugAssign(target=container, op=ast.Add(), value=value):
             return Addition(file, container, value, isinstance(value, ast.List | ast.ListComp))

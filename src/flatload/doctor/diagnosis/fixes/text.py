@@ -99,15 +99,26 @@ def _lines(node: ast.expr | ast.stmt) -> str:
     return str(node.lineno) if node.lineno == node.end_lineno else f"{node.lineno}-{node.end_lineno}"
 
 
+def _within_line(file: SourceFile, node: ast.expr, new: str) -> str:
+    """Say how to replace an expression, quoting as much around it as tells it from the rest of its line."""
+    old, line = file.code(node), file.lines[node.lineno - 1]
+    for outer in file.around(node):
+        if line.count(old) <= 1 or not isinstance(outer, ast.expr) or outer.lineno != outer.end_lineno:
+            break
+        before, after = (
+            line.encode()[outer.col_offset : node.col_offset],
+            line.encode()[node.end_col_offset : outer.end_col_offset],
+        )
+        old, new, node = file.code(outer), before.decode() + new + after.decode(), outer
+    return say(f"In {file.name}:{_lines(node)}, replace `{old}` with:", new)
+
+
 def _replacements(file: SourceFile, statement: ast.stmt, changes: dict[ast.expr, str]) -> list[tuple[int, str]]:
     outermost = [node for node in changes if changes.keys().isdisjoint(file.around(node))]
     lines = [line.encode() for line in file.lines[statement.lineno - 1 : statement.end_lineno]]
     stands_alone = _is_simple(statement) and not lines[0][: statement.col_offset].strip()
     if not stands_alone or len(lines) > _MOST_REPLACED_LINES:
-        return [
-            (node.lineno, say(f"In {file.name}:{_lines(node)}, replace `{file.code(node)}` with:", changes[node]))
-            for node in outermost
-        ]
+        return [(node.lineno, _within_line(file, node, changes[node])) for node in outermost]
     # Columns count bytes. Going backwards keeps those of the remaining nodes right.
     for node in sorted(outermost, key=lambda node: (node.lineno, node.col_offset), reverse=True):
         first, last = node.lineno - statement.lineno, (node.end_lineno or 0) - statement.lineno
