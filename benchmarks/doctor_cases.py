@@ -17,15 +17,21 @@ EXPECTED = {
     "fruit_grader": ("pickled-dataset", "images"),
     "leaf_trainer": ("worker-pileup", "parts"),
     "speech_frames": ("native-growth", "training process"),
-    "galaxy_shapes": ("healthy", ""),
+    "galaxy_shapes": ("healthy",),
+    "product_titles": ("copy-on-write", "TITLES", "ATTRIBUTES"),
+    "painting_styles": ("kept-views", "features"),
+    "tissue_patches": ("open-files", "places"),
+    "sports_clips": ("stalled", "lock", "__getitem__"),
+    "crop_calendar": ("slow-samples", "readings"),
 }
+SECONDS = "60"  # One of the scripts never ends.
 
 
 def diagnosis(script):
     """The cause and the culprit of the top finding, or the verdict if there is none."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "report.json")
-        command = [sys.executable, "-m", "flatload", "doctor", "--json", file, script]
+        command = [sys.executable, "-m", "flatload", "doctor", "--seconds", SECONDS, "--json", file, script]
         result = subprocess.run(command, capture_output=True, text=True)
         if not file.exists():
             raise SystemExit(f"The doctor gave no report on {script}:\n{result.stderr}")
@@ -39,10 +45,10 @@ def causes():
     """The doctor's top finding for each script, and the right one."""
     if not CASES.is_dir():
         raise SystemExit(f"This benchmark needs the scripts in {CASES}.")
-    for name, (right_cause, right_culprit) in EXPECTED.items():
+    for name, (right_cause, *right_culprits) in EXPECTED.items():
         cause, culprit = diagnosis(CASES / f"{name}.py")
-        met = cause == right_cause and right_culprit in culprit
-        yield name, "", f"{cause} {culprit}", f"{right_cause} {right_culprit}", met
+        met = cause == right_cause and all(right in culprit for right in right_culprits)
+        yield name, "", f"{cause} {culprit}", " ".join([right_cause, *right_culprits]), met
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ MEMORY = [
     ("cached_function", "worker-growth", ["decode"], 3),
     ("dict_cache", "worker-growth", ["dataset.seen"], 3),
     ("written_back", "worker-growth", ["dataset.records"], 3),
-    ("worker_cycles", "uncollected-cycles", ["Document"], 2),
+    ("worker_cycles", "uncollected-cycles", ["Document"], 1),
     ("deep_queue", "prefetch", ["2 workers x 40 batches x 4 MiB"], 3),
     ("kept_batches", "kept-batches", ["shown"], 1),
     ("cycled", "kept-batches", ["itertools.cycle"], 1),

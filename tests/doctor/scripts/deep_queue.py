@@ -1,8 +1,7 @@
 """Forty large batches wait for each worker."""
 
-import functools
 
-from common import MIB, Rows, image, train
+from common import MIB, Rows, block, train
 from torch.utils.data import DataLoader
 
-train(DataLoader(Rows(functools.partial(image, size=2 * MIB)), 2, num_workers=2, prefetch_factor=40))
+train(DataLoader(Rows(lambda i: block(2 * MIB)), 2, num_workers=2, prefetch_factor=40))

@@ -164,7 +164,7 @@ def _bound(program: Program, holder: MemoryHolder) -> str:
 
 
 def limit_items(program: Program, holder: MemoryHolder, count: int) -> str:
-    """Return the lines that keep a container to so many items, without changing its type."""
+    """Return the lines that keep a container to so many items. Where they can, they leave its type as it is."""
 
     def lines(name: str) -> list[str]:
         if holder.kind == "list":
@@ -172,8 +172,15 @@ def limit_items(program: Program, holder: MemoryHolder, count: int) -> str:
         return [f"if len({name}) >= {count}:", f"    {name}.clear()"]
 
     patch = Patch()
-    for one in program.additions(holder):
-        patch.add_before(one.file, one.file.statement(one.value), *lines(one.file.code(one.container)))
+    additions = program.additions(holder)
+    # No statement can go into a lambda.
+    if not any(isinstance(outer, ast.Lambda) for one in additions for outer in one.file.around(one.value)):
+        for one in additions:
+            patch.add_before(one.file, one.file.statement(one.value), *lines(one.file.code(one.container)))
+    elif holder.kind == "list":
+        for made in program.assignments(holder):
+            new = f"collections.deque({made.file.code(made.value)}, maxlen={count})"
+            patch.replace(made.file, made.value, new, needs="collections")
     if patch or holder.length is None or holder.kind == "cached function":
         return str(patch)
     return say("Before each item is added, run:", *lines(attribute(holder)))
@@ -223,11 +230,7 @@ def uncollected_cycles(view: RecordView, types: Sequence[str]) -> str:
         join(say(f"{sentence}."), str(patch))
         if patch
         else say(f"{sentence}:", "import weakref", "self.owner = weakref.proxy(owner)"),
-        say(
-            "Or, if the classes aren't yours, collect at the start of each __getitem__ or step:",
-            "import gc",
-            "gc.collect(1)",
-        ),
+        say("Or, if the classes aren't yours, call gc.collect(1) at the start of each __getitem__ or step."),
     )
 
 

@@ -238,7 +238,7 @@ def cache_dataset(view: RecordView, iterator: IteratorRecord | None, sentence: s
 
 
 def shared_cache(view: RecordView, holder: MemoryHolder) -> str:
-    patch, new = Patch(), 'flatload.shared_cache(max_bytes="auto")'
+    patch, new = Patch(), f'flatload.shared_cache(max_bytes="{math.ceil(holder.total / (64 * MIB)) * 32}MiB")'
     for file, function in view.program.find(ast.FunctionDef, last_name(holder)):
         for decorator in function.decorator_list if function.name == last_name(holder) else ():
             if name_of(decorator) in ("cache", "lru_cache"):
@@ -246,7 +246,7 @@ def shared_cache(view: RecordView, holder: MemoryHolder) -> str:
     for one in view.program.assignments(holder):
         if isinstance(one.value, ast.Call) and name_of(one.value) in ("cache", "lru_cache"):
             patch.replace(one.file, one.value.func, new, needs="flatload")
-    sentence = "Give all the workers one cache with one limit."
+    sentence = 'Give all the workers one cache with one limit. Raise it as far as memory allows, or make it "auto".'
     if patch:
         return join(say(sentence), str(patch))
     return say(
