@@ -41,6 +41,7 @@ HEALTHY = [
         ("listed_losses", "autograd-graph", "losses"),
         ("main_leak", "native-growth", "training process"),
         ("slow_under_flatload", "slow-samples", "slow_under_flatload"),
+        ("timed_out", "stalled", "timed_out"),
     ],
 )
 def test_other_forms(tmp_path, name, cause, culprit):

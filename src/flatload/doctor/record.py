@@ -20,6 +20,7 @@ Wait = Literal[
     "child",
     "stopped",
     "other",
+    "unknown",
 ]
 
 
@@ -114,6 +115,7 @@ class IteratorRecord:
     depth: int = 0
     start_method: str = ""
     pinned: bool = False
+    iterable: bool = False
     partial: bool = False
     """Its sampler reads only a part of the dataset, as a rank's does."""
     private: int = 0
@@ -301,7 +303,7 @@ class RunRecord:
     pause: Pause | None = None
     """The pause that the job is in, or ended in."""
     earlier_pause: Pause | None = None
-    """The longest wait for a batch that did end."""
+    """The longest wait for a batch that came in the end, or the latest for one that never came."""
     profile: WorkerProfile = field(default_factory=WorkerProfile)
     stack_error: str = ""
     """Why stacks couldn't be read."""

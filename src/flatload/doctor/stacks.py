@@ -46,6 +46,12 @@ def is_in_loader(stack: Stack) -> bool:
     return any(frame.origin == "loader" for frame in stack)
 
 
+def is_asking(stack: Stack) -> bool:
+    """Whether a trainer is waiting for a batch, and not for its workers to end."""
+    functions = [frame.function for frame in stack if frame.origin == "loader"]
+    return bool(functions) and not any(function.endswith(("_shutdown_workers", ".close")) for function in functions)
+
+
 def inside_loader(stack: Stack) -> Stack:
     """Return the frames that the loader called. A forked worker's stack also has its parent's, further out."""
     end = next((position for position, frame in enumerate(stack) if frame.origin == "loader"), len(stack))

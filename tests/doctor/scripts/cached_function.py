@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 @functools.cache
 def decode(index):
-    return block(128 * KIB)
+    return block(192 * KIB)
 
 
 train(DataLoader(Rows(lambda i: decode(i)[0]), 8, num_workers=2))

@@ -1,6 +1,5 @@
 """Forty large batches wait for each worker."""
 
-
 from common import MIB, Rows, block, train
 from torch.utils.data import DataLoader
 

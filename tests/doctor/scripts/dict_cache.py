@@ -13,7 +13,7 @@ class Tiles(Dataset):
 
     def __getitem__(self, index):
         if index not in self.seen:
-            self.seen[index] = block(128 * KIB)
+            self.seen[index] = block(192 * KIB)
         return self.seen[index][0]
 
 

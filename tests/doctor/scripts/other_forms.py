@@ -137,6 +137,10 @@ def lost_batch():
     train(DataLoader(Rows(lambda i: threading.Lock() if i == 30 else i), None, num_workers=2))
 
 
+def timed_out():
+    train(DataLoader(Rows(lambda i: time.sleep(900 * (i == 200)) or i), 4, num_workers=2, timeout=6))
+
+
 def dead_prefetcher():
     batches = queue.Queue(2)
     threading.Thread(target=lambda: [batches.put(batch) for batch in DataLoader(Rows(length=30))]).start()

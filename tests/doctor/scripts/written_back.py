@@ -13,7 +13,7 @@ class Scans(Dataset):
 
     def __getitem__(self, index):
         item = self.records[index]
-        item["pixels"] = block(128 * KIB)
+        item["pixels"] = block(192 * KIB)
         return item["number"]
 
 

@@ -40,10 +40,10 @@ def diagnose(record: RunRecord) -> Report:
 def _ranked(view: RecordView) -> tuple[Finding, ...]:
     """Put what stopped the job first, then memory by size, and then what only costs time."""
     memory, descriptors = _memory(view) if view.trainers else [], list(files.findings(view))
-    if any(finding.cause == "worker-pileup" for finding in memory):  # Each worker has its pipes.
-        descriptors = [finding for finding in descriptors if not finding.guess]
     stalled = list(stalls.findings(view.record))
     fatal = descriptors if any(map(files.is_exhausted, view.record.processes.values())) else []
+    if any(finding.cause == "worker-pileup" for finding in memory):  # Each worker has its pipes.
+        descriptors = []
     ranked = [*fatal, *(stalled if stalls.is_unresolved(view.record) else ()), *memory, *descriptors]
     return tuple(dict.fromkeys([*ranked, *slow.findings(view), *stalled]))
 

@@ -78,7 +78,7 @@ def findings(view: RecordView) -> Iterator[Finding]:
     if computing is not None:
         (frame, most), *others = lines.most_common(3)
         culprit = ", ".join([str(frame), *(str(other) for other, count in others if count >= most / 2)])
-    fix = _fix(view, iterator, wanted, computing, outliers=outliers)
+    fix = _fix(view, iterator, wanted, computing, outliers=outliers, is_timed=timed >= trainer.waited / 4)
     yield Finding(
         "slow-samples",
         culprit,
@@ -144,7 +144,13 @@ def _workers_wanted(view: RecordView, trainer: ProcessRecord, workers: int, comp
 
 
 def _fix(
-    view: RecordView, iterator: IteratorRecord | None, wanted: int, computing: float | None, *, outliers: bool
+    view: RecordView,
+    iterator: IteratorRecord | None,
+    wanted: int,
+    computing: float | None,
+    *,
+    outliers: bool,
+    is_timed: bool,
 ) -> str:
     if computing is not None and computing < 0.5:
         advice = "move the data to a faster or local disk, or read several samples in each request."
@@ -161,5 +167,10 @@ def _fix(
             change,
             say(f"Or {advice}"),
         ]
+    if iterator and iterator.iterable:
+        shards = "With more workers, see that each picks its own share of the stream, with get_worker_info()."
+        return join(*parts, say(shards) if wanted else "")
+    if not is_timed:  # The time goes into collating, or the dataset is unknown.
+        return join(*parts)
     cache = "Or, if a sample is the same in every epoch, cache it, so that only the first epoch is slow"
     return join(*parts, loading.cache_dataset(view, iterator, cache))

@@ -10,7 +10,7 @@ from flatload.doctor.diagnosis.fixes.text import say
 from flatload.doctor.diagnosis.waits import WaitingProcess, describe_stacks
 from flatload.doctor.record import Pause, RunRecord
 from flatload.doctor.report import Finding
-from flatload.doctor.stacks import StackFrame, is_fetching, is_in_loader
+from flatload.doctor.stacks import StackFrame, is_fetching, is_in_loader, responsible
 
 # How long a wait must last to be a stall, in seconds and as a multiple of the longest usual wait.
 _DEADLOCK = 4.0, 2
@@ -49,7 +49,10 @@ def seconds_in_loaders(record: RunRecord) -> float:
 def findings(record: RunRecord) -> Iterator[Finding]:
     pause = record.pause and replace(record.pause, over=not is_unresolved(record))
     is_last = record.ending not in ("running", "nearly-full")
-    for candidate in (pause, record.earlier_pause):
+    earlier = record.earlier_pause
+    if earlier and not earlier.over and not (pause and not pause.over and pause.began == earlier.began):
+        earlier = replace(earlier, over=True)
+    for candidate in (earlier, pause) if earlier and not earlier.over else (pause, earlier):
         if candidate and (finding := explain(record, candidate, is_last=is_last)):
             yield finding
             return
@@ -93,13 +96,18 @@ def _loader_stall(trainer: WaitingProcess, processes: list[WaitingProcess]) -> _
             cause = _stuck(maker, processes, is_first=trainer.state.between_epochs)
         if cause:
             return replace(cause, evidence=waits + cause.evidence)
-    if makers or not workers:
+    if makers:
+        return None
+    if not workers:  # `iter()` hasn't returned, so the doctor hasn't been told which processes they are.
+        workers = [process for process in trainer.descendants(processes) if process.is_starting]
+    if not workers:
         return None
     if not all(worker.stack and is_in_loader(worker.stack) and not worker.is_computing for worker in workers):
         culprit = f"{_listed(workers)}, still starting"
         evidence = f"{trainer.title.capitalize()} waits for them, and they haven't begun to read samples."
         fix = say("Make the dataset quicker to import and unpickle, and keep the workers with persistent_workers=True.")
-        return _Cause(culprit, evidence, fix, _FIRST_COMPUTING, True)
+        is_computing = any(process.is_computing for process in (trainer, *workers))
+        return _Cause(culprit, evidence, fix, _FIRST_COMPUTING if is_computing else _FIRST_WAITING, True)
     if trainer.is_computing or not trainer.run.probed:
         return None
     return _Cause(
@@ -134,7 +142,8 @@ def _full_pipe(waiter: WaitingProcess, processes: list[WaitingProcess]) -> _Caus
             reader = waiter if waiter in readers else next(iter(readers), None)
             if reader and reader.is_computing:
                 continue
-            place = f" in {writer.place}" if writer.stack else ""
+            frame = writer.frame if thread is writer.thread else responsible(thread.stack)
+            place = f" in {frame}" if frame else ""
             evidence = f"{writer.title.capitalize()} waits{place} to write to a full pipe. "
             if reader is None:
                 evidence += "Nothing in the job reads it."
@@ -149,7 +158,11 @@ def _full_pipe(waiter: WaitingProcess, processes: list[WaitingProcess]) -> _Caus
 
 def _inherited(worker: WaitingProcess, processes: list[WaitingProcess]) -> _Cause | None:
     """Recognise a forked worker that waits for a thread which exists only in its parent."""
-    if not worker.record.forked or worker.record.role != "worker" or worker.thread.wait not in ("lock", "timed lock"):
+    if (
+        not worker.record.forked
+        or worker.record.role != "worker"
+        or worker.thread.wait not in ("lock", "timed lock", "unknown")
+    ):
         return None
     if worker.has_helpers(processes) or worker.is_computing:
         return None
@@ -173,6 +186,8 @@ def _inherited(worker: WaitingProcess, processes: list[WaitingProcess]) -> _Caus
             "thread, so nothing will release it.",
             waiting.renew_after_fork(program, iterator, "lock", locks),
         )
+    if worker.thread.wait == "unknown":
+        return None
     return _Cause(
         f"a lock or thread inherited through fork, in {worker.place}",
         f"{who} waits there for another thread, and has none that could answer. A fork copies a library's locks, "

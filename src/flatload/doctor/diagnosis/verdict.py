@@ -13,21 +13,26 @@ _MOST_HEALTHY_RATE = 20 * MIB / 60
 
 def judge(view: RecordView, findings: tuple[Finding, ...]) -> tuple[Verdict, str]:
     if findings:
-        return "growing" if any(finding.growing for finding in findings) else "wasteful", _summary(findings)
+        rate = growth.lasting_rate(growth.unbounded(view))
+        is_rising = view.matters(rate * (view.end - view.start), growing=False)
+        is_growing = is_rising or any(finding.growing for finding in findings)
+        summary = _summary(findings[0], is_growing=is_growing)
+        if rate >= _MOST_HEALTHY_RATE and not any(finding.growing for finding in findings):
+            summary += f" The footprint is also rising by {format_size(rate * 60)} a minute."
+        return "growing" if is_growing else "wasteful", summary
     if doubt := _doubt(view):
         return "inconclusive", doubt
     return "healthy", "Nothing is leaking or stalled, and nothing large is held twice."
 
 
-def _summary(findings: tuple[Finding, ...]) -> str:
-    top = findings[0]
+def _summary(top: Finding, *, is_growing: bool) -> str:
     if top.cause == "stalled":
         return f"The job stalled. The cause is {top.culprit}."
     if top.cause == "slow-samples":
         return f"The training loop mostly waits for data. The time goes to {top.culprit}."
     if top.cause == "open-files":
         return f"Open files are {'piling up' if top.growing else 'near their limit'}. The cause is {top.culprit}."
-    state = "growing" if any(finding.growing for finding in findings) else "higher than it needs to be"
+    state = "growing" if is_growing else "higher than it needs to be"
     return f"Memory is {state}. The largest cause is {top.cause}, with {format_size(top.bytes)}: {top.culprit}."
 
 

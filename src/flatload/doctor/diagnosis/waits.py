@@ -22,6 +22,7 @@ _ACTIVITIES: dict[Wait, str] = {
     "child": "waiting for a child process",
     "stopped": "stopped by a signal",
     "other": "waiting for input or output",
+    "unknown": "waiting",
 }
 _UNTIMED = ("lock", "file lock", "pipe write", "pipe read", "child", "stopped")
 _TITLES = {"trainer": "the training process", "worker": "worker", "other": "process"}
@@ -158,7 +159,7 @@ def describe_stacks(processes: Iterable[WaitingProcess]) -> tuple[ThreadStack, .
                 if (
                     is_in_loader(thread.stack)
                     and not is_fetching(thread.stack)
-                    and thread.wait in ("other", "timed lock")
+                    and thread.wait in ("other", "timed lock", "unknown")
                 ):
                     doing = "waiting for a batch" if process.record.role == "trainer" else "waiting for a request"
                 key = process.record.role, thread.name, doing, _shown(process, thread.stack)

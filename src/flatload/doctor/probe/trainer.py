@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, IterableDataset
 
 from flatload import _torch
 from flatload.doctor.probe import handles, heap_snapshot, roots, totals
@@ -144,6 +144,7 @@ class TrainerProbe:
                 "depth": loader.prefetch_factor or 0,
                 "start_method": _start_method(loader),
                 "pinned": bool(loader.pin_memory),
+                "iterable": isinstance(loader.dataset, IterableDataset),
                 "partial": _reads_a_part(loader),
                 "private": self._private,
                 "holdings": self._holdings_of(loader),

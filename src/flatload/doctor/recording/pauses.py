@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from flatload.doctor.record import Pause, ProcessState, RunRecord, ThreadState
 from flatload.doctor.recording import profiler, sources, threads
-from flatload.doctor.stacks import Stack, is_in_loader
+from flatload.doctor.stacks import Stack, is_asking
 
 _BASELINE_SECONDS = 1.0
 _LEAST_SECONDS, _MOST_SECONDS = 2.5, 20.0
@@ -47,6 +47,8 @@ class PauseWatcher:
         chosen = sorted(alive, key=lambda key: ("trainer", "worker", "other").index(record.processes[key].role))
         states = {key: self._state(key, alive, now) for key in chosen[:_MOST_PROCESSES]}
         sources.add_frames(record, (thread.stack for state in states.values() for thread in state.threads))
+        if record.pause and self._is_waiting(record.pause.states) and not self._is_waiting(states):
+            self._keep(record.pause)  # The loader has given up, as it does after a timeout.
         record.pause = Pause(self._since, quiet, usual, states)
         self._due = now + min(max(quiet * 0.6, len(states) * _SECONDS_PER_PROCESS), _MOST_SECONDS_BETWEEN_CAPTURES)
         return True
@@ -58,6 +60,12 @@ class PauseWatcher:
             self._progress = {key: self._record.processes[key].batches for key in trainers}
         else:
             self._progress = {key: threads.main_thread_nanoseconds(pid) for key, pid in trainers.items()}
+        if self._record.probed and self._times and trainers.keys() <= before.keys():
+            # A trainer that gives up sends one last count, of batches that came before the pause.
+            latest = (self._record.processes[key] for key in trainers)
+            return not trainers or any(
+                (one.began or 0) + one.looped > self._since + _BASELINE_SECONDS / 2 for one in latest
+            )
         least = 1 if self._record.probed else _STEP_NANOSECONDS
         return not trainers or any(key not in before or n - before[key] >= least for key, n in self._progress.items())
 
@@ -65,13 +73,19 @@ class PauseWatcher:
         record = self._record
         if self._progress:
             self._longest_gap = max(self._longest_gap, now - self._since) if self._since else 0.0
-            if pause := record.pause:
-                trainers = [state for key, state in pause.states.items() if record.processes[key].role == "trainer"]
-                waited = any(is_in_loader(s.threads[0].stack) and not s.between_epochs for s in trainers)
-                if waited and pause.seconds > (record.earlier_pause.seconds if record.earlier_pause else 0):
-                    record.earlier_pause = dataclasses.replace(pause, over=True)
-                record.pause = None
+            if record.pause and self._is_waiting(record.pause.states, between_epochs=False):
+                self._keep(dataclasses.replace(record.pause, over=True))
+            record.pause = None
         self._since, self._times = now if self._progress else 0.0, {}
+
+    def _is_waiting(self, states: Mapping[int, ProcessState], *, between_epochs: bool = True) -> bool:
+        trainers = (state for key, state in states.items() if self._record.processes[key].role == "trainer")
+        return any(is_asking(one.threads[0].stack) and (between_epochs or not one.between_epochs) for one in trainers)
+
+    def _keep(self, pause: Pause) -> None:
+        earlier = self._record.earlier_pause
+        if earlier is None or pause.seconds > earlier.seconds or not pause.over:
+            self._record.earlier_pause = pause
 
     def _state(self, key: int, alive: Mapping[int, int], now: float) -> ProcessState:
         process, pid = self._record.processes[key], alive[key]

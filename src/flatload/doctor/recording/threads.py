@@ -29,7 +29,7 @@ def wait_of(pid: int, thread: int, job: Iterable[int]) -> tuple[Wait, tuple[int,
     if state in _STATES:
         return _STATES[state], ()
     place = kernel_text(pid, f"task/{thread}/wchan")
-    wait: Wait = next((wait for name, wait in _WAITS.items() if name in place), "other")
+    wait: Wait = next((wait for name, wait in _WAITS.items() if name in place), "other" if place else "unknown")
     arguments = [int(word, 16) for word in kernel_text(pid, f"task/{thread}/syscall").split()[1:7]]
     if wait == "lock" and len(arguments) == 6 and arguments[3]:  # futex's fourth argument is its timeout.
         return "timed lock", ()

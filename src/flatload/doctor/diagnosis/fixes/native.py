@@ -70,7 +70,8 @@ def reader_caches(view: RecordView, holders: Sequence[MemoryHolder]) -> str:
         each = 1 << min(max(_CACHE_BYTES // count, 1 << 16), MIB).bit_length() - 1
         if package == "h5py":
             for file, call in view.program.calls("File"):
-                if "h5py" in file.text:
+                modes = [*call.args[1:2], *(keyword.value for keyword in call.keywords if keyword.arg == "mode")]
+                if "h5py" in file.text and not any(file.code(mode)[1:-1] in ("w", "w-", "x") for mode in modes):
                     patch.replace(file, call, with_keyword(file, call, "rdcc_nbytes", str(each)))
         elif package == "openslide":
             _bound_slides(view.program, patch, each)

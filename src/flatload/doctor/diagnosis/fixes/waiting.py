@@ -92,8 +92,8 @@ def drain_pipe(program: Program, stack: Stack) -> str:
     if patch:
         return join(say("Leave no output unread while waiting for the process that writes it."), str(patch))
     return say(
-        "Read the pipe before waiting for the process that fills it, as communicate() and subprocess.run() do. Empty a "
-        "multiprocessing queue before joining a process that writes to it."
+        "Read the pipe while it is being filled, in a thread if need be. For a subprocess, communicate() and "
+        "subprocess.run() do that. Empty a multiprocessing queue before joining a process that writes to it."
     )
 
 
