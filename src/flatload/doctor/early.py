@@ -1,6 +1,5 @@
 """Deciding when to report before the run has ended."""
 
-from flatload.doctor.diagnosis import stalls
 from flatload.doctor.record import RunRecord
 
 
@@ -14,6 +13,8 @@ class EarlyNews:
             return True
         if record.pause is None or record.pause.began == self._reported_pause:
             return False
+        from flatload.doctor.diagnosis import stalls  # Not before the script has started, which it would delay.
+
         if stalls.explain(record, record.pause, is_last=False) is None:
             return False
         self._reported_pause = record.pause.began

@@ -161,7 +161,10 @@ class ProbeHooks:
             try:
                 asked_at = monotonic()
                 batch = original(iterator)
-                self.batch_delivered(iterator, batch, asked_at)
+                if (trainer := self._trainer) and self.client.open and not self._worker:
+                    trainer.delivered(iterator, batch, asked_at)  # One call fewer shows in a loop that does nothing.
+                else:
+                    self.batch_delivered(iterator, batch, asked_at)
                 return batch
             except StopIteration:
                 if self._trainer:
@@ -173,8 +176,9 @@ class ProbeHooks:
         return deliver
 
     def _fetching(self, parts_of: Callable[[Any], tuple[Any, Any]], original: Method) -> Method:
-        def fetch(fetcher: Any, *args: Any, **kwargs: Any) -> Any:
-            self.fetch_starting(*parts_of(fetcher))
-            return original(fetcher, *args, **kwargs)
+        def fetch(fetcher: Any, possibly_batched_index: Any) -> Any:
+            if self._worker or not (self._trainer and self._trainer.loading):
+                self.fetch_starting(*parts_of(fetcher))
+            return original(fetcher, possibly_batched_index)
 
         return fetch

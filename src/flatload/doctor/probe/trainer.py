@@ -193,13 +193,13 @@ class TrainerProbe:
 
     def delivered(self, iterator: Any, batch: Any, asked: float) -> None:
         self._latest = now = monotonic()
-        counts, wait = self._counts, now - asked
+        wait = now - asked
         if wait > self._longest_wait:
-            if counts[0] == counts[1]:
+            if self._counts[0] == self._counts[1]:
                 self._longest_first_wait = max(self._longest_first_wait, wait)
             else:
                 self._longest_wait = wait
-        counts[0] = self._tracker.delivered = self._tracker.delivered + 1
+        self._counts[0] = self._tracker.delivered = self._tracker.delivered + 1
         if self._first:
             self._waited += wait
         else:

@@ -16,6 +16,8 @@ from flatload.doctor.record import OpenFiles, ProcessUsage
 from flatload.memory.limits import core_quota
 from flatload.memory.usage import anonymous_bytes, kernel_fields, kernel_text, memory_totals, private_bytes, stat_fields
 
+CACHE_FILE = "/memfd:flatload-cache"
+
 _FORKED_WITHOUT_EXEC = 0x40
 _LARGE = 64 << 20
 _DESCRIPTOR_KINDS = {
@@ -126,7 +128,7 @@ def cache_bytes(pids: Iterable[int]) -> int:
     sizes = {}
     for pid in pids:
         for path, target in _descriptors(pid).items():
-            if target.startswith("/memfd:flatload-cache"):
+            if target.startswith(CACHE_FILE):
                 with contextlib.suppress(OSError):
                     stat = os.stat(path)
                     sizes[stat.st_ino] = stat.st_blocks * 512

@@ -12,6 +12,7 @@ from flatload.doctor.recording.profiler import SAMPLES_PER_SECOND, StackError, S
 from flatload.doctor.stacks import Stack, inside_loader, is_fetching, is_in_loader
 
 _WINDOW_SECONDS = 0.75
+_LEAST_LOOPED_SECONDS = 1.75
 _LEAST_WAITING = 0.5
 _LEAST_WAIT_PER_BATCH = 0.004
 _ROUND_SECONDS, _TIMING_SECONDS = 3, 2
@@ -88,7 +89,7 @@ class WorkerProfiler:
         found = None
         for key in alive:
             process = self._record.processes[key]
-            if process.looped:
+            if process.looped >= _LEAST_LOOPED_SECONDS:
                 batches, waited, looped = self._before.setdefault(key, (0, 0.0, 0.0))
                 if process.looped - looped >= _WINDOW_SECONDS:
                     self._before[key] = process.batches, process.waited, process.looped

@@ -197,18 +197,20 @@ class Recorder:
         pids = list(self._alive)
         usages: dict[int, ProcessUsage] = {}
         file_cache = summed_rss = 0
+        with_caches = []
         for pid in pids:
             self._receive(0)  # The socket may hold only ten notes, and a reading can take seconds.
             key = self._alive[pid][0]
             usage, fields, maps = kernel.read_usage(pid, forked=record.processes[key].forked)
             if fields and maps:
                 usages[key], process = usage, record.processes[key]
+                with_caches += [pid] * (kernel.CACHE_FILE in maps)
                 file_cache += fields.get("Pss_File", 0)
                 summed_rss += fields.get("Rss", fields.get("VmRSS", 0))
                 if process.role != "other" and (not process.libraries or len(record.samples) % 8 == 0):
                     process.libraries = kernel.libraries(maps)
         shared = sum(shared_segments(pids).values())
-        caches = min(kernel.cache_bytes(pids), shared) if shared else 0
+        caches = min(kernel.cache_bytes(with_caches), shared)
         sample = MemorySample(now, usages, shared, file_cache, summed_rss, caches)
         # Drop a sample if a process ended during it, since the shares don't add up. But never drop two in a row.
         self._torn = not self._torn and len(usages) < len(pids)
