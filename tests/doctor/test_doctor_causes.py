@@ -45,7 +45,7 @@ def test_the_culprit_is_named(tmp_path, name, cause, culprits):
 def test_slow_samples_are_placed_by_line_and_index(tmp_path):
     top = assert_top(examine(tmp_path, copy_of(tmp_path, "slow_storage")[1])[0], "slow-samples", "Remote.fetch()")
     assert "waiting in Remote.fetch()" in top["details"][0] and "time.sleep(" in top["details"][0]
-    assert "77 (" in top["details"][-1]
+    assert "577 (" in top["details"][-1]
 
 
 def test_a_stall_is_reported_while_it_lasts_and_its_printed_fix_works(tmp_path):

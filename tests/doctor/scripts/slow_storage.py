@@ -12,7 +12,7 @@ class Remote(Dataset):
         return 1200
 
     def fetch(self, index):
-        time.sleep(0.6 if index == 77 else 0.012)
+        time.sleep(0.6 if index == 577 else 0.012)
 
     def __getitem__(self, index):
         self.fetch(index)

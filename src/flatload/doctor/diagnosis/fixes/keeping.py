@@ -14,6 +14,7 @@ _RECORDS = ("list", "tuple", "dict")
 _SEQUENCES = ("list", "collections.deque")
 _KEPT_BYTES = 16 * MIB
 _KEPT_FILES = 32
+_LARGEST_ON_HEAP = 32 * MIB  # glibc maps a larger block by itself.
 
 
 def _converted(file: SourceFile, value: ast.expr, methods: dict[str, str]) -> str:
@@ -89,7 +90,11 @@ def _storing_line(holder: MemoryHolder, method: str) -> str:
 def kept_views(view: RecordView, holder: MemoryHolder) -> str:
     method = holder.arrays[0][1] if holder.arrays else "clone"
     sentence = f"Keep a .{method}() of the slice, so that the rest can be freed."
-    return _convert_all(view.program, [holder], sentence)
+    fix = _convert_all(view.program, [holder], sentence)
+    if method != "clone" or holder.total > _LARGEST_ON_HEAP * (holder.length or 1):
+        return fix
+    pinned = "If the memory still climbs, the small copies keep glibc from reusing the rest. Then also set this:"
+    return join(fix, say(pinned, "export MALLOC_MMAP_THRESHOLD_=65536"))
 
 
 def autograd_graph(view: RecordView, holder: MemoryHolder) -> str:
