@@ -28,7 +28,7 @@ def starved(view: RecordView) -> int | None:
     """Return the key of a trainer that mostly waits while its batches are made, if there is one."""
     profile = view.record.profile
     # If the workers are mostly idle, the time goes into starting them or into receiving their batches.
-    if profile.idle > 3 * sum(profile.sampled.values()) and profile.idle >= _LEAST_SAMPLES:
+    if view.record.probed and profile.idle > 3 * sum(profile.sampled.values()) and profile.idle >= _LEAST_SAMPLES:
         return None
     for key, trainer in sorted(view.trainers.items(), key=lambda item: -item[1].waited):
         least = max(_LEAST_SECONDS, trainer.batches * _LEAST_WAIT_PER_BATCH)

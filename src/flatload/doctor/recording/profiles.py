@@ -41,6 +41,7 @@ class WorkerProfiler:
         self._before: dict[int, tuple[int, float, float]] = {}
         self._timing: tuple[int, StackSampler] | None = None
         self._timing_due = _WINDOW_SECONDS
+        self._ran: dict[int, int] = {}
 
     def look(self, now: float, alive: Mapping[int, int]) -> None:
         """Start or end a round, given the live processes' pids by key."""
@@ -82,6 +83,7 @@ class WorkerProfiler:
             parents = [processes[key].parent for key in alive if processes[key].role == "worker"]
             chosen = [key for key in alive if key in parents] or list(alive)
             if chosen:
+                self._ran = {key: threads.main_thread_nanoseconds(pid) for key, pid in alive.items()}
                 self._timing = chosen[0], StackSampler(alive[chosen[0]], _TIMING_SECONDS, only_running=False)
 
     def _waiting_trainer(self, alive: Mapping[int, int]) -> int | None:
@@ -110,7 +112,12 @@ class WorkerProfiler:
             iterator = record.iterator_of(process)
             if process.role == "worker" and (iterator.trainer if iterator else process.parent) == trainer:
                 groups.setdefault(process.iterator, []).append(key)
-        return max(groups.values(), key=lambda keys: max(record.processes[k].fetched for k in keys), default=[trainer])
+        keys = max(groups.values(), key=lambda keys: max(record.processes[k].fetched for k in keys), default=[trainer])
+        if record.probed:
+            return keys
+        # From outside, a fork server or an old loader's worker looks like any other, except that it doesn't run.
+        ran = {key: threads.main_thread_nanoseconds(alive[key]) - self._ran.get(key, 0) for key in keys}
+        return [key for key in keys if ran[key] >= max(ran.values()) / 4]
 
     def _finish_round(self, now: float) -> None:
         """End the current round, if there is one, and add its samples to the record."""
