@@ -100,7 +100,8 @@ def test_an_endless_iterator_takes_up_a_loaded_state(workers):
 
 def test_a_subclass_can_stop_the_workers_as_it_does_torchs():
     flatload.install()
-    assert not hasattr(Endless(range(4), 2).batches, "_workers")
+    (alone := Endless(range(4), 2)).batches._shutdown_workers()
+    assert len(list(alone)) == 2
     batches = Endless(Computed(4, int), 2, num_workers=2).batches
     pids = [worker.pid for worker in batches._workers]
     for worker in batches._workers:

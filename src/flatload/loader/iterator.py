@@ -31,7 +31,11 @@ class BatchIterator:
 
     def attach(self, prefetcher: Prefetcher) -> None:
         self.prefetcher = prefetcher
-        self._shutdown_workers = weakref.finalize(self, prefetcher.close)
+        weakref.finalize(self, prefetcher.close)
+
+    def _shutdown_workers(self) -> None:
+        if self._num_workers:  # Otherwise torch's iterator has no such method, and a caller may go on using it.
+            self.prefetcher.close()
 
     def note_start(self, started: float, reported_length: int | None) -> None:
         self._reported_length = reported_length if self.prefetcher.settings.spec.iterable else None
@@ -116,8 +120,6 @@ class BatchIterator:
 
     @property
     def _workers(self) -> list[Any]:
-        if not self._num_workers:  # That is how callers tell torch's two iterators apart.
-            raise AttributeError("This iterator has no workers.")
         return self.prefetcher.workers.processes()
 
     @property
