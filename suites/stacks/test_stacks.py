@@ -1,5 +1,6 @@
 """Real libraries, with both loaders. `compare.py` gives the figures."""
 
+import importlib
 import json
 import os
 import re
@@ -10,6 +11,9 @@ from pathlib import Path
 
 import compare
 import pytest
+import torch
+
+import flatload
 
 RESUMING = Path(__file__).parents[2] / "tests" / "integrations" / "scripts" / "resuming.py"
 
@@ -47,3 +51,15 @@ def test_ray_train_keeps_our_loader_and_builds_once(tmp_path):
     assert ranks[0]["builder"] == ranks[1]["builder"]
     assert all(rank["is its class"] and rank["dtype"] == "torch.int32" for rank in ranks)
     assert sorted(ranks[0]["numbers"] + ranks[1]["numbers"]) == list(range(10_000))
+
+
+@pytest.mark.parametrize("library", ["monai.data", "torch_geometric.loader"])
+def test_a_class_that_inherits_from_both_loaders_keeps_the_librarys_collating(library):
+    theirs = importlib.import_module(library).DataLoader
+    both = type("DataLoader", (theirs, flatload.DataLoader), {})
+    pairs = [[{"x": torch.ones(1) * number}] * 2 for number in range(4)]
+    graphs = [importlib.import_module("torch_geometric.data").Data(x=torch.ones(2, 1) * number) for number in range(4)]
+    dataset = pairs if library == "monai.data" else graphs
+    ours = both(dataset, batch_size=2, num_workers=2, memory_budget="1GiB")
+    expected = [batch["x"].tolist() for batch in theirs(dataset, batch_size=2)]
+    assert [batch["x"].tolist() for batch in ours] == expected and len(expected[0]) == 4 and ours.stats().batches == 2
