@@ -34,7 +34,7 @@ def read(records):
 
 
 def test_pages_that_were_only_read_are_given_back():
-    records, shared = make_records(40_000), mirror.HeapMirror(3, None)
+    records, shared = make_records(100_000), mirror.HeapMirror(3, None)
     expected = read(records)
 
     @in_a_fork
@@ -44,7 +44,7 @@ def test_pages_that_were_only_read_are_given_back():
             assert read(records) == expected
             copied = private_bytes(os.getpid())
             assert give_back(shared) >= 0
-            assert SANITIZED or private_bytes(os.getpid()) < copied - 10 * MIB
+            assert SANITIZED or private_bytes(os.getpid()) < copied - 25 * MIB
 
     worker()
     allocated = shared.file.allocated
