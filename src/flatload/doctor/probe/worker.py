@@ -46,10 +46,11 @@ class WorkerProbe:
         anonymous, files = anonymous_bytes(os.getpid()), handles.open_count()
         if not self._first:
             self._next_files = handles.next_notable(files)
-            self._first = self._inherited or anonymous
+            # gVisor's figure includes mapped files, which a forked worker starts without.
+            self._first = min(self._inherited or anonymous, anonymous)
             self._client.send("fetching", anonymous=self._first)
             # A forked worker starts from its parent's snapshot, and a spawned one needs its own.
-            self._next = self._inherited and self._inherited + _LEAST_STEP
+            self._next = self._inherited and self._first + _LEAST_STEP
         if files < self._next_files and (anonymous < self._next or self._client.credit() < -0.05):
             return
         self._next_files = handles.next_notable(files)
