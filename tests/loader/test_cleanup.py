@@ -85,22 +85,8 @@ def test_a_stuck_worker_is_ended(left_over):
         next(batches)
 
 
-def test_a_worker_that_is_dismissed_releases_its_lock():
-    lock, inside = multiprocessing.Lock(), multiprocessing.Event()
-
-    def hold(index):
-        with lock:
-            inside.set()
-            time.sleep(600)
-
-    batches = iter(flatload.DataLoader(Computed(1, hold), num_workers=1))
-    inside.wait()
-    workers = batches.prefetcher.workers
-    workers._supervisor.retire(workers._slots[0])
-    assert lock.acquire(timeout=1)
-
-
-def test_a_worker_that_is_stopped_releases_its_lock():
+@pytest.mark.parametrize("how", ["dropped", "dismissed"])
+def test_a_worker_that_is_stopped_releases_its_lock(how):
     lock, inside = multiprocessing.Lock(), multiprocessing.Event()
 
     def read(index):
@@ -110,7 +96,11 @@ def test_a_worker_that_is_stopped_releases_its_lock():
 
     batches = iter(flatload.DataLoader(Computed(2, read), num_workers=1))
     assert inside.wait(60)
-    del batches
+    if how == "dropped":
+        del batches
+    else:
+        workers = batches.prefetcher.workers
+        workers._supervisor.retire(workers._slots[0])
     assert lock.acquire(timeout=1)
 
 

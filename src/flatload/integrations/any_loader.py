@@ -40,9 +40,9 @@ def state_dict(loader: Any) -> dict[str, Any]:
     """
     if (parts := wrappers.combined(loader)) is not None:
         return {"loaders": list(map(state_dict, parts))}
-    if wrappers.has_its_own_state(wrappers.unwrap(loader)):
-        return dict((loader if hasattr(loader, "state_dict") else wrappers.unwrap(loader)).state_dict())
-    inner = wrappers.served(loader)
+    if wrappers.has_its_own_state(inner := wrappers.unwrap(loader)):
+        return dict((loader if hasattr(loader, "state_dict") else inner).state_dict())
+    wrappers.served(inner)
     return accelerate.state_of(loader) if accelerate.is_wrapper(loader) else Engine.of(inner).state_dict(inner)
 
 

@@ -18,8 +18,8 @@ _is_on = False
 _seen: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 """The loaders that have asked for one of torch's iterators."""
 _watched: "weakref.WeakSet[type[Any]]" = weakref.WeakSet()
-_requests = itertools.count(1)
-_latest_request = 0
+_requests = 0
+"""How often any loader has asked for one."""
 
 
 def is_on() -> bool:
@@ -58,8 +58,9 @@ def _serve(kind: type[Any], loader: Any, state: Any = None) -> Any:
     from flatload import _torch
     from flatload.loader.engine import Engine
 
-    global _latest_request
-    _seen[id(loader)], _latest_request = loader, next(_requests)
+    global _requests
+    _seen[id(loader)] = loader
+    _requests += 1
     engine = Engine.of(loader)
     if kind in _torch.ITERATORS:
         return engine.open(loader)
@@ -92,8 +93,8 @@ def _construct(original: Callable[..., None], loader: Any, /, *arguments: Any, *
 
 def _watch(original: Callable[[Any], Any], loader: Any) -> Any:
     """Iterate a loader, and say so if that never came to torch's iterator, its own or that of a loader inside it."""
-    before, iterator = _latest_request, original(loader)
-    if id(loader) in _seen or before != _latest_request or not getattr(loader, "num_workers", 0):
+    before, iterator = _requests, original(loader)
+    if id(loader) in _seen or before != _requests or not getattr(loader, "num_workers", 0):
         return iterator
     if isinstance(iterator, Generator | itertools.chain):
         return _watch_first(iterator, loader, before)
@@ -107,7 +108,7 @@ def _watch(original: Callable[[Any], Any], loader: Any) -> Any:
 
 def _watch_first(batches: Iterator[Any], loader: Any, before: int) -> Iterator[Any]:
     first = list(itertools.islice(batches, 1))
-    if first and before == _latest_request:
+    if first and before == _requests:
         _decline(loader)
     try:
         while first:

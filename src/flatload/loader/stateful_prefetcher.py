@@ -7,7 +7,8 @@ sampler and of each worker's dataset, but no worker's RNGs.
 import pickle
 from typing import Any
 
-from flatload._errors import BadValueError, FlatloadError, warn
+from flatload._errors import BadValueError, FlatloadError
+from flatload.loader.checkpoint import saved_state
 from flatload.loader.history import LoaderHistory
 from flatload.loader.prefetcher import Prefetcher
 from flatload.loader.settings import LoaderSettings
@@ -42,10 +43,7 @@ class StatefulPrefetcher(Prefetcher):
         self._schedule.jump(main["_index_sampler_state"], main["_sampler_iter_state"], main["_sampler_iter_yielded"])
         if self.settings.spec.iterable and all(part is None for part in _parts_of(workers[0]).values()):
             if step:
-                warn(
-                    f"The iterable dataset can't save its place, so its first {step} batches are read again and "
-                    f"dropped. Give it state_dict() and load_state_dict() to resume at once."
-                )
+                saved_state.warn_of_dropping(step)
         else:
             self._last_slot = snapshot["_last_yielded_worker_id"]
             self.epoch.begin_at(step, self._last_slot + 1)
@@ -137,10 +135,7 @@ def _snapshot_in(saved: Any, workers: int) -> dict[str, Any]:
     snapshot: dict[str, Any] | None = saved.get("_snapshot")
     had = snapshot["_main_snapshot"]["_num_workers"] if snapshot else 0
     if snapshot is None or had != workers:
-        raise BadValueError(
-            f"This state doesn't fit the loader: num_workers was {had} and is {workers}. Build the loader as it was "
-            f"when the state was saved, or start the epoch afresh without loading it."
-        )
+        raise saved_state.misfit(f"num_workers was {had} and is {workers}")
     return snapshot
 
 

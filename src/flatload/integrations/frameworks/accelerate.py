@@ -8,7 +8,6 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 from flatload._errors import FlatloadError, warn
@@ -112,8 +111,8 @@ def load_into(wrapper: Any, state: Mapping[str, Any], *, asked: bool = True, mis
 
 def _construct(original: Callable[..., None], wrapper: Any, /, *arguments: Any, **keywords: Any) -> None:
     original(wrapper, *arguments, **keywords)
-    caller: FrameType | None = sys._getframe(2)
-    if caller is not None and caller.f_code.co_name == "skip_first_batches":
+    caller = sys._getframe(2)
+    if caller.f_code.co_name == "skip_first_batches":
         _copies[wrapper] = caller.f_locals["dataloader"], caller.f_locals["num_batches"]
 
 
@@ -139,7 +138,8 @@ def _iterate(original: Callable[[Any], Iterator[Any]], wrapper: Any) -> Iterator
     try:
         for batch in original(source):
             current.taken, current.is_over = current.taken + 1, source.end_of_dataloader
-            _passes.get(source, current).is_lost |= _passes.get(source, current) is not current
+            if (latest := _passes.get(source, current)) is not current:
+                latest.is_lost = True
             yield batch
         current.is_over, current.outer = True, None
     finally:

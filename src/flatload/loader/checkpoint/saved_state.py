@@ -132,7 +132,11 @@ def check_fit(state: Mapping[str, Any], settings: LoaderSettings) -> None:
         hint = " The number of ranks can change only with ShuffleSampler or DistributedSampler, and in_order=True."
     elif settings.options.seeded:
         hint = ""
-    raise BadValueError(
+    raise misfit(differences, hint)
+
+
+def misfit(differences: str, hint: str = "") -> BadValueError:
+    return BadValueError(
         f"This state doesn't fit the loader: {differences}. Build the loader as it was when the state was saved, or "
         f"start the epoch afresh without loading it.{hint}"
     )
@@ -162,7 +166,11 @@ def warn_of_limits(state: Mapping[str, Any], settings: LoaderSettings) -> None:
             f"those, save each rank's own state."
         )
     elif not state["finished"] and any(slot["count"] and not slot["resumable"] for slot in state["lanes"]):
-        warn(
-            f"The iterable dataset can't save its place, so its first {state['delivered']} batches are read again and "
-            f"dropped. Give it state_dict() and load_state_dict() to resume at once."
-        )
+        warn_of_dropping(state["delivered"])
+
+
+def warn_of_dropping(batches: int) -> None:
+    warn(
+        f"The iterable dataset can't save its place, so its first {batches} batches are read again and dropped. Give "
+        f"it state_dict() and load_state_dict() to resume at once."
+    )
