@@ -163,7 +163,9 @@ def test_lightnings_wrappers():
 
 
 @pytest.mark.slow
-def test_lightning_makes_again_the_step_that_an_exception_interrupted(tmp_path):
+@pytest.mark.parametrize("resume", [True, False])
+def test_lightning_makes_again_the_step_that_an_exception_interrupted(tmp_path, resume):
+    """With resuming turned off, Lightning still loads the state that it saved of a flatload loader by itself."""
     lightning = pytest.importorskip("lightning")
     seen = []
 
@@ -179,10 +181,13 @@ def test_lightning_makes_again_the_step_that_an_exception_interrupted(tmp_path):
     def fit(**options):
         callbacks = [lightning.pytorch.callbacks.OnExceptionCheckpoint(tmp_path, "last")]
         trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, logger=False, callbacks=callbacks)
-        trainer.fit(Model(), DataLoader(range(8), shuffle=True), **options)
+        trainer.fit(Model(), (DataLoader if resume else flatload.DataLoader)(range(8), shuffle=True), **options)
 
     flatload.install()
     with pytest.raises(LookupError):
         fit()
+    flatload.install(resume=resume)
     fit(ckpt_path=tmp_path / "last.ckpt")
-    assert seen[3] == seen.pop(4) and sorted(seen) == list(range(8))
+    if resume:
+        assert seen[3] == seen.pop(4)
+    assert sorted(seen) == list(range(8))

@@ -109,7 +109,7 @@ class _Resume:
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved, everyones = None, checkpoint.get(_KEY, ())
-        if trainer.state.fn != "fit" or not everyones:
+        if trainer.state.fn != "fit" or not everyones or not patches.resumes:
             return
         loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
         if len(everyones) != trainer.world_size and "combined_loader" in loop:
