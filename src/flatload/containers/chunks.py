@@ -14,12 +14,14 @@ from flatload.ipc.pickler import PROTOCOL, Dumps, compact_dumps
 
 PICKLED = "pickle"
 TEXT = "str"
+BYTES = "bytes"  # Only in the columns of records, so never saved.
+BLOBS = (PICKLED, TEXT, BYTES)
 SCALAR_TYPES = frozenset({bool, int, float, str})
 
 
 class ColumnChunk(NamedTuple):
     kind: str
-    """PICKLED, TEXT, or the numpy dtype string of uniform numbers."""
+    """One of BLOBS, or the numpy dtype string of uniform numbers."""
     data: bytes
     sizes: bytes = b""
     """Each item's length in `data`, as little-endian int64. Numbers need none."""
@@ -48,11 +50,13 @@ def join(kind: str, blobs: Iterable[bytes]) -> ColumnChunk:
 
 
 def decode(chunk: ColumnChunk) -> list[Any]:
-    if chunk.kind not in (PICKLED, TEXT):
+    if chunk.kind not in BLOBS:
         return list(np.frombuffer(chunk.data, chunk.kind).tolist())
     ends = np.frombuffer(chunk.sizes, "<i8").cumsum().tolist()
     blobs = (chunk.data[start:end] for start, end in zip([0, *ends], ends, strict=False))
-    return [pickle.loads(blob) if chunk.kind == PICKLED else blob.decode("utf-8", "surrogatepass") for blob in blobs]
+    if chunk.kind == TEXT:
+        return [blob.decode("utf-8", "surrogatepass") for blob in blobs]
+    return list(map(pickle.loads, blobs) if chunk.kind == PICKLED else blobs)
 
 
 def dumps_plain(item: Any) -> bytes:

@@ -4,9 +4,11 @@ A column holds offsets, not views, so it travels to another process as the arena
 on first use and takes any integer index, negative ones too. Every read decodes a fresh object.
 """
 
+import bisect
+import mmap
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Self
@@ -41,10 +43,11 @@ class Column(ABC):
     def chunks(self) -> Iterator[ColumnChunk]:
         """The items by value, in the form that a ColumnWriter takes."""
         for start in range(0, len(self), _CHUNK_ITEMS):
-            yield self._chunk(start, min(start + _CHUNK_ITEMS, len(self)))
+            yield self.take(range(start, min(start + _CHUNK_ITEMS, len(self))))
 
-    def _chunk(self, start: int, stop: int) -> ColumnChunk:
-        return chunks.encode(list(map(self.read, range(start, stop))), compact_dumps())
+    def take(self, rows: Iterable[int]) -> ColumnChunk:
+        """These rows by value."""
+        return chunks.encode(list(map(self.read, rows)), compact_dumps())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
@@ -80,13 +83,28 @@ class NumberColumn(Column):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.view())
 
-    def _chunk(self, start: int, stop: int) -> ColumnChunk:
-        return ColumnChunk(self.kind, self.array()[start:stop].tobytes())
+    def take(self, rows: Iterable[int]) -> ColumnChunk:
+        chosen = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else list(rows)
+        return ColumnChunk(self.kind, self.array()[chosen].tobytes())
+
+
+@dataclass(eq=False)
+class ConstantColumn(Column):
+    """One number, string or bytes object in every row."""
+
+    value: Any
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def _reader(self) -> Reader:
+        return np.broadcast_to(np.array(self.value, object), self.count).__getitem__
 
 
 @dataclass(eq=False)
 class BlobColumn(Column):
-    """Strings or pickles, end to end. Item i lies between bounds i and i + 1."""
+    """Strings, bytes or pickles, end to end. Item i lies between bounds i and i + 1."""
 
     offset: int
     bounds: NumberColumn
@@ -95,24 +113,41 @@ class BlobColumn(Column):
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def _views(self) -> tuple[memoryview, memoryview, memoryview]:
+    @property
+    def nbytes(self) -> int:
+        return self.bounds.view()[-1]
+
+    def views(self) -> tuple[memoryview, memoryview, memoryview]:
         bounds = self.bounds.view()
         return self.bounds.arena.view(self.offset, self.offset + bounds[-1]), bounds[:-1], bounds[1:]
 
     @cached_property
     def raw(self) -> Callable[[int], bytes]:
-        data, starts, ends = self._views()
+        data, starts, ends = self.views()
         return lambda i: data[starts[i] : ends[i]].tobytes()
 
     def _reader(self) -> Reader:
-        data, starts, ends = self._views()
+        data, starts, ends = self.views()
         if self.kind == chunks.TEXT:
             return lambda i: str(data[starts[i] : ends[i]], "utf-8", "surrogatepass")
+        if self.kind == chunks.BYTES:
+            return self.raw
         loads = pickle.loads
         return lambda i: loads(data[starts[i] : ends[i]])
 
-    def _chunk(self, start: int, stop: int) -> ColumnChunk:
-        return chunks.join(self.kind, map(self.raw, range(start, stop)))
+    def take(self, rows: Iterable[int]) -> ColumnChunk:
+        return chunks.join(self.kind, map(self.raw, rows))
+
+    def drain(self, step: int) -> Iterator[list[bytes]]:
+        """Yield the items' bytes, about `step` bytes of them at a time, and free each range behind them."""
+        arena, bounds, start = self.bounds.arena, self.bounds.view(), 0
+        while start < len(self):
+            stop = min(bisect.bisect_left(bounds, bounds[start] + step, start), len(self))
+            yield list(map(self.raw, range(start, stop)))
+            # Only whole pages are freed, so this reaches back over the page that the last step ended in.
+            arena.discard(self.offset + max(bounds[start] - mmap.PAGESIZE, 0), self.offset + bounds[stop])
+            start = stop
+        arena.discard(self.bounds.offset, self.bounds.offset + bounds.nbytes)
 
 
 @dataclass(eq=False)
@@ -135,10 +170,8 @@ class PickedColumn(Column):
         read, row = self.source.read, self.row
         return lambda i: read(row(i))
 
-    def _chunk(self, start: int, stop: int) -> ColumnChunk:
-        if isinstance(self.source, BlobColumn):
-            return chunks.join(self.source.kind, map(self.source.raw, map(self.row, range(start, stop))))
-        return super()._chunk(start, stop)
+    def take(self, rows: Iterable[int]) -> ColumnChunk:
+        return self.source.take(map(self.row, rows))
 
 
 @dataclass(eq=False)

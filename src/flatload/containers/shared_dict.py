@@ -9,6 +9,7 @@ from flatload.containers.base import SharedContainer, brief, preview, refuse
 from flatload.containers.columns import Column
 from flatload.containers.index import KeyIndex
 from flatload.containers.keys import index_distinct
+from flatload.containers.record_writer import by_column
 from flatload.containers.writer import ColumnWriter, stream, write_column
 from flatload.memory.arena import Arena
 
@@ -47,14 +48,15 @@ class SharedDict(SharedContainer, Mapping[K, V]):
         else:
             pairs = ((key, source[key]) for key in source.keys()) if hasattr(source, "keys") else source  # noqa: SIM118
         values = write_column(stream(_divert_keys(pairs, keys)), Arena())
-        self._attach(*index_distinct(keys.finish(), arena, values), getattr(source, "default_factory", None))
+        index, *distinct = index_distinct(keys.finish(), arena, values)
+        self._attach(index, by_column(distinct[0]), getattr(source, "default_factory", None))
 
     def _attach(self, *parts: Any) -> None:
         self._parts = parts
         self._index: KeyIndex = parts[0]
         self._column: Column = parts[1]
         self._default: Callable[[], V] | None = parts[2]
-        self._find: Callable[[Any], int] = self._index.find
+        self._find: Callable[[Any], int] = self._index.finder(self._column)
         self._read: Callable[[int], V] = self._column.read
 
     def _saved(self) -> tuple[list[Column], tuple[Any, ...]]:
@@ -63,7 +65,7 @@ class SharedDict(SharedContainer, Mapping[K, V]):
     @classmethod
     def _restored(cls, *contents: Any) -> Self:
         keys, values, default = contents
-        return cls._over(KeyIndex.build(keys, Arena()), values, default)
+        return cls._over(KeyIndex.build(keys, Arena()), by_column(values), default)
 
     def __len__(self) -> int:
         return len(self._column)

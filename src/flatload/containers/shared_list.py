@@ -8,6 +8,7 @@ from typing import Any, Self, SupportsIndex, TypeVar, overload
 from flatload._stable import public, stable
 from flatload.containers.base import SharedContainer, brief, preview, refuse
 from flatload.containers.columns import Column
+from flatload.containers.record_writer import by_column
 from flatload.containers.writer import stream, write_column
 from flatload.memory.arena import Arena
 
@@ -46,7 +47,7 @@ class SharedList(SharedContainer, Sequence[T]):
     """
 
     def __init__(self, iterable: Iterable[T] = (), /) -> None:
-        self._attach(write_column(stream(iterable), Arena()))
+        self._attach(by_column(write_column(stream(iterable), Arena())))
 
     def _attach(self, *parts: Any) -> None:
         self._parts = parts
@@ -58,7 +59,7 @@ class SharedList(SharedContainer, Sequence[T]):
 
     @classmethod
     def _restored(cls, *columns: Any) -> Self:
-        return cls._over(*columns)
+        return cls._over(by_column(columns[0]))
 
     def __len__(self) -> int:
         return len(self._column)

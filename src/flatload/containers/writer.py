@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flatload.containers import chunks
-from flatload.containers.chunks import PICKLED, TEXT, ColumnChunk
+from flatload.containers.chunks import BLOBS, PICKLED, ColumnChunk
 from flatload.containers.columns import BlobColumn, Column, NumberColumn
 from flatload.memory.arena import Arena
 
@@ -49,7 +49,7 @@ class ColumnWriter:
         self._arena.discard(start, self._offset)
 
     def finish(self) -> Column:
-        if self._kind in (PICKLED, TEXT):
+        if self._kind in BLOBS:
             bounds = np.frombuffer(self._sizes, "<i8")
             return BlobColumn(self._offset, NumberColumn.of_indices(self._arena, bounds.cumsum(out=bounds)), self._kind)
         kind = self._kind or "|i1"
@@ -78,7 +78,7 @@ def stream(items: Iterable[Any]) -> Iterator[ColumnChunk]:
 
 
 def _common_kind(a: str, b: str) -> str:
-    if PICKLED in (a, b) or TEXT in (a, b) or not np.dtype(a).kind == np.dtype(b).kind == "i":
+    if a in BLOBS or b in BLOBS or not np.dtype(a).kind == np.dtype(b).kind == "i":
         return PICKLED
     return np.promote_types(a, b).str
 

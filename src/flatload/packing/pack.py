@@ -14,6 +14,7 @@ from flatload.containers import chunks
 from flatload.containers.chunks import ColumnChunk
 from flatload.containers.columns import BlobColumn, Column, GroupColumn, NumberColumn, PickedColumn
 from flatload.containers.index import KeyIndex
+from flatload.containers.record_writer import by_column
 from flatload.containers.writer import ColumnWriter, write_column
 from flatload.memory.arena import Arena
 from flatload.packing import plain
@@ -200,8 +201,11 @@ class Packer:
                 for chunk in self._encode_records(source, first[span], codec):
                     writer.add(chunk)
         records = writer.finish()
-        assert isinstance(records, BlobColumn)
-        pack.records = records
+        if self._cautious:  # A worker finds out that a record was changed by comparing it with its pickle.
+            assert isinstance(records, BlobColumn)
+            pack.records = records
+        else:
+            records = by_column(records)
         near = reached(pack.common, avoid={id(source.container) for source in (*self._sources, *self._others)})
         for position in np.flatnonzero(np.isin(ids, np.concatenate([self._held, _ids(near.values())]))).tolist():
             key = pack.held_rows[position if rows is None else int(rows[position])] = int(ids[position])
