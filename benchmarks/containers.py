@@ -6,7 +6,7 @@ import pickle
 import time
 
 import numpy as np
-from harness import MIB, case, main, medians, own_footprint, table
+from harness import MIB, case, main, medians, own_footprint, run, table
 from workloads import generate_records
 
 import flatload
@@ -97,9 +97,10 @@ def row(label, name, unit, theirs, ours, most):
 def records():
     """A list of 2M records"""
     pickled, arrow, ours = medians(record_list, *((name, 2_000_000) for name in ("pickled", "pyarrow", "flatload")))
-    for label, theirs, most in (("pickled-bytes list", pickled, 1), ("pyarrow", arrow, None)):
-        yield row(f"random read, {label}", "read", "ns", theirs, ours, most)
-        yield row(f"size, {label}", "size", "MiB", theirs, ours, most)
+    for label, theirs in (("pickled-bytes list", pickled), ("pyarrow", arrow)):
+        yield row(f"random read, {label}", "read", "ns", theirs, ours, 1)
+        yield row(f"size, {label}", "size", "MiB", theirs, ours, 1)
+        yield row(f"build, {label}", "build", "s", theirs, ours, None)
 
 
 @table
@@ -109,7 +110,7 @@ def ints():
     yield row("list: random read", "read", "ns", theirs, ours, 1 / 1.5)
     yield row("list: size", "size", "MiB", theirs, ours, 1.01)
     theirs, ours = medians(int_dict, ("cstl", 6_000_000), ("flatload", 6_000_000))
-    yield row("dict: random lookup", "read", "ns", theirs, ours, 1.75)
+    yield row("dict: random lookup", "read", "ns", theirs, ours, 1)
     yield row("dict: size", "size", "MiB", theirs, ours, 0.5)
     yield row("dict: build", "build", "s", theirs, ours, 1)
 
@@ -128,7 +129,7 @@ def generated(kind, count):
 def scaling():
     """Ten times the items, built from a generator: time and size beside the smaller container's"""
     for kind, count in (("records", 2_000_000), ("ints", 24_000_000), ("dict", 6_000_000)):
-        small, large = medians(generated, (kind, count), (kind, 10 * count))
+        small, large = (run(generated, kind, size) for size in (count // 10, count))
         yield row(f"{kind}: build", "build", "s", small, large, None)
         yield row(f"{kind}: size", "size", "MiB", small, large, None)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import multiprocessing
 import tempfile
 import time
 
@@ -68,7 +69,7 @@ def records_memory():
         "at most 1.25x",
         ours <= 1.25 * alone,
     )
-    yield "the same after share()", "", f"{shared / alone:.2f}x", "at most 0.5x", shared <= 0.5 * alone
+    yield "the same after share()", "", f"{shared / alone:.2f}x", "at most 0.35x", shared <= 0.35 * alone
     further = (more - ours) / 4 / MIB
     yield (
         "a further worker",
@@ -140,19 +141,42 @@ def coco():
     yield "the same after share()", "", f"{shared / alone:.2f}x", "at most 0.6x", shared <= 0.6 * alone
 
 
+def stack_in_place(dataset, size, batches):
+    """The least that a worker could do: make the samples, and stack them into the same two buffers each time."""
+    torch.set_num_threads(1)
+    buffers = torch.empty(size, *dataset[0][0].shape), torch.empty(size, dtype=torch.int64)
+    for batch in batches:
+        pictures, labels = zip(*(dataset[index] for index in range(batch * size, (batch + 1) * size)), strict=True)
+        torch.stack(pictures, out=buffers[0])
+        buffers[1].numpy()[:] = labels
+
+
 @case
 def cheap_samples(name, kind):
     dataset, size = (Constant(64 * 1000), 64) if kind == "large" else (range(32 * 20_000), 32)
-    started = time.monotonic()
-    count = sum(1 for _ in loader_class(name)(dataset, size, num_workers=2))
+    count = len(dataset) // size
+    if name == "bare":
+        shares = [(dataset, size, range(worker, count, 2)) for worker in range(2)]
+        workers = [multiprocessing.get_context("fork").Process(target=stack_in_place, args=share) for share in shares]
+        started = time.monotonic()
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+            assert worker.exitcode == 0
+    else:
+        loader, started = loader_class(name)(dataset, size, num_workers=2), time.monotonic()
+        assert sum(1 for _ in loader) == count
     return {"rate": count / (time.monotonic() - started)}
 
 
 @table
 def transport():
     """Nearly free samples, 2 workers: batches/s over a whole epoch"""
-    for kind, label in (("large", "3x224x224 float32, batch 64"), ("ints", "ints, batch 32")):
-        yield speed_row(label, *medians(cheap_samples, *((name, kind) for name in BOTH)), 5)
+    theirs, bare, ours = medians(cheap_samples, *((name, "large") for name in ("torch", "bare", "flatload")))
+    yield speed_row("3x224x224 float32, batch 64, beside torch", theirs, ours, 3)
+    yield speed_row("the same, beside a bare loop in two processes", bare, ours, 0.9)
+    yield speed_row("ints, batch 32", *medians(cheap_samples, *((name, "ints") for name in BOTH)), 8)
 
 
 @case

@@ -3,7 +3,7 @@
 import array
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,18 @@ import torch
 
 from flatload import _torch
 from flatload.ipc.pickler import is_dense
-from flatload.loader.fetch.batches import Allocate
+from flatload.loader.fetch.batches import Allocate, is_plain
+
+try:
+    from flatload.memory import _stream
+
+    _CAN_STREAM = True
+except ImportError:  # It was installed without a compiler.
+    _CAN_STREAM = False
+
+# Several batches of this size are under way at once, so none is still in a cache when it is used.
+_STREAMED_BATCH = 8 << 20
+_STREAMED_SAMPLE = 32 << 10
 
 _ARRAY_DTYPES = {np.dtype(code): torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhiqefdFD"}
 _form = operator.attrgetter("dtype", "shape", "strides")
@@ -25,7 +36,10 @@ def serve_default_collate(allocate: Allocate) -> None:
         first = batch[0]
         if not is_dense(first):
             return _torch.stack_tensors(batch, **options)
-        return torch.stack(batch, 0, out=allocate((len(batch), *first.shape), first.dtype))
+        stacked = allocate((len(batch), *first.shape), first.dtype)
+        if not _worth_streaming(stacked, first) or not all(_is_like(first, sample) for sample in batch):
+            return torch.stack(batch, 0, out=stacked)
+        return _streamed(stacked, map(torch.Tensor.data_ptr, batch))
 
     def stack_arrays(batch: Any, **options: Any) -> Any:
         """Stack numpy arrays directly. torch converts each to a tensor first, which is slow for small ones."""
@@ -34,6 +48,8 @@ def serve_default_collate(allocate: Allocate) -> None:
         if not ordinary or set(map(type, batch)) != {np.ndarray} or len(set(map(_form, batch))) > 1:
             return _torch.stack_arrays(batch, **options)
         stacked = allocate((len(batch), *first.shape), _ARRAY_DTYPES[first.dtype])
+        if _worth_streaming(stacked, first):
+            return _streamed(stacked, (sample.ctypes.data for sample in batch))
         np.concatenate(batch, out=stacked.numpy().reshape(len(batch) * len(first), *first.shape[1:]))
         return stacked
 
@@ -43,6 +59,24 @@ def serve_default_collate(allocate: Allocate) -> None:
             _torch.collate_functions[np.ndarray] = stack_arrays
     _serve_numbers(int, "q", torch.int64, _torch.collate_ints)
     _serve_numbers(float, "d", torch.float64, _torch.collate_floats)
+
+
+def _worth_streaming(stacked: torch.Tensor, sample: Any) -> bool:
+    return _CAN_STREAM and stacked.nbytes >= _STREAMED_BATCH and sample.nbytes >= _STREAMED_SAMPLE and not _in_a_mode()
+
+
+def _is_like(first: torch.Tensor, sample: Any) -> bool:
+    """Whether stacking a sample only copies its bytes."""
+    if type(sample) is not torch.Tensor or not is_plain(sample) or not sample.is_contiguous():
+        return False
+    return sample.dtype is first.dtype and sample.shape == first.shape and sample.data_ptr() != 0
+
+
+def _streamed(stacked: torch.Tensor, addresses: Iterable[int]) -> torch.Tensor:
+    start, size = stacked.data_ptr(), stacked.nbytes // len(stacked)
+    for row, address in enumerate(addresses):
+        _stream.copy(start + row * size, address, size)
+    return stacked
 
 
 def _in_a_mode() -> bool:
