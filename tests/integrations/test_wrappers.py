@@ -107,6 +107,23 @@ def test_a_checkpoint_from_without_flatload_opens(tmp_path):
     assert len(list(skipping)) == 3 and len(list(loader)) == 6 and flatload.state_dict(loader)["finished"]
 
 
+def test_a_checkpoint_without_a_place_does_not_get_that_of_an_earlier_one(tmp_path):
+    def run():
+        accelerator, loader = prepared(OwnGenerators(12), num_workers=2)
+        accelerator.load_state(tmp_path / "with")
+        accelerator.load_state(tmp_path / "without")
+        return rest(accelerator.skip_first_batches(loader, 2))
+
+    accelerator, _ = prepared(OwnGenerators(12))
+    torch.manual_seed(7)
+    accelerator.save_state(tmp_path / "without")
+    saved_after_two(OwnGenerators(12), tmp_path / "with")
+    with pytest.warns(flatload.FlatloadWarning, match="saved without flatload"):
+        ours = run()
+    flatload.uninstall()
+    assert_same(ours, run())
+
+
 @pytest.mark.parametrize("skips", [True, False])
 def test_an_epoch_that_was_left_with_break_goes_on_only_if_the_script_skips(tmp_path, skips):
     def first_run(*, stops):

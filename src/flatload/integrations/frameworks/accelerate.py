@@ -4,6 +4,7 @@
 loaded state at that very place, it gives that one's batches instead.
 """
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -40,14 +41,25 @@ class Loaded:
     """Whether only `skip_first_batches` takes it up. A script may skip by itself, or mean to start afresh."""
 
 
-_passes: "weakref.WeakKeyDictionary[Any, Pass]" = weakref.WeakKeyDictionary()
-_loaded: "weakref.WeakKeyDictionary[Any, Loaded]" = weakref.WeakKeyDictionary()
-_failures: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
-"""Why `load_state` couldn't restore a wrapper. That matters only if the script goes on to skip batches."""
-_copies: "weakref.WeakKeyDictionary[Any, tuple[Any, int]]" = weakref.WeakKeyDictionary()
-"""For each result of `skip_first_batches`: its two arguments."""
-_miscounted: "weakref.WeakSet[Any]" = weakref.WeakSet()
-"""The wrappers whose caller may give wrong numbers of epochs and batches, as the Trainer does for a stream."""
+@dataclass
+class WrapperRecord:
+    """What we know of one of Accelerate's wrappers."""
+
+    latest: Pass | None = None
+    loaded: Loaded | None = None
+    failure: str | None = None
+    """Why `load_state` couldn't restore it. That matters only if the script goes on to skip batches."""
+    skipping: tuple[Any, int] | None = None
+    """For a result of `skip_first_batches`: that function's two arguments."""
+    miscounts: bool = False
+    """Whether its caller may give wrong numbers of epochs and batches, as the Trainer does for a stream."""
+
+
+_records: "weakref.WeakKeyDictionary[Any, WrapperRecord]" = weakref.WeakKeyDictionary()
+
+
+def _record_of(wrapper: Any) -> WrapperRecord:
+    return _records.setdefault(wrapper, WrapperRecord())
 
 
 def is_wrapper(value: Any) -> bool:
@@ -66,9 +78,9 @@ def patch_accelerator(module: Any) -> None:
 
 
 def state_of(wrapper: Any) -> dict[str, Any]:
-    if wrapper in _loaded:
-        return dict(_loaded[wrapper].state)
-    latest, loader = _passes.get(wrapper, Pass()), wrapper.base_dataloader
+    if (record := _record_of(wrapper)).loaded:
+        return dict(record.loaded.state)
+    latest, loader = record.latest or Pass(), wrapper.base_dataloader
     if latest.is_lost or (latest.outer and latest.outer.is_open and not latest.is_open):
         raise FlatloadError(
             "This epoch's batches come from skip_first_batches without a restored place, or the loader was iterated a "
@@ -92,9 +104,8 @@ def state_of(wrapper: Any) -> dict[str, Any]:
 
 def load_into(wrapper: Any, state: Mapping[str, Any], *, asked: bool = True, miscounts: bool = False) -> None:
     """Load a result of `state_of`. Unless the user `asked` for it, a restore that fails its check only warns."""
-    loader, engine = wrapper.base_dataloader, Engine.of(wrapper.base_dataloader)
-    for known in (_passes, _loaded, _failures):
-        known.pop(wrapper, None)
+    loader, engine, record = wrapper.base_dataloader, Engine.of(wrapper.base_dataloader), _record_of(wrapper)
+    record.latest = record.loaded = record.failure = None
     if "accelerate" not in state:
         engine.load_state_dict(loader, state)
         return
@@ -104,42 +115,44 @@ def load_into(wrapper: Any, state: Mapping[str, Any], *, asked: bool = True, mis
     else:
         engine.load_state_dict(loader, state, otherwise=None if asked else "skip")
     wrapper.iteration = saved["next epoch" if saved["over"] else "epoch"]
-    _loaded[wrapper] = Loaded(state, needs_skip=not asked)
-    if miscounts:
-        _miscounted.add(wrapper)
+    record.loaded = Loaded(state, needs_skip=not asked)
+    record.miscounts |= miscounts
 
 
 def _construct(original: Callable[..., None], wrapper: Any, /, *arguments: Any, **keywords: Any) -> None:
     original(wrapper, *arguments, **keywords)
     caller = sys._getframe(2)
     if caller.f_code.co_name == "skip_first_batches":
-        _copies[wrapper] = caller.f_locals["dataloader"], caller.f_locals["num_batches"]
+        _record_of(wrapper).skipping = caller.f_locals["dataloader"], caller.f_locals["num_batches"]
 
 
 def _iterate(original: Callable[[Any], Iterator[Any]], wrapper: Any) -> Iterator[Any]:
-    source, skipped = _copies.get(wrapper, (wrapper, 0))
-    saved = _loaded[source].state["accelerate"][0] if source in _loaded else None
-    if saved and saved["over"] and skipped and (skipped == saved["taken"] or source in _miscounted):
+    source, skipped = _record_of(wrapper).skipping or (wrapper, 0)
+    record = _record_of(source)
+    saved = record.loaded.state["accelerate"][0] if record.loaded else None
+    if saved and saved["over"] and skipped and (skipped == saved["taken"] or record.miscounts):
         return  # The state was saved with the epoch's last batch, and is kept for the next.
-    if skipped and source in _failures:
-        checkpoints.warn_unrestored(_failures.pop(source))
-    current = _take_up(source, skipped) if saved else None
+    if skipped and (failure := record.failure):
+        record.failure = None
+        checkpoints.warn_unrestored(failure)
+    loaded, record.loaded = record.loaded, None
+    current = _take_up(loaded, source.base_dataloader, skipped, miscounts=record.miscounts) if loaded else None
     if current is None and source is not wrapper:
-        _passes[source] = Pass(is_lost=True)
+        record.latest = Pass(is_lost=True)
         yield from original(wrapper)
         return
-    previous = _passes.get(source, Pass())
+    previous = record.latest or Pass()
     if current is None or not current.taken:
-        earliest = (saved["epoch"] if saved else previous.epoch) + 1 if source in _miscounted else 0
+        earliest = (saved["epoch"] if saved else previous.epoch) + 1 if record.miscounts else 0
         current = Pass(max(wrapper.iteration, earliest))
     current.is_open, current.is_over = True, False
     current.outer, previous.outer = previous if previous.is_open else previous.outer, None
-    _passes[source], source.iteration = current, current.epoch
+    record.latest, source.iteration = current, current.epoch
     try:
         for batch in original(source):
             current.taken, current.is_over = current.taken + 1, source.end_of_dataloader
-            if (latest := _passes.get(source, current)) is not current:
-                latest.is_lost = True
+            if record.latest and record.latest is not current:
+                record.latest.is_lost = True
             yield batch
         current.is_over, current.outer = True, None
     finally:
@@ -147,10 +160,9 @@ def _iterate(original: Callable[[Any], Iterator[Any]], wrapper: Any) -> Iterator
         wrapper.iteration = source.iteration
 
 
-def _take_up(source: Any, skipped: int) -> Pass | None:
+def _take_up(loaded: Loaded, loader: Any, skipped: int, *, miscounts: bool) -> Pass | None:
     """Use a loaded state for a pass that skips this many batches. Return None if it can't be used."""
-    loaded, loader = _loaded.pop(source), source.base_dataloader
-    (saved,), miscounts = loaded.state["accelerate"], source in _miscounted
+    (saved,) = loaded.state["accelerate"]
     if not saved["over"] and (skipped == saved["taken"] or (miscounts if skipped else not loaded.needs_skip)):
         return Pass(saved["epoch"], saved["taken"])
     if not skipped and (saved["over"] or saved["left"] or miscounts):
@@ -182,11 +194,14 @@ def _save_state(original: Callable[..., Any], accelerator: Any, *arguments: Any,
 
 def _load_state(original: Callable[..., Any], accelerator: Any, *arguments: Any, **keywords: Any) -> Any:
     def load(models: Any, folder: str) -> None:
-        for number, loader in _loaders_of(accelerator).items():
+        states = functools.cache(lambda: checkpoints.read(folder)["loaders"])
+        for number, wrapper in _loaders_of(accelerator).items():
+            if _record_of(wrapper).loaded:  # An earlier checkpoint's place mustn't remain if this one has none.
+                load_into(wrapper, {})
             try:
-                load_into(loader, checkpoints.read(folder)["loaders"][number], asked=False)
+                load_into(wrapper, states()[number], asked=False)
             except Exception as error:
-                _failures[loader] = checkpoints.describe(error)
+                _record_of(wrapper).failure = checkpoints.describe(error)
 
     with accelerator.register_load_state_pre_hook(load):
         return original(accelerator, *arguments, **keywords)
