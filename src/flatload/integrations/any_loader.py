@@ -112,7 +112,7 @@ def stats(loader: Any) -> LoaderStats:
         >>> flatload.uninstall()
     """
     inner = wrappers.unwrap(loader)
-    return Engine.of(inner if hasattr(inner, "_has_flatload_options") else wrappers.served(inner)).stats()
+    return Engine.of(inner if wrappers.is_our_class(inner) else wrappers.served(inner)).stats()
 
 
 @public

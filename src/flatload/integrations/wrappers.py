@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader
 
 from flatload._errors import BadTypeError, FlatloadError
 from flatload.integrations import serving
+from flatload.loader import data_loader
 from flatload.loader.engine import Engine, why_unserved
 from flatload.objects.state import is_stateful
 from flatload.objects.walk import instance_dict
@@ -50,16 +51,20 @@ def unwrap(value: Any) -> Any:
     return value
 
 
+def is_our_class(loader: Any) -> bool:
+    return isinstance(loader, data_loader.DataLoader)
+
+
 def has_its_own_state(loader: Any) -> bool:
     """Whether it saves its place by itself, as torchdata's loader does."""
-    return is_stateful(loader) and not hasattr(loader, "_has_flatload_options")
+    return is_stateful(loader) and not is_our_class(loader)
 
 
 def why_not_served(loader: Any) -> str | None:
     engine = instance_dict(loader).get("_engine")
     if isinstance(engine, Engine) and engine.history.unserved:
         return engine.history.unserved
-    if not serving.is_on() and not hasattr(loader, "_has_flatload_options"):
+    if not serving.is_on() and not is_our_class(loader):
         return "flatload.install() hasn't been called"
     return why_unserved(loader)
 
