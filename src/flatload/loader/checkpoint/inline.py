@@ -7,13 +7,13 @@ trials tell whether such snapshots are complete.
 """
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from flatload.loader.checkpoint import checks, snapshots
 from flatload.loader.checkpoint.checks import Checks, Comparison
-from flatload.loader.checkpoint.snapshots import OVERHEAD, Snapshotter
+from flatload.loader.checkpoint.snapshots import Snapshotter
+from flatload.loader.checkpoint.trials import TrialLog
 from flatload.loader.fetch.fetcher import BatchFetcher
 from flatload.loader.history import LoaderHistory
 from flatload.loader.settings import FetchSpec
@@ -22,7 +22,6 @@ from flatload.objects.rng_log import GlobalRngLog
 from flatload.objects.state import from_portable, is_same_state, is_stateful, state_of, to_portable
 from flatload.objects.walk import instance_dict
 
-_TRIALS = 2
 _SECONDS_BETWEEN_TRIALS = 0.2
 _EVENT = "The loader is resuming."
 
@@ -40,9 +39,8 @@ class InlineProgress:
         self._index: Any = None
         self._checks: Checks = {}
         self._rng_log = GlobalRngLog()
-        self._trials: list[tuple[int, Any, Any, Any]] = []
+        self._trials = TrialLog(_SECONDS_BETWEEN_TRIALS)
         """For each: the batch's position, the snapshot before it, its indices and its digest."""
-        self._next_trial = 0.0
         self._undo: Callable[[], None] = lambda: None
         """Takes back what an attempt to resume has done to the dataset."""
 
@@ -59,7 +57,7 @@ class InlineProgress:
 
     def fetch(self, index: Any) -> Any:
         position = self.position = self.position + 1
-        before = self._before_trial() if position <= 3 or time.monotonic() > self._next_trial else None
+        before = self._trials.state_before(position, self._before_trial)
         if before is None and not self._spec.iterable:
             return self.fetcher.fetch(index)
         try:
@@ -79,26 +77,19 @@ class InlineProgress:
         return {name: value for name, value in attributes if "epoch" in name and type(value) is int}
 
     def _before_trial(self) -> Any:
-        started, snapshot = time.monotonic(), None
-        if self._snapshots.resumable and not self.fetcher.ended:
-            with contextlib.suppress(Exception):  # torch never asks a dataset for its state, so this mustn't end a run.
-                snapshot = {**self._take(), "epochs": self._epochs()}
-        now = time.monotonic()
-        self._next_trial = now + max(_SECONDS_BETWEEN_TRIALS, (now - started) / OVERHEAD)
-        return snapshot
+        if not self._snapshots.resumable or self.fetcher.ended:
+            return None
+        return {**self._take(), "epochs": self._epochs()}
 
     def _note(self, index: Any, before: Any, outcome: Any) -> None:
         digest = checks.digest_outcome(outcome)
         if before is not None:
             with contextlib.suppress(Exception):  # The indices may be a generator.
-                self._trials = [*self._trials[-_TRIALS:], (self.position, before, to_portable(index), digest)]
+                self._trials.add(self.position, before, to_portable(index), digest)
         if self._spec.iterable:
             self._index, self._checks[self.position] = index, digest
             if not self.position % 256:
-                self._checks = self._thinned_checks(self.position)
-
-    def _thinned_checks(self, position: int) -> Checks:
-        return checks.thinned(self._checks, position, [0, *(trial[0] - 1 for trial in self._trials)])
+                self._checks = self._trials.thinned(self._checks, self.position)
 
     def save(self, position: int) -> dict[str, Any]:
         """Return the state as of a position. It is one behind if Ctrl-C came while a batch was being fetched."""
@@ -113,15 +104,14 @@ class InlineProgress:
             "count": 0 if snapshot else position,
             "indices": [to_portable(self._index)] if position and self._spec.iterable else [],
             "origin": self._origin and (0, self._origin),
-            "checks": [check for check in self._thinned_checks(position).items() if check[0] <= position],
-            "trials": [trial for trial in self._trials if trial[0] <= position][-_TRIALS:],
+            **self._trials.save(self._checks, position),
             "rngs": self._rng_log.save(),
             "interrupted": not is_current,
             "resumable": has_snapshot,
         }
 
     def _load(self, saved: dict[str, Any]) -> None:
-        self.position, self._trials = saved["position"], list(saved.get("trials", ()))
+        self.position, self._trials.kept = saved["position"], list(saved.get("trials", ()))
         self._origin, self._index = saved["origin"] and saved["origin"][1], next(iter(saved["indices"]), None)
         self._checks, self._rng_log = dict(saved["checks"]), GlobalRngLog(saved.get("rngs"))
         self._undo = self._tracker.rewind()
@@ -154,14 +144,14 @@ class InlineProgress:
     def _run_trials(self) -> Comparison:
         def outcomes() -> Iterator[tuple[int, Any]]:
             # The latest goes first, or the earlier ones could set a hidden counter right for it.
-            for position, snapshot, index, _ in reversed(self._trials):
+            for position, snapshot, index, _ in reversed(self._trials.kept):
                 self._snapshots.restore(from_portable(snapshot))
                 yield position, self._fetch_again(index)
 
-        return checks.compare({trial[0]: trial[3] for trial in self._trials}, outcomes())
+        return checks.compare({trial[0]: trial[3] for trial in self._trials.kept}, outcomes())
 
     def _resume_stream(self, latest: dict[str, Any] | None) -> Comparison:
-        start = self._trials[0][:2] if self._trials else None
+        start = self._trials.kept[0][:2] if self._trials.kept else None
         first = self._read_forward(*start) if start else None
         if first is not None and first.exact and not (latest and self._was_changed(latest)):
             return first
@@ -181,7 +171,7 @@ class InlineProgress:
 
     def _was_changed(self, latest: dict[str, Any]) -> bool:
         """Whether the saved state differs from the dataset's in a part that reading forward has left as it was."""
-        states = from_portable(self._trials[0][1]["dataset"]), state_of(self._spec.dataset), latest["dataset"]
+        states = from_portable(self._trials.kept[0][1]["dataset"]), state_of(self._spec.dataset), latest["dataset"]
         earlier, now, saved = (state if isinstance(state, dict) else {} for state in states)
         same = (key for key, part in now.items() if is_same_state(part, earlier.get(key)))
         return any(not is_same_state(now[key], saved.get(key)) for key in same)
@@ -215,18 +205,18 @@ class InlineProgress:
             self._load(saved)
             if not self._spec.iterable:
                 # The caller may have told the dataset of the new epoch, and so changed its samples.
-                self._trials = [trial for trial in self._trials if trial[1]["epochs"] == self._epochs()]
+                self._trials.kept = [trial for trial in self._trials.kept if trial[1]["epochs"] == self._epochs()]
                 comparison = self._run_trials()
                 self._snapshots.restore(snapshot)
             # Reading the end of the pass again is the surest way to leave the dataset as a for loop did.
-            elif self._trials and (comparison := self._read_forward(*self._trials[0][:2])).exact:
+            elif self._trials.kept and (comparison := self._read_forward(*self._trials.kept[0][:2])).exact:
                 self._tracker.restore(attributes)
             else:
                 self._undo()
                 self._snapshots.restore({**snapshot, "ended": True})
                 comparison = Comparison(unsaved=snapshots.unsaved_by(snapshot))
         checks.conclude(comparison, self._history, event=_EVENT, iterable=self._spec.iterable)
-        self.position, self._trials, self._checks, self._rng_log = 0, [], {}, GlobalRngLog()
+        self.position, self._trials.kept, self._checks, self._rng_log = 0, [], {}, GlobalRngLog()
         self._undo = lambda: None
 
     def close(self) -> None:

@@ -11,6 +11,7 @@ from flatload._errors import FlatloadError
 from flatload.loader.checkpoint import checks
 from flatload.loader.checkpoint.checks import Comparison
 from flatload.loader.checkpoint.sampler_record import RecordedSchedule, comparable, holds_a_state
+from flatload.loader.checkpoint.trials import Trial
 from flatload.loader.sampling.schedule import EXHAUSTED, IndexSchedule
 from flatload.loader.sampling.shuffle_sampler import ShuffleSampler
 from flatload.loader.settings import LoaderSettings
@@ -49,7 +50,7 @@ class ResumableSchedule(RecordedSchedule):
     def _resume(self, state: dict[str, Any], *, run_forward: bool) -> None:
         now = from_portable(state["now"])
         self._marks, self._origin, self._end = list(state["marks"]), state["origin"], state["end"]
-        self._checks, self._trials = dict(state["checks"]), list(state["trials"])
+        self._checks, self._trials.kept = dict(state["checks"]), list(state["trials"])
         self._steps, log = state["steps"], state["rngs"]
         self._rng_log = SeededSteps(log["seed"]) if log and "seed" in log else GlobalRngLog(log)
         latest = now if now is not None and holds_a_state(now) else None
@@ -75,13 +76,14 @@ class ResumableSchedule(RecordedSchedule):
 
     def _run_to(self, steps: int, latest: dict[str, Any] | None) -> bool:
         """Run the sampler forward, or raise. Return False if its `latest` state is to be loaded after all."""
-        for start in (*self._trials[:1], None):
+        trials = self._trials.kept
+        for start in (*trials[:1], None):
             if (comparison := self._run_forward(start, steps)).exact:
                 break
         if comparison.exact and (latest is None or all(is_same_state(latest[k], v) for k, v in self._state().items())):
             return True
         # The training loop may have changed it between two draws, as when it updates a sampler's weights.
-        if latest and self._trials and all(self._run_forward(trial, trial[0]).exact for trial in self._trials):
+        if latest and trials and all(self._run_forward(trial, trial[0]).exact for trial in trials):
             return False
         if comparison.exact:  # The trials have moved it since.
             comparison = self._run_forward(start, steps)
@@ -97,7 +99,7 @@ class ResumableSchedule(RecordedSchedule):
         if state["iterator"] is not None:
             self._tracker.load(self._indices.iterator(make=True), state["iterator"])
 
-    def _run_forward(self, trial: tuple[int, Any] | None, steps: int) -> Comparison:
+    def _run_forward(self, trial: Trial | None, steps: int) -> Comparison:
         def outcomes() -> Iterator[tuple[int, Any]]:
             prepare = self._rng_log.replayer(self._steps)
             for step in range(trial[0] if trial else 1, steps + 1):

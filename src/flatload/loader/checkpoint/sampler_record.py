@@ -5,13 +5,11 @@ A *trial* is a draw before which the state of a sampler that has a `state_dict()
 
 import array
 import contextlib
-import time
 import zlib
 from typing import Any
 
-from flatload.loader.checkpoint import checks
 from flatload.loader.checkpoint.checks import Checks
-from flatload.loader.checkpoint.snapshots import OVERHEAD
+from flatload.loader.checkpoint.trials import TrialLog
 from flatload.loader.history import LoaderHistory
 from flatload.loader.sampling.index_log import IndexLog
 from flatload.loader.sampling.indices import draws_only_at_first
@@ -24,7 +22,6 @@ from flatload.objects.rng_log import GlobalRngLog, SeededSteps
 from flatload.objects.state import is_same_state, is_stateful, state_of, to_portable
 from flatload.objects.walk import instance_dict
 
-_TRIALS = 2
 _SECONDS_BETWEEN_TRIALS = 1.0
 
 
@@ -63,8 +60,7 @@ class RecordedSchedule(IndexSchedule):
         self._rng_log: GlobalRngLog | SeededSteps = GlobalRngLog()
         self._after_first: Any = None
         """Under sample seeding: the sampler's own RNGs and attributes after its first index."""
-        self._trials: list[tuple[int, Any]] = []
-        self._next_trial = 0.0
+        self._trials = TrialLog(_SECONDS_BETWEEN_TRIALS)
 
     @property
     def has_epochs(self) -> bool:
@@ -115,24 +111,19 @@ class RecordedSchedule(IndexSchedule):
         if not self._is_plain or step.bit_count() == 1:
             self._checks[step] = digest(comparable(index))
             if not step % 256:
-                self._checks = self._thinned_checks(step)
+                self._checks = self._trials.thinned(self._checks, step)
         return index
-
-    def _thinned_checks(self, step: int) -> Checks:
-        return checks.thinned(self._checks, step, [0, *(trial[0] - 1 for trial in self._trials)])
 
     def _draw_watched(self, step: int) -> Any:
-        before = None
-        if step <= 1 + _TRIALS or time.monotonic() > self._next_trial:
-            started = time.monotonic()
-            with contextlib.suppress(Exception):  # torch never asks a sampler for its state.
-                state = self._state()
-                before = to_portable({**state, **self._mark()}) if holds_a_state(state) else None
-            self._next_trial = started + max(_SECONDS_BETWEEN_TRIALS, (time.monotonic() - started) / OVERHEAD)
+        before = self._trials.state_before(step, self._before_trial)
         index = self._rng_log.record(step, super().draw)
         if before is not None and index is not EXHAUSTED:
-            self._trials = [*self._trials[-_TRIALS:], (step, before)]
+            self._trials.add(step, before)
         return index
+
+    def _before_trial(self) -> Any:
+        state = self._state()
+        return to_portable({**state, **self._mark()}) if holds_a_state(state) else None
 
     def close(self) -> None:
         if self._indices is not None:
@@ -169,8 +160,7 @@ class RecordedSchedule(IndexSchedule):
             "now": to_portable({**self._own_state(), **self._state()}) if steps == self._steps else None,
             "origin": self._origin,
             "end": self._end if exhausted else None,
-            "checks": [check for check in self._thinned_checks(steps).items() if check[0] <= steps],
-            "trials": [trial for trial in self._trials if trial[0] <= steps][-_TRIALS:],
+            **self._trials.save(self._checks, steps),
             "rngs": self._rng_log.save(),
         }
 
