@@ -64,6 +64,15 @@ def test_options_reach_every_loader_that_has_none_of_its_own():
     assert next(iter(flatload.DataLoader(Computed(1, image), cast={0: torch.uint8})))[0].dtype == torch.uint8
 
 
+def test_a_budget_that_is_too_small_suggests_cast_only_where_it_can_be_passed():
+    floats = Computed(1, lambda i: torch.ones(4))
+    flatload.install(memory_budget="1MiB")
+    with pytest.raises(flatload.MemoryBudgetError, match="or have the dataset return that field as"):
+        list(DataLoader(floats, num_workers=1))
+    with pytest.raises(flatload.MemoryBudgetError, match="or pass cast= to send that field as"):
+        list(flatload.DataLoader(floats, num_workers=1, memory_budget="2MiB"))
+
+
 @pytest.mark.parametrize("options", [{"memory_budget": "lots"}, {"budget": 1}])
 def test_bad_options_install_nothing(options):
     with pytest.raises(flatload.FlatloadError, match="budget"):

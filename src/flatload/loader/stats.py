@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from flatload._stable import allow_first_path, stable
+from flatload.loader.budget.policy import PINNED_BATCHES
 from flatload.loader.history import LoaderHistory
 from flatload.loader.tasks import SampleError
 from flatload.memory import segment, usage
@@ -13,8 +14,6 @@ from flatload.sharing.source import SharedPart
 
 if TYPE_CHECKING:
     from flatload.loader.prefetcher import Prefetcher
-
-_PINNED_BATCHES = 3  # The loop's current and previous batches, and the next.
 
 
 @stable
@@ -84,7 +83,7 @@ def measure(history: LoaderHistory, prefetchers: "Sequence[Prefetcher]") -> Load
         shared=history.shared,
         waiting_share=history.waited / history.elapsed if history.elapsed else 0.0,
         errors=tuple(history.errors.values()),
-        pinned_bytes=_PINNED_BATCHES * history.pinned_batch,
+        pinned_bytes=(PINNED_BATCHES + 1) * history.pinned_batch,  # With the one that the consumer has.
     )
 
 

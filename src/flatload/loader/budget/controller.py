@@ -6,6 +6,7 @@ import time
 
 from flatload._errors import MemoryBudgetError, warn
 from flatload.distributed import ranks
+from flatload.loader import defaults
 from flatload.loader.budget import policy
 from flatload.loader.budget.policy import MemoryLimits, WorkerMemory
 from flatload.loader.fetch import batches
@@ -17,7 +18,6 @@ from flatload.memory.sizes import format_size
 from flatload.memory.usage import anonymous_bytes
 
 _TORCH_PREFETCH = 2
-_PINNED_BATCHES = 2
 _MOST_READINGS = 256
 
 
@@ -32,6 +32,7 @@ class MemoryController:
         self._automatic = settings.options.memory_budget == AUTO
         self._may_drop_workers = settings.options.seeded
         self._cast = bool(settings.spec.cast)
+        self._is_installed = settings.options.memory_budget == defaults.installed.get("memory_budget")
         self._uses: list[WorkerMemory | None] = [None] * workers
         self._pinned = 0
         self._share = math.inf
@@ -100,8 +101,8 @@ class MemoryController:
     def note_pinning(self, task: BatchTask, batch_bytes: int) -> None:
         """Count the pinned allocator's blocks for the next batch, and those that the consumer has just let go."""
         self._history.pinned_batch = max(self._history.pinned_batch, batch_bytes)
-        if self._pinned < _PINNED_BATCHES * batch_bytes:
-            self._pinned = _PINNED_BATCHES * batch_bytes
+        if self._pinned < policy.PINNED_BATCHES * batch_bytes:
+            self._pinned = policy.PINNED_BATCHES * batch_bytes
             if self._explicit:
                 self._check(task)
                 self._update_limits(self._explicit)
@@ -128,7 +129,9 @@ class MemoryController:
         shape = batches.describe(task.batch)
         remedies = f"lower batch_size{' or num_workers' if len(workers) > 1 else ''}"
         if shape.endswith(("float32", "float64")) and not self._cast:
-            remedies += ", or pass cast= to send that field as torch.float16"
+            # A budget that `flatload run` or `install()` gave may be for torch's loader, which has no `cast`.
+            how = "have the dataset return" if self._is_installed else "pass cast= to send"
+            remedies += f", or {how} that field as torch.float16"
         raise MemoryBudgetError(
             f"memory_budget is {format_size(self._explicit)}, but one batch takes {format_size(self.batch)}"
             f"{f' ({shape})' if shape else ''} and the {len(workers)} worker(s) need "

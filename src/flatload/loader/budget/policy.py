@@ -12,6 +12,8 @@ MIB = 1024 * 1024
 _LEAST_SLACK = 4 * MIB
 # The consumer's current and previous batches. They are outside the budget, but it leaves room for them if it can.
 _HELD_BATCHES = 2
+PINNED_BATCHES = 2
+"""The batches in torch's pinned allocator that count against the budget: the next, and the consumer's previous one."""
 _SHORT = 0.3
 _RESERVE = 0.1
 _FASTEST_GROWTH = 8192 * MIB  # Bytes per second.
