@@ -108,6 +108,16 @@ def main():
     assert (total.item(), total.grad_fn) == (6, None)
 
 
+@pytest.mark.parametrize("arguments", ["num_workers=2, prefetch_factor=16", "**deep", "**deep, **{'batch_size': 2}"])
+def test_a_loader_s_option_is_set_however_it_was_given(arguments):
+    source = "deep = {'num_workers': 2, 'prefetch_factor': 16}" + "\n" * 6
+    source += f"loader = torch.utils.data.DataLoader([0], {arguments})\n"
+    record = job(shared=lambda _: 640 * MIB, depth=16, batch_bytes=20 * MIB)
+    (finding,) = diagnose(replace(record, sources={"/job/train.py": source})).findings
+    before, after = (run(text)["loader"] for text in (source, edited(source, alternatives(finding.fix)[-1])))
+    assert (after.prefetch_factor, after.num_workers, after.batch_size) == (1, 2, before.batch_size)
+
+
 def copying_job(source, *holders, command=("train.py",)):
     record = replace(job(), command=command, sources={"/job/train.py": source})
     record.iterators[0].holdings = holders

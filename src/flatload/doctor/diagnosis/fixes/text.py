@@ -37,8 +37,12 @@ def called(file: SourceFile, node: ast.expr, method: str) -> str:
 
 def with_keyword(file: SourceFile, call: ast.Call, name: str, value: str, *, without: str = "") -> str:
     """Return the code of a call with one keyword argument set, and perhaps another left out."""
-    kept = [keyword for keyword in call.keywords if keyword.arg not in (name, without)]
-    arguments = [*map(file.code, call.args), *map(file.code, kept), f"{name}={value}"]
+    kept = [file.code(keyword) for keyword in call.keywords if keyword.arg not in (name, without, None)]
+    setting = f"{name}={value}"
+    # A dict of arguments may have this one too, and Python refuses to be given it twice.
+    if unpacked := [file.code(keyword) for keyword in call.keywords if keyword.arg is None]:
+        setting = f'**{{{", ".join(unpacked)}, "{name}": {value}}}'
+    arguments = [*map(file.code, call.args), *kept, setting]
     return f"{file.code(call.func)}({', '.join(arguments)})"
 
 
