@@ -1,5 +1,6 @@
 """Keeping the record."""
 
+import dataclasses
 import itertools
 import json
 import os
@@ -10,12 +11,14 @@ from pathlib import Path
 
 import pytest
 from doctor_records import held
+from doctor_records import job as made_up_job
 from support.processes import eventually
 
 from flatload.doctor.record import HeapSnapshot, IteratorRecord, MemorySample, ProcessRecord, ProcessUsage, RunRecord
 from flatload.doctor.recording import bounds, kernel, profiler, threads
 from flatload.doctor.recording.alarm import MemoryAlarm
 from flatload.doctor.recording.notes import NoteReader
+from flatload.doctor.recording.profiles import WorkerProfiler
 from flatload.doctor.recording.recorder import Recorder
 from flatload.memory import usage
 from flatload.memory.limits import Headroom
@@ -104,6 +107,20 @@ print(flush=True); stuck()"""
                 ]
         finally:
             job.kill()
+
+
+def test_workers_may_end_just_as_they_are_to_be_sampled():
+    record = dataclasses.replace(made_up_job(workers=1), probed=False)
+    command = [sys.executable, "-c", "print(flush=True); input()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
+        worker.stdout.read(1)
+        sampler, alive = WorkerProfiler(record), {0: worker.pid, 1: worker.pid}
+        sampler.look(1, alive)
+        worker.communicate(b"\n")
+    record.processes[0].waited = record.processes[0].looped = 100
+    sampler.look(2, alive)
+    sampler.finish(3)
+    assert not record.profile.sampled
 
 
 def test_only_a_new_out_of_memory_kill_counts(monkeypatch):

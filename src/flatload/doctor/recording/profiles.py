@@ -116,7 +116,7 @@ class WorkerProfiler:
         if record.probed:
             return keys
         # From outside, a fork server or an old loader's worker looks like any other, except that it doesn't run.
-        ran = {key: threads.main_thread_nanoseconds(alive[key]) - self._ran.get(key, 0) for key in keys}
+        ran = {key: max(threads.main_thread_nanoseconds(alive[key]) - self._ran.get(key, 0), 0) for key in keys}
         return [key for key in keys if ran[key] >= max(ran.values()) / 4]
 
     def _finish_round(self, now: float) -> None:
