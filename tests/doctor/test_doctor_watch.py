@@ -39,6 +39,13 @@ def test_an_exception_passes_through_and_nothing_is_left_behind():
     assert set(psutil.Process().children()) <= before[2]
 
 
+def test_the_error_of_a_program_that_the_block_runs_is_not_the_block_s():
+    code = "import time; time.sleep(0.5); raise KeyError"
+    with flatload.watch() as report:
+        assert subprocess.run([sys.executable, "-c", code], stderr=subprocess.DEVNULL).returncode == 1
+    assert "KeyError" not in report.to_dict()["summary"]
+
+
 def test_a_killed_block_still_gets_its_report(tmp_path):
     job = script(tmp_path, "import flatload, os\nwith flatload.watch():\n    os.kill(os.getpid(), 9)")
     result = subprocess.run([sys.executable, job], capture_output=True, text=True, timeout=60)

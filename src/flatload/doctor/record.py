@@ -284,6 +284,8 @@ class RunRecord:
     target: str
     command: tuple[str, ...] = ()
     """The arguments that Python was given, if the doctor started the job."""
+    root: int = 0
+    """The pid of the process that is watched, with its descendants."""
     probed: bool = True
     """Whether the processes ran the probe. If not, there is only evidence from /proc."""
     sharing_visible: bool = True
@@ -292,7 +294,7 @@ class RunRecord:
     status: int | None = None
     """The script's exit status, or minus the signal that ended it."""
     error: str = ""
-    """The type of the exception that ended it."""
+    """The type of the first exception that ended the script or one of its trainers."""
     limit: int = 0
     available: int = 0
     samples: list[MemorySample] = field(default_factory=list)

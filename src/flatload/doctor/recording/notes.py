@@ -88,7 +88,8 @@ class NoteReader:
                 process.garbage = UncollectedGarbage(note["size"], tuple(note["types"]), note["share"])
         elif subject == "finished":
             process.finished, process.out_of_files = time, note["out_of_files"]
-            record.error = record.error or note["error"]
+            if pid == record.root or process.role == "trainer":  # A script may expect another program to fail.
+                record.error = record.error or note["error"]
         elif subject == "fault":
             self._add_fault(note["text"])
 

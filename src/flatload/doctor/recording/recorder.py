@@ -52,7 +52,6 @@ class Recorder:
         self._keys = itertools.count()
         self._alive: dict[int, tuple[int, kernel.ProcessIdentity]] = {}
         self._just_ended: dict[int, int] = {}
-        self._root = 0
         self._torn = False
         self._kills, self._killed_at = kernel.oom_kills(), -math.inf
         self._last_reading = self._reading_due = 0.0
@@ -71,7 +70,7 @@ class Recorder:
         return [pid for pid, (_, known) in self._alive.items() if kernel.is_running(pid, known)]
 
     def follow(self, pid: int, done: Callable[[], bool]) -> None:
-        self._root = pid
+        self.record.root = pid
         self.record.sharing_visible = shows_sharing()
         look_due = copies_due = 0.0
         looks = itertools.count(1)
@@ -109,7 +108,7 @@ class Recorder:
 
     def _consider_alarm(self) -> None:
         record = self.record
-        if self._on_alarm and record.with_role("trainer") and self._alarm.rings(self.now(), headroom(self._root)):
+        if self._on_alarm and record.with_role("trainer") and self._alarm.rings(self.now(), headroom(self.record.root)):
             self._torn = True
             self._read_copies()
             self._read()
@@ -164,7 +163,7 @@ class Recorder:
 
     def _tree(self) -> list[int]:
         """List the watched pids, without the recorder and its profiler, which under `watch()` descend from the job."""
-        pids = process_tree(self._root)
+        pids = process_tree(self.record.root)
         if os.getpid() not in pids:
             return pids
         others = (pid for pid in pids if pid != os.getpid())
@@ -190,7 +189,7 @@ class Recorder:
                 _note(process.files, now, count, limit)
             if count >= max(_MANY_FILES, 1.25 * sum(files.count for files in process.open_files)):
                 process.open_files = kernel.open_files_by_kind(pid) or process.open_files
-        _note(record.shm, now, *kernel.shm_space(self._root))
+        _note(record.shm, now, *kernel.shm_space(self.record.root))
 
     def _read(self) -> None:
         record, now = self.record, self.now()
@@ -216,8 +215,8 @@ class Recorder:
         self._torn = not self._torn and len(usages) < len(pids)
         if usages and not self._torn:
             bounds.append(record.samples, sample, bounds.MOST_SAMPLES, lambda sample: sample.time)
-            room = headroom(self._root)
-            if kernel.identify(self._root):
+            room = headroom(self.record.root)
+            if kernel.identify(self.record.root):
                 record.limit, record.available = room.limit, room.available
 
     def _read_copies(self) -> None:
