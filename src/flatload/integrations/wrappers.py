@@ -8,6 +8,7 @@ from flatload._errors import BadTypeError, FlatloadError
 from flatload.integrations import serving
 from flatload.loader import data_loader
 from flatload.loader.engine import Engine, why_unserved
+from flatload.objects.code import package_of
 from flatload.objects.state import is_stateful
 from flatload.objects.walk import instance_dict
 
@@ -24,7 +25,7 @@ _INNER = {
 
 
 def libraries_of(value: Any) -> set[str]:
-    return {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    return {package_of(kind.__module__) for kind in type(value).__mro__}
 
 
 def combined(value: Any) -> list[Any] | None:

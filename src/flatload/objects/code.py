@@ -29,19 +29,19 @@ class CodeFollower:
         elif id(owner := value if issubclass(kind, type) else kind) not in self._classes:
             self._classes.add(id(owner))
             if self._into_packages and Dataset in owner.__mro__:
-                self._packages.add(_package(owner.__module__))
+                self._packages.add(package_of(owner.__module__))
             for base in owner.__mro__:
                 if self._is_followed(base.__module__):
                     yield from _attributes(base)
 
     def _is_followed(self, module: Any) -> bool:
-        if (package := _package(module)) in _NEVER_FOLLOWED:
+        if (package := package_of(module)) in _NEVER_FOLLOWED:
             return False
         file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
         return package in self._packages or not any(folder in str(file) for folder in _INSTALLED)
 
     def _named_by(self, function: types.FunctionType) -> Iterator[tuple[str, Any, Any, Any]]:
-        names = dict.fromkeys(_names_in(function.__code__))
+        names = dict.fromkeys(name for code in nested(function.__code__) for name in code.co_names)
         namespaces = [function.__globals__]
         for namespace in namespaces:  # `data.ROWS` names a module, and then one of its globals.
             module = namespace.get("__name__")
@@ -53,23 +53,25 @@ class CodeFollower:
                     namespaces.append(vars(value))
 
 
-def _package(module: Any) -> str:
+def package_of(module: Any) -> str:
     return str(module).partition(".")[0]
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield some code, and that of the functions and comprehensions inside it."""
+    yield code
     for constant in code.co_consts:
         if type(constant) is types.CodeType:
-            yield from _names_in(constant)
+            yield from nested(constant)
+
+
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    return (one for part in nested(code) for one in dis.get_instructions(part))
 
 
 def global_names(code: types.CodeType) -> Iterator[str]:
     """The names that code reads as globals. It is slower than `co_names`, which has those of attributes too."""
-    yield from (one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        if type(constant) is types.CodeType:
-            yield from global_names(constant)
+    return (one.argval for one in instructions(code) if one.opname == "LOAD_GLOBAL")
 
 
 def _attributes(kind: type) -> Iterator[tuple[str, Any, Any, Any]]:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from flatload.objects.code import package_of
+
 _LEAST_STEP = 48
 # Objects of these classes open a file in native code. An h5py dataset keeps its file open too, but several share one.
 _NATIVE_FILES = {
@@ -54,7 +56,7 @@ def _traits(kind: type) -> tuple[bool, str]:
     """Return whether a class opens a file natively, and its package if it is a reader with a cache."""
     key = str(kind.__module__), kind.__name__  # The class itself would be kept alive.
     if (traits := _known.get(key)) is None:
-        names = [(str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__]
+        names = [(package_of(base.__module__), base.__name__) for base in kind.__mro__]
         package = next((name[0] for name in names if name in _READERS), "")
         traits = _known[key] = not _NATIVE_FILES.isdisjoint(names), package
     return traits

@@ -14,6 +14,7 @@ from flatload.doctor.probe.items import arrays_in_newest, capacity
 from flatload.doctor.probe.roots import CACHED_FUNCTION, MODULES, Roots, class_attributes, length
 from flatload.doctor.probe.sizes import SizeEstimate, SizeEstimator
 from flatload.objects import walk
+from flatload.objects.code import package_of
 from flatload.packing.proxies import ContainerProxy
 
 _SMALL = 32
@@ -150,7 +151,7 @@ def _describe(place: _HolderNode, parent: int | None) -> dict[str, Any]:
 def kind_name(kind: type) -> str:
     if kind is CACHED_FUNCTION:
         return "cached function"
-    module = str(kind.__module__).partition(".")[0]
+    module = package_of(kind.__module__)
     return kind.__name__ if module in ("builtins", "__main__", "__mp_main__") else f"{module}.{kind.__name__}"
 
 

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from flatload.objects.code import package_of
 from flatload.objects.walk import ATOMS, CONTAINERS, instance_dict
 
 Roots = dict[tuple[str, str], Any]
@@ -33,10 +34,6 @@ def is_installed(file: str) -> bool:
     return file.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in file
 
 
-def _package(name: object) -> str:
-    return str(name).partition(".")[0]
-
-
 def _stack(frame: types.FrameType | None) -> Iterator[types.FrameType]:
     while frame is not None:
         yield frame
@@ -49,7 +46,7 @@ def _function(code: types.CodeType) -> str:
 
 def call_site() -> str:
     """Describe the innermost running line of the user's code, or failing that of a library other than torch."""
-    frames = [frame for frame in _stack(sys._getframe()) if _package(frame.f_globals.get("__name__")) not in _IGNORED]
+    frames = [frame for frame in _stack(sys._getframe()) if package_of(frame.f_globals.get("__name__")) not in _IGNORED]
     for frame in [frame for frame in frames if not is_installed(frame.f_code.co_filename)] or frames:
         code = frame.f_code
         function = "" if code.co_name == "<module>" else f" in {_function(code)}"
@@ -67,7 +64,7 @@ def variables(raised_in: types.FrameType | None = None) -> tuple[Roots, Roots]:
     # Skip this frame: held in its own variable it would form a cycle, and keep everything found here alive.
     for top in (sys._current_frames() | {threading.get_ident(): raised_in or sys._getframe(1)}).values():
         for frame in reversed(list(_stack(top))):
-            code, package = frame.f_code, _package(frame.f_globals.get("__name__"))
+            code, package = frame.f_code, package_of(frame.f_globals.get("__name__"))
             installed = is_installed(code.co_filename)
             if code.co_flags & _OPTIMIZED and not (installed and (package in _IGNORED or package in _SHELLS)):
                 scope = f"{_function(code)} in {os.path.basename(code.co_filename)}"
@@ -109,7 +106,7 @@ class ModuleGlobals:
             if name in self._seen:
                 continue
             self._seen.add(name)
-            if (package := _package(name)) in _IGNORED or package in _SHELLS or name in ("__main__", "__mp_main__"):
+            if (package := package_of(name)) in _IGNORED or package in _SHELLS or name in ("__main__", "__mp_main__"):
                 continue
             namespace = instance_dict(sys.modules.get(name))
             file = namespace.get("__file__")
@@ -165,7 +162,7 @@ def _is_data(value: Any) -> bool:
     if type(value) is types.MethodType:
         value = value.__self__
     kind = type(value)
-    return not (kind in ATOMS or issubclass(kind, types.ModuleType) or _package(kind.__module__) in _SHELLS)
+    return not (kind in ATOMS or issubclass(kind, types.ModuleType) or package_of(kind.__module__) in _SHELLS)
 
 
 def class_attributes(kinds: Iterable[type]) -> Roots:
@@ -173,7 +170,7 @@ def class_attributes(kinds: Iterable[type]) -> Roots:
     roots: Roots = {}
     for base in dict.fromkeys(base for kind in kinds for base in kind.__mro__):
         members: Mapping[str, Any] = vars(base)
-        if _package(module := members.get("__module__", "builtins")) not in _IGNORED:
+        if package_of(module := members.get("__module__", "builtins")) not in _IGNORED:
             scope = "module __main__" if module == "__mp_main__" else f"module {module}"
             for name, value in list(members.items()):
                 if type(value) in (staticmethod, classmethod):

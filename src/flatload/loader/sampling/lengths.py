@@ -3,39 +3,20 @@
 torch's loader never needs it. Some samplers make a whole pass to find it, which draws from their RNGs or uses them up.
 """
 
-import dis
 import itertools
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from flatload.loader.sampling.shuffle_sampler import ShuffleSampler
+from flatload.objects.code import instructions
 from flatload.objects.walk import instance_dict
 
 _DATA = frozenset({type(None), bool, int, float, str, list, tuple, dict, set, range, np.ndarray, torch.Tensor})
-_PURE = frozenset(
-    {
-        "abs",
-        "ceil",
-        "divmod",
-        "float",
-        "floor",
-        "int",
-        "len",
-        "math",
-        "max",
-        "min",
-        "np",
-        "numel",
-        "round",
-        "shape",
-        "size",
-    }
-    | {"sum", "values", "items", "isinstance", "Sized"}
-)
+_ARITHMETIC = {"abs", "ceil", "divmod", "float", "floor", "int", "math", "max", "min", "np", "round", "sum"}
+_PURE = _ARITHMETIC | {"len", "numel", "shape", "size", "values", "items", "isinstance", "Sized"}
 _DEEPEST = 6
 
 
@@ -58,7 +39,7 @@ def _only_reads(function: Any, owner: Any, dataset: Any, depth: int) -> bool:
     """Whether a method does no more than arithmetic on its object's attributes and on their lengths."""
     if type(function) is not types.FunctionType or not function.__code__.co_argcount:
         return False
-    steps, own_name = list(_instructions(function.__code__)), function.__code__.co_varnames[0]
+    steps, own_name = list(instructions(function.__code__)), function.__code__.co_varnames[0]
     loops = any(step.opname == "FOR_ITER" for step in steps)
     for step, following in itertools.pairwise(steps):
         loaded = step.argval[-1] if type(step.argval) is tuple and step.argval else step.argval
@@ -82,10 +63,3 @@ def _only_reads(function: Any, owner: Any, dataset: Any, depth: int) -> bool:
             ):
                 return False
     return True
-
-
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if type(constant) is types.CodeType:
-            yield from _instructions(constant)
