@@ -51,9 +51,13 @@ def _check(arguments: argparse.Namespace) -> None:
             )
 
 
+def _is_stream(path: Path) -> bool:
+    return path.exists() and not path.is_file()
+
+
 def _write(path: Path, text: str) -> None:
     try:
-        if path.is_symlink() or (path.exists() and not path.is_file()) or not os.access(path.parent, os.W_OK):
+        if path.is_symlink() or _is_stream(path) or not os.access(path.parent, os.W_OK):
             path.write_text(text, encoding="utf-8")
         else:  # A kill in the middle of writing must leave the earlier report whole.
             (partial := path.with_name(f".{os.getpid()}{path.suffix}")).write_text(text, encoding="utf-8")
@@ -62,26 +66,35 @@ def _write(path: Path, text: str) -> None:
         print(f"flatload doctor: {str(path)!r} wasn't written: {error.strerror}.", file=sys.stderr)
 
 
-def _report(arguments: argparse.Namespace, record: "RunRecord", *, is_early: bool = False) -> "Report":
-    from flatload.doctor.diagnosis import diagnose
-    from flatload.doctor.rendering.terminal import show
+def _write_files(arguments: argparse.Namespace, report: "Report", *, is_early: bool) -> None:
+    def is_wanted(path: Path | None) -> bool:
+        return path is not None and not (is_early and _is_stream(path))  # A pipe can take only one report.
 
-    report = diagnose(record)
-    # Write the files first, since the terminal may have closed. A pipe can take only one report.
-    wanted = {path for path in (arguments.json, arguments.html) if path}
-    wanted -= {path for path in wanted if is_early and path.exists() and not path.is_file()}
-    if arguments.json in wanted:
+    if is_wanted(arguments.json):
         _write(arguments.json, json.dumps(report.to_dict(), indent=1) + "\n")
-    if arguments.html in wanted:
+    if is_wanted(arguments.html):
         from flatload.doctor.rendering.page import page
 
         _write(arguments.html, page(report))
-    causes = [finding.cause for finding in report.findings]
-    if record.ending != "nearly-full" or causes != arguments.shown:
-        arguments.shown = causes
-        # Standard output belongs to the script.
-        show(report, sys.stderr if arguments.pid is None else sys.stdout)
-    return report
+
+
+class _Reporter:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments = arguments
+        self._shown_causes: list[str] | None = None
+
+    def report(self, record: "RunRecord", *, is_early: bool = False) -> "Report":
+        from flatload.doctor.diagnosis import diagnose
+        from flatload.doctor.rendering.terminal import show
+
+        report = diagnose(record)
+        _write_files(self._arguments, report, is_early=is_early)  # They come first, since the terminal may have closed.
+        causes: list[str] = [finding.cause for finding in report.findings]
+        if record.ending != "nearly-full" or causes != self._shown_causes:
+            self._shown_causes = causes
+            # Standard output belongs to the script.
+            show(report, sys.stderr if self._arguments.pid is None else sys.stdout)
+        return report
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -92,13 +105,13 @@ def run(arguments: argparse.Namespace) -> int:
     # Import the terminal renderer while the script starts. The HTML renderer is large, so it waits until it is needed.
     loading = threading.Timer(0.5, importlib.import_module, ["flatload.doctor.rendering.terminal"])
     loading.start()
-    arguments.shown, news = None, EarlyNews()
+    reporter, news = _Reporter(arguments), EarlyNews()
 
     def report_early(record: "RunRecord") -> None:
         loading.join()
         if news.is_urgent(record):
             with contextlib.suppress(OSError):
-                _report(arguments, record, is_early=True)
+                reporter.report(record, is_early=True)
 
     if arguments.pid is None:
         record = sessions.record_command(script.python_command(arguments), arguments.seconds, report_early)
@@ -117,5 +130,5 @@ def run(arguments: argparse.Namespace) -> int:
             record = sessions.record_process(arguments.pid, arguments.seconds, report_above, view.update)
     loading.cancel()
     loading.join()
-    report = _report(arguments, record)
+    report = reporter.report(record)
     return 0 if record.ending == "stopped" or arguments.pid is not None else report.exit_status or 0
