@@ -15,7 +15,7 @@ from doctor_records import job as made_up_job
 from support.processes import eventually
 
 from flatload.doctor.record import HeapSnapshot, IteratorRecord, MemorySample, ProcessRecord, ProcessUsage, RunRecord
-from flatload.doctor.recording import bounds, kernel, profiler, threads
+from flatload.doctor.recording import bounds, kernel, py_spy, threads
 from flatload.doctor.recording.alarm import MemoryAlarm
 from flatload.doctor.recording.notes import NoteReader
 from flatload.doctor.recording.profiles import WorkerProfiler
@@ -101,7 +101,7 @@ print(flush=True); stuck()"""
             expected = wait, (os.getpid(),) * wait.startswith("pipe")
             assert eventually(lambda: threads.wait_of(job.pid, job.pid, [os.getpid(), job.pid]) == expected, 60)
             if not Path("/proc/sys/kernel/yama").exists() or os.getuid() == 0:
-                assert [(frame.function, frame.line) for frame in profiler.dump(job.pid)[job.pid][1]] == [
+                assert [(frame.function, frame.line) for frame in py_spy.dump(job.pid)[job.pid][1]] == [
                     ("stuck", 3),
                     ("<module>", 4),
                 ]

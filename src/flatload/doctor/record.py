@@ -23,6 +23,8 @@ Wait = Literal[
     "unknown",
 ]
 
+_TITLES = {"trainer": "the training process", "worker": "worker", "other": "process"}
+
 
 @dataclass(frozen=True)
 class MemoryHolder:
@@ -199,6 +201,10 @@ class ProcessRecord:
     sample_times: SampleTimes | None = None
     fetched: float = 0.0
     """When a worker last said that it was making batches."""
+
+    @property
+    def title(self) -> str:
+        return f"{_TITLES[self.role]} {self.pid}"
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,9 @@ from flatload.doctor.diagnosis.view import RecordView
 from flatload.doctor.record import RunRecord
 from flatload.doctor.report import Finding, Report
 
+# Their culprits name processes, or several things in an order that varies.
+_TOLD_BY_FIX = ("copy-on-write", "pickled-dataset", "uncollected-cycles", "native-growth")
+
 
 def diagnose(record: RunRecord) -> Report:
     view = RecordView(record)
@@ -58,13 +61,7 @@ def _memory(view: RecordView) -> list[Finding]:
 def _merge(findings: Iterable[Finding], *, add: bool) -> list[Finding]:
     merged: dict[tuple[str, str], Finding] = {}
     for finding in sorted(findings, key=lambda finding: -finding.bytes):
-        several = finding.guess or finding.cause in (
-            "copy-on-write",
-            "pickled-dataset",
-            "uncollected-cycles",
-            "native-growth",
-        )
-        key = finding.cause, finding.fix if several else finding.culprit
+        key = finding.cause, finding.fix if finding.guess or finding.cause in _TOLD_BY_FIX else finding.culprit
         if (first := merged.setdefault(key, finding)) is not finding and add:
             merged[key] = dataclasses.replace(first, bytes=first.bytes + finding.bytes)
     return list(merged.values())

@@ -1,53 +1,43 @@
 """Diagnosing descriptors that pile up."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 import humanize
 
+from flatload.doctor.diagnosis import gauges
 from flatload.doctor.diagnosis.fixes import keeping, loading
 from flatload.doctor.diagnosis.fixes.text import join
 from flatload.doctor.diagnosis.holders import main_holders, names
-from flatload.doctor.diagnosis.trend import slope, smoothed, trend
 from flatload.doctor.diagnosis.view import RecordView
-from flatload.doctor.record import ProcessRecord
+from flatload.doctor.record import ProcessRecord, Role
 from flatload.doctor.report import Finding
 
-_NEARLY_FULL = 0.8
 _EXHAUSTED = 0.95
 _LEAST_RISE = 100
 _SOON_SECONDS = 24 * 3600
-_WHO = {"trainer": "the training process", "worker": "worker", "other": "process"}
 
 
 def is_exhausted(process: ProcessRecord) -> bool:
     return process.out_of_files or process.files.peak >= process.files.limit * _EXHAUSTED > 0
 
 
-def _seconds_left(view: RecordView, process: ProcessRecord) -> float | None:
-    """Return when the descriptors will run out, if they are rising."""
-    curve = [point for point in process.files.curve if (process.began or view.start) <= point[0] <= view.end]
-    rising, rate = trend(smoothed(curve)), slope(curve)
-    if not rising.growing or rate <= 0 or rising.rise < min(_LEAST_RISE, process.files.limit / 10):
-        return None
-    return max(process.files.limit - process.files.peak, 0) / rate
-
-
 def findings(view: RecordView) -> Iterator[Finding]:
     troubled = []
     for process in view.record.processes.values():
-        left = _seconds_left(view, process)
+        least_rise = min(_LEAST_RISE, process.files.limit / 10)
+        left = gauges.seconds_left(process.files, process.began or view.start, view.end, least_rise=least_rise)
         # A worker's descriptors end with it, so they matter only if they can run out in one worker's life.
         soon = (process.seen - process.born) if view.is_renewed(view.record.iterator_of(process)) else _SOON_SECONDS
-        is_near = process.files.peak >= process.files.limit * _NEARLY_FULL > 0
-        if is_near or process.out_of_files or (left is not None and left < soon):
+        if gauges.is_nearly_full(process.files) or process.out_of_files or (left is not None and left < soon):
             troubled.append((process, left))
-    for role in _WHO:
+    for role in get_args(Role):
         if alike := [(process, left) for process, left in troubled if process.role == role]:
             yield _finding(view, *max(alike, key=lambda pair: pair[0].files.peak), len(alike))
 
 
 def _finding(view: RecordView, process: ProcessRecord, left: float | None, count: int) -> Finding:
-    who = f"{_WHO[process.role]} {process.pid}" + (f" and {count - 1} like it" if count > 1 else "")
+    who = process.title + (f" and {count - 1} like it" if count > 1 else "")
     gauge = process.files
     fullest = max(
         process.snapshots, key=lambda s: sum(h.descriptors for h in s.holdings if h.parent is None), default=None

@@ -87,10 +87,7 @@ def _bounded_holders(view: RecordView, process: ProcessRecord, curve: Points, co
         part = [(time, size * share * copies) for time, size in curve]
         if is_filling(holder):
             filled = f"{format_size(holder.trend.rise * copies)} of the rise is {name(holder.last)} being filled in."
-            yield BoundedGrowth(
-                f"{filled} It was allocated whole, so that will end.",
-                part,
-            )
+            yield BoundedGrowth(f"{filled} It was allocated whole, so that will end.", part)
         elif holder.trend.growing and (full := size_when_full(view, holder.last, copies)):
             yield BoundedGrowth(f"{name(holder.last)} is filling, and will stop at about {format_size(full)}.", part)
 

@@ -44,7 +44,7 @@ def idle_gain(process: ProcessRecord) -> float:
 
 def _who(process: ProcessRecord, workers: int) -> str:
     if process.role == "trainer":
-        return f"the training process {process.pid}"
+        return process.title
     return f"{workers} workers, such as process {process.pid}" if workers > 1 else f"process {process.pid}"
 
 

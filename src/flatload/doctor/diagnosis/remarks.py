@@ -5,16 +5,15 @@ from collections.abc import Iterable, Iterator
 
 import humanize
 
-from flatload.doctor.diagnosis import growth, slow, stalls
+from flatload.doctor.diagnosis import gauges, growth, slow, stalls
 from flatload.doctor.diagnosis.native import idle_gain
-from flatload.doctor.diagnosis.trend import Trend, slope, smoothed, trend
+from flatload.doctor.diagnosis.trend import Trend, smoothed, trend
 from flatload.doctor.diagnosis.view import RecordView
 from flatload.doctor.diagnosis.waits import WaitingProcess
 from flatload.doctor.record import ProcessRecord, ResourceGauge, RunRecord
 from flatload.memory.sizes import format_size
 
 _LONGEST_SECONDS = 1e12  # A timedelta can't hold much more.
-_NEARLY_FULL = 0.8
 _SOON_SECONDS = 600
 
 
@@ -24,14 +23,11 @@ def duration(seconds: float) -> str:
 
 def outlook(view: RecordView, gauge: ResourceGauge) -> str | None:
     """Return None unless something is running out, and then perhaps the words that say when it will."""
-    if not gauge.limit:
-        return None
-    if gauge.peak >= gauge.limit * _NEARLY_FULL:
+    if gauges.is_nearly_full(gauge):
         return ""
-    curve = [point for point in gauge.curve if view.start <= point[0] <= view.end]
-    rate = slope(curve)
-    if rate > 0 and trend(smoothed(curve)).growing and (left := (gauge.limit - gauge.peak) / rate) < _SOON_SECONDS:
-        return f", and will run out in about {duration(left)}" if gauge.peak >= gauge.limit / 20 else None
+    left = gauges.seconds_left(gauge, view.start, view.end)
+    if left is not None and left < _SOON_SECONDS and gauge.peak >= gauge.limit / 20:
+        return f", and will run out in about {duration(left)}"
     return None
 
 
@@ -43,8 +39,8 @@ def warnings(view: RecordView) -> Iterator[str]:
             "is full, torch's workers die with a bus error. Enlarge it (docker run --shm-size), or use "
             "flatload.DataLoader, which needs none."
         )
-    gauges = (process.files for process in record.processes.values())
-    files = max(gauges, key=lambda gauge: gauge.peak / max(gauge.limit, 1), default=ResourceGauge())
+    of_each = (process.files for process in record.processes.values())
+    files = max(of_each, key=lambda gauge: gauge.peak / max(gauge.limit, 1), default=ResourceGauge())
     if (when := outlook(view, files)) is not None:
         yield f"A process has reached {files.peak:,} of its {files.limit:,} open files (ulimit -n){when}."
     if not record.sharing_visible:

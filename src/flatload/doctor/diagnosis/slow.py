@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from flatload.doctor.diagnosis import stalls
 from flatload.doctor.diagnosis.fixes import loading
-from flatload.doctor.diagnosis.fixes.text import join, say
+from flatload.doctor.diagnosis.fixes.text import join, say, set_option
 from flatload.doctor.diagnosis.view import RecordView
 from flatload.doctor.diagnosis.waits import source_line
 from flatload.doctor.record import IteratorRecord, ProcessRecord
@@ -161,7 +161,7 @@ def _fix(
     advice += " Start with the slowest indices, which take far longer than the rest." * outliers
     parts = [say(advice[0].upper() + advice[1:])]
     if wanted:
-        change = loading.set_option(view, iterator, "num_workers", str(wanted))
+        change = set_option(view.program, iterator, "num_workers", str(wanted))
         parts = [
             say("Use more workers." if change else f"Give the loader num_workers={wanted}."),
             change,

@@ -34,8 +34,8 @@ class _Cause:
 
 def is_unresolved(record: RunRecord) -> bool:
     """Whether the record ends in a pause, and not because the job had finished."""
-    has_finished = record.ending in ("exited", "gone") and not record.error and not record.status
-    return record.pause is not None and not (has_finished and (record.ending == "exited" or record.status == 0))
+    ended_well = (record.ending == "exited" and not record.status) or (record.ending == "gone" and record.status == 0)
+    return record.pause is not None and (bool(record.error) or not ended_well)
 
 
 def seconds_in_loaders(record: RunRecord) -> float:

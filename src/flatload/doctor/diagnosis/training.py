@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from flatload.doctor.diagnosis import native, views
+from flatload.doctor.diagnosis import kept_views, native
 from flatload.doctor.diagnosis.fixes import keeping, loading
 from flatload.doctor.diagnosis.fixes.text import join
 from flatload.doctor.diagnosis.growth import is_filling, size_when_full
@@ -24,7 +24,9 @@ def findings(view: RecordView) -> Iterator[Finding]:
             found = list(_trainer(view, key, process))
             yield from found
             if process.snapshots:
-                yield from views.lasting(view, process.snapshots[-1].holdings, [finding.culprit for finding in found])
+                yield from kept_views.lasting(
+                    view, process.snapshots[-1].holdings, [finding.culprit for finding in found]
+                )
         # Another process, such as a Manager's server. Skip those that start late, whose growth is only imports.
         elif process.role == "other" and process.born <= view.start:
             helper = view.trend(process)
@@ -116,8 +118,8 @@ def _holder(view: RecordView, holder: GrowingHolder, size: float, *, settled: bo
     last, growing = holder.last, holder.trend.growing and not settled and size_when_full(view, holder.last) is None
     if is_filling(holder) or not view.matters(size, growing=growing):
         return None
-    if views.is_mostly_unused(last):
-        return views.finding(view, last, size, "the training process", growing=growing)
+    if kept_views.is_mostly_unused(last):
+        return kept_views.finding(view, last, size, "the training process", growing=growing)
     evidence = f"It grew by about {format_size(size)}" + (f", to {last.length:,} items." if last.length else ".")
     if last.batches >= last.total / 2:
         evidence += " Its tensors are the very ones that the loader delivered."
@@ -134,9 +136,7 @@ def _unnamed_batches(view: RecordView, process: ProcessRecord, size: float, *, g
     else:
         evidence = f"It has mapped {format_size(size)} more of shared memory, which is how workers send batches."
         fix = join(fix, loading.LOOK_INSIDE)
-    return Finding(
-        "kept-batches", f"something in the training process {process.pid}", int(size), fix, evidence, growing, True
-    )
+    return Finding("kept-batches", f"something in {process.title}", int(size), fix, evidence, growing, True)
 
 
 def cycles(view: RecordView, process: ProcessRecord, size: float, where: str, *, growing: bool) -> Finding:

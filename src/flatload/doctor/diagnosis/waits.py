@@ -25,7 +25,6 @@ _ACTIVITIES: dict[Wait, str] = {
     "unknown": "waiting",
 }
 _UNTIMED = ("lock", "file lock", "pipe write", "pipe read", "child", "stopped")
-_TITLES = {"trainer": "the training process", "worker": "worker", "other": "process"}
 _PLUMBING = ("Queue._feed", "_ResourceSharer._serve", "_pin_memory_loop", "TMonitor.run")
 _MOST_FRAMES = 12
 
@@ -52,7 +51,7 @@ class WaitingProcess:
 
     @property
     def title(self) -> str:
-        return f"{_TITLES[self.record.role]} {self.record.pid}"
+        return self.record.title
 
     @cached_property
     def thread(self) -> ThreadState:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from flatload.doctor.diagnosis import native, views
+from flatload.doctor.diagnosis import kept_views, native
 from flatload.doctor.diagnosis.fixes import keeping
 from flatload.doctor.diagnosis.growth import is_within_budget, size_when_full
 from flatload.doctor.diagnosis.holders import GrowingHolder, growers, name
@@ -54,9 +54,9 @@ def _group(view: RecordView, iterator: IteratorRecord | None, workers: dict[int,
         size = share * total
         full = size_when_full(view, grower.last, count)
         rising = growing and full is None
-        if views.is_mostly_unused(grower.last):
+        if kept_views.is_mostly_unused(grower.last):
             if view.matters(size, growing=rising):
-                yield views.finding(view, grower.last, size, where, growing=rising)
+                yield kept_views.finding(view, grower.last, size, where, growing=rising)
         # A cache that has stopped growing, or soon will, is fine unless its copies are a large part of the footprint.
         elif view.matters(size if rising else (full or size) * (count - 1) / count / 1.5, growing=rising):
             evidence = f"It grew by about {format_size(size)} in {where}, each of which has its own."

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container
 from typing import TypeVar
 
-from flatload.doctor.record import RunRecord
+from flatload.doctor.record import HeapSnapshot, RunRecord
 
 T = TypeVar("T")
 
@@ -24,6 +24,10 @@ def append(series: list[T], item: T, most: int, time: Callable[[T], float]) -> N
 
 def add_point(curve: list[tuple[float, int]], time: float, value: int) -> None:
     append(curve, (time, value), MOST_POINTS, lambda point: point[0])
+
+
+def add_snapshot(snapshots: list[HeapSnapshot], snapshot: HeapSnapshot) -> None:
+    append(snapshots, snapshot, MOST_SNAPSHOTS, lambda snapshot: snapshot.time)
 
 
 def prune(record: RunRecord, alive: Container[int]) -> None:

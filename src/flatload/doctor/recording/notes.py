@@ -73,16 +73,14 @@ class NoteReader:
             slowest = tuple((float(seconds), str(index)) for seconds, index in note.pop("slowest"))
             process.sample_times, process.fetched = SampleTimes(slowest=slowest, **note), time
         elif subject == "snapshot":
-            snapshot = HeapSnapshot(time, holdings=tuple(map(_holder, note.pop("holdings"))), **note)
-            bounds.append(process.snapshots, snapshot, bounds.MOST_SNAPSHOTS, lambda snapshot: snapshot.time)
+            holdings = tuple(map(_holder, note.pop("holdings")))
+            bounds.add_snapshot(process.snapshots, HeapSnapshot(time, holdings=holdings, **note))
         elif subject == "unchanged" and process.snapshots:
             last = process.snapshots[-1]
             # Two entries, the first and the latest, are enough to show that nothing changed.
             if len(process.snapshots) > 1 and process.snapshots[-2].holdings is last.holdings:
                 process.snapshots.pop()
-            bounds.append(
-                process.snapshots, replace(last, time=time), bounds.MOST_SNAPSHOTS, lambda snapshot: snapshot.time
-            )
+            bounds.add_snapshot(process.snapshots, replace(last, time=time))
         elif subject == "garbage":
             if process.garbage is None or note["size"] > process.garbage.size:
                 process.garbage = UncollectedGarbage(note["size"], tuple(note["types"]), note["share"])

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from flatload.doctor.record import Pause, ProcessState, RunRecord, ThreadState
-from flatload.doctor.recording import profiler, sources, threads
+from flatload.doctor.recording import py_spy, sources, threads
 from flatload.doctor.stacks import Stack, is_asking
 
 _BASELINE_SECONDS = 1.0
@@ -91,8 +91,8 @@ class PauseWatcher:
         process, pid = self._record.processes[key], alive[key]
         stacks: dict[int, tuple[str, Stack]] = {pid: ("MainThread", ())}
         try:
-            stacks |= profiler.dump(pid)
-        except profiler.StackError as error:
+            stacks |= py_spy.dump(pid)
+        except py_spy.StackError as error:
             if process.role == "trainer":  # Other processes needn't be Python's, and a worker may just have ended.
                 self._record.stack_error = str(error)
         states = tuple(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from flatload.doctor.record import RunRecord
 from flatload.doctor.recording import kernel, sources, threads
-from flatload.doctor.recording.profiler import SAMPLES_PER_SECOND, StackError, StackSampler
+from flatload.doctor.recording.py_spy import SAMPLES_PER_SECOND, StackError, StackSampler
 from flatload.doctor.stacks import Stack, inside_loader, is_fetching, is_in_loader
 
 _WINDOW_SECONDS = 0.75

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Sequence
 
 from flatload.doctor.diagnosis.fixes import loading
-from flatload.doctor.diagnosis.fixes.program import Addition, Program, SourceFile, name_of
+from flatload.doctor.diagnosis.fixes.program import Addition, Program, SourceFile, last_name, name_of
 from flatload.doctor.diagnosis.fixes.text import Patch, called, join, say
 from flatload.doctor.diagnosis.holders import attribute
 from flatload.doctor.diagnosis.view import MIB, RecordView
@@ -123,15 +123,13 @@ def _restart(program: Program, holder: MemoryHolder) -> str:
     patch = Patch()
     for file, call in program.calls("cycle"):
         outer = next(file.around(call))
-        is_bound = isinstance(outer, ast.Assign) and name_of(outer.targets[0]) == name_of(ast.Name(holder.path))
+        is_bound = isinstance(outer, ast.Assign) and name_of(outer.targets[0]) == last_name(holder)
         if len(call.args) == 1 and (is_bound or "load" in file.code(call).lower() or len(program.calls("cycle")) == 1):
             new = f"itertools.chain.from_iterable(itertools.repeat({file.code(call.args[0])}))"
             patch.replace(file, call, new, needs="itertools")
     sentence = "itertools.cycle saves all that it yields. Start the loader again instead, which also reshuffles"
-    if patch:
-        return join(say(f"{sentence}."), str(patch))
     line = f"{attribute(holder)} = itertools.chain.from_iterable(itertools.repeat(loader))"
-    return say(f"{sentence}:", "import itertools", line)
+    return patch.or_pattern(sentence, "import itertools", line)
 
 
 def kept_batches(view: RecordView, holder: MemoryHolder) -> str:
@@ -155,10 +153,8 @@ def _fitting(holder: MemoryHolder) -> int:
 def _bound(program: Program, holder: MemoryHolder) -> str:
     patch, count = Patch(), _fitting(holder)
     if holder.kind == "cached function":
-        for file, function in program.find(ast.FunctionDef, name := holder.path.rpartition(".")[2]):
-            for decorator in function.decorator_list if function.name == name else ():
-                if name_of(decorator) in ("cache", "lru_cache"):
-                    patch.replace(file, decorator, f"functools.lru_cache(maxsize={count})", needs="functools")
+        for file, decorator in program.cache_decorators(holder):
+            patch.replace(file, decorator, f"functools.lru_cache(maxsize={count})", needs="functools")
         generic = say(f"Or bound the cache, by decorating it with functools.lru_cache(maxsize={count}).")
         return join(say("Or bound the cache."), str(patch)) if patch else generic
     if holder.length is None:
@@ -220,9 +216,7 @@ def _written_back(view: RecordView, iterator: IteratorRecord | None, holder: Mem
     for file, read in view.program.item_reads(holder):
         patch.replace(file, read, f"copy.deepcopy({file.code(read)})", needs="copy")
     sentence = "The items are being written to, and what is written stays in that worker. Work on a copy of each"
-    if patch:
-        return join(say(f"{sentence}."), str(patch))
-    return say(f"{sentence}:", "import copy", f"item = copy.deepcopy({attribute(holder)}[index])")
+    return patch.or_pattern(sentence, "import copy", f"item = copy.deepcopy({attribute(holder)}[index])")
 
 
 def uncollected_cycles(view: RecordView, types: Sequence[str]) -> str:
@@ -232,9 +226,7 @@ def uncollected_cycles(view: RecordView, types: Sequence[str]) -> str:
             patch.replace(file, value, f"weakref.proxy({file.code(value)})", needs="weakref")
     sentence = "Make the reference that points back a weak one, so that each object is freed with its last user"
     return join(
-        join(say(f"{sentence}."), str(patch))
-        if patch
-        else say(f"{sentence}:", "import weakref", "self.owner = weakref.proxy(owner)"),
+        patch.or_pattern(sentence, "import weakref", "self.owner = weakref.proxy(owner)"),
         say("Or, if the classes aren't yours, call gc.collect(1) at the start of each __getitem__ or step."),
     )
 
@@ -246,7 +238,7 @@ def _back_references(program: Program, name: str, classes: set[str]) -> list[tup
         if file.class_name(call) in classes:
             arguments = [*enumerate(call.args, 1), *((keyword.arg, keyword.value) for keyword in call.keywords)]
             given |= {key for key, value in arguments if isinstance(value, ast.Name) and value.id == "self"}
-    found = []
+    found: list[tuple[SourceFile, ast.expr]] = []
     for file, node in program.find(ast.Assign, name):
         if file.class_name(node) == name and (function := file.function(node)):
             parameters = enumerate(argument.arg for argument in function.args.args)
@@ -255,4 +247,4 @@ def _back_references(program: Program, name: str, classes: set[str]) -> list[tup
             for target, value in zip(targets, values, strict=False):
                 if isinstance(target, ast.Attribute) and isinstance(value, ast.Name) and value.id in {"self", *owners}:
                     found.append((file, value))
-    return found  # type: ignore[return-value]
+    return found

@@ -4,8 +4,8 @@ import ast
 import math
 from collections.abc import Sequence
 
-from flatload.doctor.diagnosis.fixes.program import Program, SourceFile, last_name, name_of
-from flatload.doctor.diagnosis.fixes.text import Patch, called, command, join, say, with_keyword
+from flatload.doctor.diagnosis.fixes.program import CACHES, Program, SourceFile, name_of
+from flatload.doctor.diagnosis.fixes.text import Patch, called, command, join, say, set_option, with_keyword
 from flatload.doctor.diagnosis.holders import attribute
 from flatload.doctor.diagnosis.view import MIB, RecordView
 from flatload.doctor.record import IteratorRecord, MemoryHolder
@@ -38,18 +38,24 @@ def _dataset(call: ast.Call) -> ast.expr | None:
 
 
 def _loader(view: RecordView, iterator: IteratorRecord | None) -> tuple[SourceFile, ast.Call, ast.expr] | None:
-    found = view.program.loader_call(iterator.site) if iterator else None
+    found = view.program.loader_call(iterator)
     dataset = _dataset(found[1]) if found else None
     return (*found, dataset) if found and dataset else None
 
 
+def _wrap_dataset(view: RecordView, iterator: IteratorRecord | None, function: str) -> Patch:
+    """Return the change that passes a loader's dataset through a function. It is empty if that place wasn't found."""
+    patch = Patch()
+    if found := _loader(view, iterator):
+        file, _, dataset = found
+        patch.replace(file, dataset, f"{function}({file.code(dataset)})", needs="flatload")
+    return patch
+
+
 def copy_on_write(view: RecordView, iterator: IteratorRecord | None, holders: Sequence[MemoryHolder]) -> str:
-    patch, lines = Patch(), []
-    if not holders or any(not holder.scope for holder in holders):
-        if found := _loader(view, iterator):
-            patch.replace(found[0], found[2], f"flatload.share({found[0].code(found[2])})", needs="flatload")
-        else:
-            lines.append("flatload.share(dataset)")
+    in_dataset = not holders or any(not holder.scope for holder in holders)
+    patch = _wrap_dataset(view, iterator, "flatload.share") if in_dataset else Patch()
+    lines = ["flatload.share(dataset)"] if in_dataset and not patch else []
     for holder in holders:
         if holder.scope and not _share_global(view.program, holder, patch):
             lines.append(_sharing_line(holder))
@@ -128,12 +134,10 @@ def pickled_dataset(view: RecordView, iterator: IteratorRecord, holders: Sequenc
     if any(not holder.scope for holder in holders):
         if iterator.engine == "torch" and not any(holder.kind.startswith("pandas.") for holder in holders):
             parts.append(use_flatload(view, "whose workers all map one copy"))
-        elif found := _loader(view, iterator):
-            patch = Patch()
-            patch.replace(found[0], found[2], f"flatload.share({found[0].code(found[2])})", needs="flatload")
-            parts += [say("Move the objects into shared memory, so that the workers map one copy."), str(patch)]
         else:
-            parts.append(say("Let the workers map one copy:", "import flatload", "flatload.share(dataset)"))
+            patch = _wrap_dataset(view, iterator, "flatload.share")
+            sentence = "Move the objects into shared memory, so that the workers map one copy"
+            parts.append(patch.or_pattern(sentence, "import flatload", "flatload.share(dataset)"))
     if names := ", ".join(dict.fromkeys(_root(holder) for holder in holders if holder.scope)):
         parts.append(
             say(
@@ -162,14 +166,12 @@ def rank_copies(view: RecordView, holders: Sequence[MemoryHolder], iterator: Ite
         if isinstance(value, ast.Call | ast.ListComp | ast.DictComp):
             patch.replace(file, value, f"flatload.once_per_node(lambda: {file.code(value)})", needs="flatload")
     sentence = "Build the data in one rank of each machine, and share it with the others"
-    if patch:
-        return join(say(f"{sentence}."), str(patch))
-    return say(f"{sentence}:", "import flatload", "dataset = flatload.once_per_node(build_dataset)")
+    return patch.or_pattern(sentence, "import flatload", "dataset = flatload.once_per_node(build_dataset)")
 
 
 def prefetch(view: RecordView, iterator: IteratorRecord) -> str:
     budget = iterator.batch_bytes * 3 + iterator.workers * 32 * MIB
-    shallower = set_option(view, iterator, "prefetch_factor", "1") if iterator.depth > 1 else ""
+    shallower = set_option(view.program, iterator, "prefetch_factor", "1") if iterator.depth > 1 else ""
     return join(
         use_flatload(view, "which bounds the queue in bytes", budget),
         join(say("Or make the queue shorter."), shallower) if shallower else "",
@@ -209,20 +211,11 @@ def sampler(view: RecordView, iterator: IteratorRecord) -> str:
     )
 
 
-def set_option(view: RecordView, iterator: IteratorRecord | None, name: str, value: str) -> str:
-    """Return the change that gives a loader an argument, or "" if the call that makes it wasn't found."""
-    patch = Patch()
-    if iterator and (found := view.program.loader_call(iterator.site)):
-        file, call = found
-        patch.replace(file, call, with_keyword(file, call, name, value))
-    return str(patch)
-
-
 def worker_pileup(view: RecordView, iterator: IteratorRecord | None) -> str:
     sentence = "Make the loader once and use it again, and keep no unfinished iterator over it."
-    found = view.program.loader_call(iterator.site) if iterator else None
+    found = view.program.loader_call(iterator)
     if found and any(keyword.arg == "persistent_workers" for keyword in found[1].keywords):
-        change = set_option(view, iterator, "persistent_workers", "False")
+        change = set_option(view.program, iterator, "persistent_workers", "False")
         return join(
             say("Let each loader's workers end with its epoch."), change, say(f"Or {sentence[0].lower()}{sentence[1:]}")
         )
@@ -230,21 +223,16 @@ def worker_pileup(view: RecordView, iterator: IteratorRecord | None) -> str:
 
 
 def cache_dataset(view: RecordView, iterator: IteratorRecord | None, sentence: str) -> str:
-    if found := _loader(view, iterator):
-        patch, (file, _, dataset) = Patch(), found
-        patch.replace(file, dataset, f"flatload.CachedDataset({file.code(dataset)})", needs="flatload")
-        return join(say(f"{sentence}."), str(patch))
-    return say(f"{sentence}:", "import flatload", "dataset = flatload.CachedDataset(dataset)")
+    patch = _wrap_dataset(view, iterator, "flatload.CachedDataset")
+    return patch.or_pattern(sentence, "import flatload", "dataset = flatload.CachedDataset(dataset)")
 
 
 def shared_cache(view: RecordView, holder: MemoryHolder) -> str:
     patch, new = Patch(), f'flatload.shared_cache(max_bytes="{math.ceil(holder.total / (64 * MIB)) * 32}MiB")'
-    for file, function in view.program.find(ast.FunctionDef, last_name(holder)):
-        for decorator in function.decorator_list if function.name == last_name(holder) else ():
-            if name_of(decorator) in ("cache", "lru_cache"):
-                patch.replace(file, decorator, new, needs="flatload")
+    for file, decorator in view.program.cache_decorators(holder):
+        patch.replace(file, decorator, new, needs="flatload")
     for one in view.program.assignments(holder):
-        if isinstance(one.value, ast.Call) and name_of(one.value) in ("cache", "lru_cache"):
+        if isinstance(one.value, ast.Call) and name_of(one.value) in CACHES:
             patch.replace(one.file, one.value.func, new, needs="flatload")
     sentence = 'Give all the workers one cache with one limit. Raise it as far as memory allows, or make it "auto".'
     if patch:

@@ -78,7 +78,7 @@ def reader_caches(view: RecordView, holders: Sequence[MemoryHolder]) -> str:
         sentence = f"{library.cache}. Bound it with {library.setting}"
         line = library.line.format(each=each)
         imports = [f"import {module}" for module in (package, "os") if f"{module}." in line]
-        parts.append(join(say(f"{sentence}."), str(patch)) if patch else say(f"{sentence}:", *imports, line))
+        parts.append(patch.or_pattern(sentence, *imports, line))
     if many := [holder for holder in holders if holder.kind.endswith(("dict", "Dict")) and holder.readers > _MOST_OPEN]:
         limits = [limit_items(view.program, holder, _MOST_OPEN) for holder in many]
         parts += [say("Or keep fewer of them open, which also frees what each holds besides its cache."), *limits]

@@ -8,12 +8,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from flatload.doctor.record import MemoryHolder
+from flatload.doctor.record import IteratorRecord, MemoryHolder
 from flatload.doctor.stacks import StackFrame
 
+T = TypeVar("T")
 N = TypeVar("N", bound=ast.AST)
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
+CACHES = ("cache", "lru_cache")
 _ADDING = {"append", "appendleft", "add", "extend", "insert", "put", "setdefault", "update"}
 _ITEMS = re.compile(r"(\[[^\[]*\])+$")
 _LAST_NAME = re.compile(r"(\w+)>?$")
@@ -114,9 +116,9 @@ class Program:
     def calls(self, name: str) -> list[tuple[SourceFile, ast.Call]]:
         return [(file, call) for file, call in self.find(ast.Call, name) if _is_named(call.func, name)]
 
-    def loader_call(self, site: str) -> tuple[SourceFile, ast.Call] | None:
-        """Return the call that makes a loader, given its `IteratorRecord.site`."""
-        place = _SITE.fullmatch(site)
+    def loader_call(self, iterator: IteratorRecord | None) -> tuple[SourceFile, ast.Call] | None:
+        """Return the call that makes an iterator's loader."""
+        place = _SITE.fullmatch(iterator.site) if iterator else None
         for file, call in self.find(ast.Call, "Loader") if place else ():
             on_line = place and file.name == place[1] and call.lineno <= int(place[2]) <= (call.end_lineno or 0)
             if on_line and name_of(call.func).endswith("Loader"):
@@ -136,13 +138,11 @@ class Program:
 
     def assignments(self, holder: MemoryHolder) -> list[Assignment]:
         found = [] if holder.path.endswith("]") else self.assignments_to(last_name(holder))
-        fits = [_fit(one.file, one.target, holder) for one in found]
-        return [one for one, fit in zip(found, fits, strict=True) if fit and fit == max(fits)]
+        return _surest(found, [_fit(one.file, one.target, holder) for one in found])
 
     def additions(self, holder: MemoryHolder) -> list[Addition]:
         found = [one for file, node in self.find(ast.AST, last_name(holder)) if (one := _addition(file, node))]
-        fits = [_fit(one.file, one.container, holder) for one in found]
-        return [one for one, fit in zip(found, fits, strict=True) if fit and fit == max(fits)]
+        return _surest(found, [_fit(one.file, one.container, holder) for one in found])
 
     def item_reads(self, holder: MemoryHolder) -> list[tuple[SourceFile, ast.Subscript]]:
         """Return the places that give a name to one of a holder's items, as `row = self.rows[index]` does."""
@@ -153,8 +153,21 @@ class Program:
             if not isinstance(next(file.around(node)), ast.Subscript | ast.Attribute)
             if (function := file.function(node)) and function.name != "__init__"
         ]
-        fits = [_fit(file, node.value, holder) for file, node in reads]
-        return [read for read, fit in zip(reads, fits, strict=True) if fit and fit == max(fits)]
+        return _surest(reads, [_fit(file, node.value, holder) for file, node in reads])
+
+    def cache_decorators(self, holder: MemoryHolder) -> list[tuple[SourceFile, ast.expr]]:
+        """Return the decorators that make a cached function."""
+        name = last_name(holder)
+        return [
+            (file, decorator)
+            for file, function in self.find(ast.FunctionDef, name)
+            for decorator in function.decorator_list
+            if function.name == name and name_of(decorator) in CACHES
+        ]
+
+
+def _surest(found: list[T], fits: list[int]) -> list[T]:
+    return [one for one, fit in zip(found, fits, strict=True) if fit and fit == max(fits)]
 
 
 def _is_named(node: ast.AST, name: str) -> bool:

@@ -6,7 +6,8 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from flatload._errors import printable
-from flatload.doctor.diagnosis.fixes.program import SourceFile
+from flatload.doctor.diagnosis.fixes.program import Program, SourceFile
+from flatload.doctor.record import IteratorRecord
 
 _MOST_REPLACED_LINES = 4
 _PRIMARIES = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
@@ -85,6 +86,10 @@ class Patch:
         if not set(code) <= set(lines):
             lines += code
 
+    def or_pattern(self, sentence: str, *pattern: str) -> str:
+        """Return a sentence, which comes without its full stop, and the changes, or failing those lines to adapt."""
+        return join(say(f"{sentence}."), str(self)) if self else say(f"{sentence}:", *pattern)
+
     def __str__(self) -> str:
         steps = [
             (file.name, line + (0.5 if side == "After" else -0.5), say(f"{side} {file.name}:{line}, add:", *code))
@@ -93,6 +98,14 @@ class Patch:
         for (file, statement), changes in self._replaced.items():
             steps += [(file.name, line, text) for line, text in _replacements(file, statement, changes)]
         return join(*(text for _, _, text in sorted(steps)))
+
+
+def set_option(program: Program, iterator: IteratorRecord | None, name: str, value: str) -> str:
+    """Return the change that gives a loader an argument, or "" if the call that makes it wasn't found."""
+    patch = Patch()
+    if found := program.loader_call(iterator):
+        patch.replace(*found, with_keyword(*found, name, value))
+    return str(patch)
 
 
 def _is_simple(statement: ast.stmt) -> bool:

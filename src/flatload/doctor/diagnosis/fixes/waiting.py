@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 
 from flatload.doctor.diagnosis.fixes.program import Assignment, Program, name_of
-from flatload.doctor.diagnosis.fixes.text import Patch, join, say, with_keyword
+from flatload.doctor.diagnosis.fixes.text import Patch, join, say, set_option
 from flatload.doctor.record import IteratorRecord
 from flatload.doctor.stacks import Stack, StackFrame
 
@@ -56,10 +56,8 @@ def renew_after_fork(program: Program, iterator: IteratorRecord | None, what: st
 
 def spawn(program: Program, iterator: IteratorRecord | None) -> str:
     sentence = "Start the workers afresh, so that they inherit no lock or thread. The dataset must then be picklable."
-    if iterator and (found := program.loader_call(iterator.site)):
-        patch = Patch()
-        patch.replace(*found, with_keyword(*found, "multiprocessing_context", '"spawn"'))
-        return join(say(sentence), str(patch))
+    if change := set_option(program, iterator, "multiprocessing_context", '"spawn"'):
+        return join(say(sentence), change)
     return say(
         f"{sentence} At the start of the program, call:",
         "import multiprocessing",
