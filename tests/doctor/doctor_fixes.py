@@ -31,7 +31,7 @@ def edited(text, fix):
             if edit[1] == "Before":
                 before[first] += indented
             elif edit[1] == "After":
-                after[first] += indented
+                after[last - 1] += indented
             else:
                 old = "".join(lines[first:last])
                 assert edit[1] == "Replace" or edit[5] in old

@@ -58,6 +58,7 @@ def kept_bytes(array):
         ("[]", "kept.extend(big[:2])", [("", "clone")]),
         ("[]", "kept.append(('é', big[0]))", [("#1", "clone")]),
         ("[]", "pair = step, big[0]; kept.append(pair)", [("#1", "clone")]),
+        ("[]", "kept.extend(big[:2] if step else big[:1])", [("", "clone")]),
         ("[]", "if step: kept.append(big[0])", [("", "clone")]),
         (
             "[]",
@@ -87,6 +88,20 @@ def other():
     before, after = arrays(run(source)["main"]()), arrays(fixed["main"]())
     assert [array.tolist() for array in after] == [array.tolist() for array in before]
     assert max(map(kept_bytes, after)) <= 16 < min(map(kept_bytes, before))
+
+
+def test_a_list_is_bounded_where_a_one_line_clause_adds_to_it():
+    source = """
+def main():
+    kept = []
+    for step in range(100):
+        if step < 1: pass
+        elif step < 2: pass
+        else: kept.append(step)
+    return kept
+"""
+    kept = run(edited(source, fix_for(source, "kept")))["main"]()
+    assert kept == list(range(100))[-len(kept) :] and len(kept) < 20
 
 
 @pytest.mark.parametrize("line", ["total += loss", "total = total + loss"])
@@ -133,7 +148,8 @@ from __future__ import annotations
 A, B = list(range(9)), {}
 for i in A:
     B[i] = i
-C, D = [1], [2]
+C, D = [1], [2,
+             3]
 loader = torch.utils.data.DataLoader(Rows := [0])
 '''
     sizes = {"A": 400, "B": 200, "C": 90, "D": 50}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from flatload.doctor.diagnosis.fixes import loading
 from flatload.doctor.diagnosis.fixes.program import Addition, Program, SourceFile, last_name, name_of
-from flatload.doctor.diagnosis.fixes.text import Patch, called, join, say
+from flatload.doctor.diagnosis.fixes.text import Patch, called, join, operand, say
 from flatload.doctor.diagnosis.holders import attribute
 from flatload.doctor.diagnosis.view import MIB, RecordView
 from flatload.doctor.record import IteratorRecord, MemoryHolder
@@ -34,7 +34,7 @@ def _converted(file: SourceFile, value: ast.expr, methods: dict[str, str]) -> st
     method = next(iter(methods.values()))
     each = f'part.{method}() if hasattr(part, "shape") else part'
     if next(iter(methods)).startswith("#"):
-        return f"[{each} for part in {file.code(value)}]"
+        return f"[{each} for part in {operand(file, value)}]"
     return f"{{key: {each} for key, part in {called(file, value, 'items')}}}"
 
 
@@ -47,7 +47,7 @@ def _convert(patch: Patch, addition: Addition, methods: dict[str, str]) -> None:
             patch.replace(file, item, _converted(file, item, methods))
     elif name_of(next(file.around(value))) != "update":
         each = _converted(file, ast.Name("item"), methods)
-        patch.replace(file, value, f"[{each} for item in {file.code(value)}]")
+        patch.replace(file, value, f"[{each} for item in {operand(file, value)}]")
 
 
 def _items(node: ast.List | ast.ListComp | ast.GeneratorExp | ast.Dict | ast.DictComp) -> list[ast.expr]:

@@ -1,6 +1,7 @@
 """Writing a fix: sentences, commands, and changes to the program's lines."""
 
 import ast
+import re
 import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,7 @@ from flatload.doctor.diagnosis.fixes.program import Program, SourceFile
 from flatload.doctor.record import IteratorRecord
 
 _MOST_REPLACED_LINES = 4
+_CLAUSE = re.compile(r"\s*(elif|else|except|finally)\b")
 _PRIMARIES = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
 
 
@@ -31,9 +33,14 @@ def command(words: Iterable[str]) -> str:
     return " ".join(map(quote, words))
 
 
+def operand(file: SourceFile, node: ast.expr) -> str:
+    """Return an expression's code, in parentheses unless it binds as tightly as a name does."""
+    return file.code(node) if isinstance(node, _PRIMARIES) else f"({file.code(node)})"
+
+
 def called(file: SourceFile, node: ast.expr, method: str) -> str:
     """Return the code that calls a method of an expression."""
-    return f"{file.code(node)}.{method}()" if isinstance(node, _PRIMARIES) else f"({file.code(node)}).{method}()"
+    return f"{operand(file, node)}.{method}()"
 
 
 def with_keyword(file: SourceFile, call: ast.Call, name: str, value: str, *, without: str = "") -> str:
@@ -52,7 +59,7 @@ class Patch:
 
     def __init__(self) -> None:
         self._replaced: dict[tuple[SourceFile, ast.stmt], dict[ast.expr, str]] = {}
-        self._added: dict[tuple[SourceFile, str, int], list[str]] = {}
+        self._added: dict[tuple[SourceFile, float, str], list[str]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._replaced or self._added)
@@ -63,17 +70,16 @@ class Patch:
         self.need(file, needs)
 
     def add_before(self, file: SourceFile, statement: ast.stmt, *code: str, needs: str = "") -> None:
+        while _CLAUSE.match(file.lines[statement.lineno - 1]):  # Nothing can stand before `else: kept.append(x)`.
+            statement = file.statement(next(file.around(statement)))
         line = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
-        self._add(file, "Before", line, code)
+        self._add(file, line - 0.5, f"Before {file.name}:{line}", code)
         self.need(file, needs)
 
     def add_after(self, file: SourceFile, statement: ast.stmt, *code: str, needs: str = "") -> None:
-        later = file.block(statement)[file.block(statement).index(statement) + 1 :]
-        if _is_simple(statement) or not later:
-            self._add(file, "After", statement.end_lineno or 0, code)
-            self.need(file, needs)
-        else:  # The last line of a loop is indented too far.
-            self.add_before(file, later[0], *code, needs=needs)
+        # All its lines are named, since the last may be indented further than the new ones must be.
+        self._add(file, (statement.end_lineno or 0) + 0.5, f"After {file.name}:{_lines(statement)}", code)
+        self.need(file, needs)
 
     def need(self, file: SourceFile, module: str) -> None:
         if module and not file.imports(module):
@@ -81,8 +87,8 @@ class Patch:
             first = next(node for node in body if getattr(node, "module", "") != "__future__")
             self.add_before(file, first, f"import {module}")
 
-    def _add(self, file: SourceFile, side: str, line: int, code: Sequence[str]) -> None:
-        lines = self._added.setdefault((file, side, line), [])
+    def _add(self, file: SourceFile, line: float, place: str, code: Sequence[str]) -> None:
+        lines = self._added.setdefault((file, line, place), [])
         if not set(code) <= set(lines):
             lines += code
 
@@ -91,10 +97,7 @@ class Patch:
         return join(say(f"{sentence}."), str(self)) if self else say(f"{sentence}:", *pattern)
 
     def __str__(self) -> str:
-        steps = [
-            (file.name, line + (0.5 if side == "After" else -0.5), say(f"{side} {file.name}:{line}, add:", *code))
-            for (file, side, line), code in self._added.items()
-        ]
+        steps = [(file.name, line, say(f"{place}, add:", *code)) for (file, line, place), code in self._added.items()]
         for (file, statement), changes in self._replaced.items():
             steps += [(file.name, line, text) for line, text in _replacements(file, statement, changes)]
         return join(*(text for _, _, text in sorted(steps)))
