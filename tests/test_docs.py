@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +14,28 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import flatload
+from flatload.cli import build_parser
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]}
+PAGES = {str(page.relative_to(ROOT)): page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]}
+# CI doesn't install these pages' libraries, so suites/stacks runs their blocks.
+FOR_THE_SUITE = {"docs/stacks/monai.md": "monai.data", "docs/stacks/pyg.md": "torch_geometric.loader"}
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
+
+
+def python_blocks(page):
+    """A diff counts as the code that it leaves."""
+    diffs = (re.sub(r"^-.*\n|^[+ ] ", "", diff, flags=re.MULTILINE) for diff in blocks(page, "diff"))
+    return [*diffs, *blocks(page, "python")]
+
+
+def run_page(page, names):
+    for block in python_blocks(page):
+        exec(compile(block, page, "exec"), names)
+    return names
 
 
 def read(dataset, index):
@@ -36,6 +52,7 @@ def readers_own(tmp_path, monkeypatch):
     import zarr
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")  # Its choice of device lasts for the process.
     monkeypatch.setattr(logging.getLogger("flatload"), "level", logging.NOTSET)
     zarr.open("frames.zarr", mode="w", shape=(200, 4, 3), chunks=(10, 4, 3), dtype="u1")[:] = 1
     Path("train/cat").mkdir(parents=True)
@@ -43,14 +60,31 @@ def readers_own(tmp_path, monkeypatch):
     loader = torch.utils.data.DataLoader(build_dataset(), 10)
     names = {"dataset": build_dataset(), "build_dataset": build_dataset, "loader": loader, "model": torch.nn.Flatten()}
     names["train"] = lambda model, loader: [model(images) for images, _ in loader]
-    return {"__name__": __name__, "torch": torch, "ImageFolder": ImageFolder, "v2": v2, **names}
+    names |= {"__name__": __name__, "torch": torch, "ImageFolder": ImageFolder, "v2": v2}
+    yield names
+    names.clear()  # A page's functions refer to these, so its loaders would last until some later test's collection.
+    flatload.uninstall()
 
 
-@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "python")))
+@pytest.mark.parametrize("page", sorted(page for page in PAGES if python_blocks(page) and page not in FOR_THE_SUITE))
 def test_python_blocks_run(page, readers_own):
-    for block in blocks(page, "python"):
-        exec(compile(block, page, "exec"), readers_own)
-    assert "flatload" in readers_own
+    if page == "docs/stacks/accelerate.md":
+        pytest.importorskip("accelerate")
+    assert "flatload" in run_page(page, readers_own)
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_no_python_block_escapes(page):
+    fences = re.findall(r"^[ >]*(?:```|~~~).*", PAGES[page].read_text(), re.MULTILINE)
+    assert set(fences[::2]) <= {"```python", "```diff", "```sh", "```text"} and set(fences[1::2]) <= {"```"}
+    for block in blocks(page, "sh") + blocks(page, "text"):
+        assert not re.search(r"^(import \w|from \S+ import |>>> )", block, re.MULTILINE), block
+
+
+def test_the_commands_parse():
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [words[1:] for line in lines if (words := shlex.split(line, comments=True))[:1] == ["flatload"]]
+    assert {build_parser().parse_args(words).command for words in commands} >= {"doctor", "run"}
 
 
 def anchors(page):
@@ -67,4 +101,4 @@ def test_links(page):
 
 
 def test_the_reference_has_every_public_name():
-    assert [name for name in flatload.__all__ if not re.search(rf"`{name}[(`]", PAGES["api.md"].read_text())] == []
+    assert [name for name in flatload.__all__ if not re.search(rf"`{name}[(`]", PAGES["docs/api.md"].read_text())] == []

@@ -12,8 +12,7 @@ from pathlib import Path
 import compare
 import pytest
 import torch
-
-import flatload
+from test_docs import FOR_THE_SUITE, run_page
 
 RESUMING = Path(__file__).parents[2] / "tests" / "integrations" / "scripts" / "resuming.py"
 
@@ -53,10 +52,10 @@ def test_ray_train_keeps_our_loader_and_builds_once(tmp_path):
     assert sorted(ranks[0]["numbers"] + ranks[1]["numbers"]) == list(range(10_000))
 
 
-@pytest.mark.parametrize("library", ["monai.data", "torch_geometric.loader"])
-def test_a_class_that_inherits_from_both_loaders_keeps_the_librarys_collating(library):
+@pytest.mark.parametrize(("page", "library"), FOR_THE_SUITE.items())
+def test_a_class_that_inherits_from_both_loaders_keeps_the_librarys_collating(page, library):
     theirs = importlib.import_module(library).DataLoader
-    both = type("DataLoader", (theirs, flatload.DataLoader), {})
+    both = run_page(page, {})["DataLoader"]
     pairs = [[{"x": torch.ones(1) * number}] * 2 for number in range(4)]
     graphs = [importlib.import_module("torch_geometric.data").Data(x=torch.ones(2, 1) * number) for number in range(4)]
     dataset = pairs if library == "monai.data" else graphs

@@ -14,13 +14,17 @@ from flatload.cli import demo, doctor, run
 _COMMANDS = {"demo": demo, "doctor": doctor, "run": run}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="flatload", description="PyTorch data loading in flat and bounded memory.")
     parser.add_argument("--version", action="version", version=importlib.metadata.version("flatload"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
     try:
         return int(_COMMANDS[arguments.command].run(arguments))
     except FlatloadError as error:
