@@ -64,3 +64,14 @@ class Rows(Dataset):
 
     def __getitem__(self, index):
         return self.read(index)
+
+
+class Thumbnails(Dataset):
+    def __init__(self):
+        self.pixels = np.ones((40_000, 4096), np.uint8)
+
+    def __len__(self):
+        return len(self.pixels)
+
+    def __getitem__(self, index):
+        return self.pixels[index, :8].copy()

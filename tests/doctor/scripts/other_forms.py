@@ -47,20 +47,10 @@ def from_a_fork_server():
     train(DataLoader(dataset, 8, num_workers=2))
 
 
-class Scans(Dataset):
-    def __init__(self):
-        self.records = [{"number": i} for i in range(8 * STEPS)]
-
-    def __len__(self):
-        return len(self.records)
-
-    def __getitem__(self, index):
-        self.records[index]["pixels"] = block(128 * KIB)
-        return index
-
-
 def written_back_under_flatload():
-    train(flatload.DataLoader(Scans(), 8, True, num_workers=2))
+    dataset = Rows(lambda index: dataset.records[index].update(pixels=block(128 * KIB)) or index, 8 * STEPS)
+    dataset.records = [{"number": i} for i in range(len(dataset))]
+    train(flatload.DataLoader(dataset, 8, True, num_workers=2))
 
 
 class Stream(IterableDataset):
