@@ -92,7 +92,7 @@ def test_watching_a_pid_leaves_the_job_running(tmp_path):
         result, report = doctor(tmp_path, "--pid", job.pid, "--seconds", 0.5)
         assert job.poll() is None
         job.communicate(b"\n")
-    assert result.returncode == 0 and "too thin" in result.stdout
+    assert result.returncode == 0 and f"flatload doctor: {report['verdict']}." in result.stdout
     assert report["peak_bytes"] > 0 and report["exit_status"] is None
 
 

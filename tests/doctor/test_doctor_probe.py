@@ -33,9 +33,9 @@ MIB = 2**20
 
 
 def snapshot(marks=None, **roots):
-    survey = HeapSnapshotBuilder()
-    survey.add({("", name): value for name, value in roots.items()})
-    return {holding["path"]: holding for holding in survey.holdings(marks)}
+    builder = HeapSnapshotBuilder()
+    builder.add({("", name): value for name, value in roots.items()})
+    return {holding["path"]: holding for holding in builder.holdings(marks)}
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_views_have_the_size_that_they_keep_and_the_size_that_they_use():
     assert (found["tensors"]["arrays"], found["arrays"]["arrays"]) == ([("#1", "clone")], [("", "copy")])
 
 
-def test_descriptors_are_counted_where_they_are_held():
+def test_descriptors_are_counted_where_they_are_held(no_collector):
     before = open_count()
     with ExitStack() as stack:
         holders = {

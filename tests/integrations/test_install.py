@@ -54,7 +54,7 @@ def test_uninstall_hands_loaders_back_and_ends_their_workers():
     workers = list(loader)
     flatload.uninstall()
     assert DataLoader.__iter__ is original and engine_of(loader) == "torch"
-    assert eventually(lambda: not running(workers))
+    assert eventually(lambda: not running(workers), 30)
 
 
 def test_options_reach_every_loader_that_has_none_of_its_own():

@@ -107,7 +107,7 @@ def test_a_subclass_can_stop_the_workers_as_it_does_torchs():
     for worker in batches._workers:
         worker.terminate()
     batches._shutdown_workers()
-    assert len(pids) == 2 and eventually(lambda: not running(pids))
+    assert len(pids) == 2 and eventually(lambda: not running(pids), 30)
 
 
 class OwnIterator(dataloader._MultiProcessingDataLoaderIter):

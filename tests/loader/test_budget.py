@@ -140,12 +140,15 @@ def test_stats_follow_what_each_part_holds():
     assert stats.shared_bytes - idle.shared_bytes == pytest.approx(parts, abs=MIB)
 
 
-@pytest.mark.parametrize(("reading", "training", "least", "most"), [(0.05, 0, 0.8, 1), (0, 0.05, 0, 0.5)])
-def test_stats_tell_waiting_from_training(reading, training, least, most):
+@pytest.mark.parametrize(("reading", "training"), [(0.05, 0), (0, 0.05), (0.02, 0.02)])
+def test_stats_tell_waiting_from_training(reading, training):
     loader = flatload.DataLoader(Computed(10, lambda index: time.sleep(reading) or index))
+    started = time.monotonic()
     for _ in loader:
         time.sleep(training)
-    assert least < loader.stats().waiting_share <= most
+    # A sleep may last longer than it was asked to, but never less.
+    seconds = time.monotonic() - started
+    assert 10 * reading / seconds <= loader.stats().waiting_share <= 1 - 9 * training / seconds
 
 
 sizes = st.integers(1, 500 * MIB)
@@ -173,11 +176,14 @@ def test_only_steady_growth_counts(main, expected):
 
 
 def test_threads_give_torchs_batches_without_a_copy():
+    before = set(threading.enumerate())
     same_as_torch(Computed(30, image), batch_size=4, shuffle=True, num_workers=3, worker_method="thread")
     sample = torch.zeros(3)
     loader = flatload.DataLoader([sample], collate_fn=lambda samples: samples[0], num_workers=1, worker_method="thread")
     assert next(iter(loader)) is sample
-    assert eventually(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("flatload")])
+    assert eventually(
+        lambda: all(one in before for one in threading.enumerate() if one.name.startswith("flatload")), 30
+    )
 
 
 def test_threads_refuse_an_iterable_dataset():

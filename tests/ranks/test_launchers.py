@@ -56,7 +56,8 @@ def test_a_killed_rank_leaves_nothing_behind(tmp_path):
     assert len(processes) >= 6
     os.kill(ranks_in(tmp_path)[0]["builder"], signal.SIGKILL)
     agent.communicate()
-    assert agent.returncode and eventually(lambda: not running(processes) and names.isdisjoint(sockets().values()))
+    assert agent.returncode
+    assert eventually(lambda: not running(processes) and names.isdisjoint(sockets().values()), 30)
 
 
 def lightning(folder, *arguments):

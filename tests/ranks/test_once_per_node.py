@@ -18,6 +18,7 @@ from support.oracle import assert_same
 from support.processes import MIB, eventually
 
 import flatload
+from flatload.distributed import rendezvous
 from flatload.memory.usage import shared_segments
 
 
@@ -145,16 +146,20 @@ def test_every_rank_gets_the_builds_error(tmp_path, make, words):
     assert builds(tmp_path) == 1 and [words in result for result in results(tmp_path)] == [True] * 3
 
 
-def test_every_rank_hears_that_the_builder_died_though_its_children_live(tmp_path):
+def test_every_rank_hears_that_the_builder_died_though_its_children_live(tmp_path, monkeypatch):
+    def receive(connection, original=rendezvous._receive):
+        (tmp_path / f"waiting-{os.getpid()}").touch()
+        return original(connection)
+
     def die():
         if os.fork() == 0:
             eventually(lambda: len(results(tmp_path)) == 2, 60)
             os._exit(0)
-        assert eventually(lambda: len(list(tmp_path.glob("calling-*"))) == 3, 30)
-        time.sleep(1)
+        assert eventually(lambda: len(list(tmp_path.glob("waiting-*"))) == 2, 30)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    job = launch(lambda rank, folder: (folder / f"calling-{rank}").touch() or told(folder, die), tmp_path, join=False)
+    monkeypatch.setattr(rendezvous, "_receive", receive)
+    job = launch(lambda rank, folder: told(folder, die), tmp_path, join=False)
     assert eventually(lambda: len(results(tmp_path)) == 2, 30)
     for process in job.processes:
         process.join()
@@ -216,7 +221,7 @@ def test_workers_that_are_not_forked_map_the_same_copy_unless_the_rank_wrote_to_
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be two users")
 def test_another_user_is_given_nothing(tmp_path):
     def rank_function(rank, folder):
-        from flatload.distributed import job, rendezvous
+        from flatload.distributed import job
 
         if rank == 0:
             flatload.once_per_node(lambda: np.ones(10_000), name="secret")
