@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pickle
 import re
@@ -10,6 +11,8 @@ from support.processes import eventually, python, running
 from torch.utils.data import DataLoader
 
 import flatload
+from flatload.cli import run_summary
+from flatload.doctor.recording.note_socket import NoteSocket
 
 
 def engine_of(loader):
@@ -160,6 +163,12 @@ def test_run_ends_with_a_summary(tmp_path, ending):
         r"0 outgrew the budget, and 1 died or hung. 1 bad sample skipped or replaced.",
         rows,
     )
+
+
+def test_there_is_a_summary_of_a_script_that_died_before_the_monitor_began():
+    (script := python("-c", "")).communicate()
+    with contextlib.closing(NoteSocket()) as notes:
+        assert "ended abruptly" in next(run_summary._lines(*run_summary._watch(notes, script.pid)))
 
 
 @pytest.mark.parametrize(("flags", "lines"), [([], 2), (["--quiet"], 0)])

@@ -54,7 +54,7 @@ def _watch(notes: NoteSocket, script: int) -> tuple[dict[tuple[int, int], Any], 
     peak, due, started_at = 0, 0.0, usage.stat_fields(script)[19:20]
     while True:
         fields = usage.stat_fields(script)
-        has_ended = fields[19:20] != started_at or fields[0] == "Z"
+        has_ended = not fields or fields[19:20] != started_at or fields[0] == "Z"
         if not has_ended and (now := time.monotonic()) >= due:
             cost, measured = time.thread_time(), usage.footprint(script)
             peak = max(peak, measured.total - measured.anonymous.get(os.getpid(), 0))
