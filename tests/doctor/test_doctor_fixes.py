@@ -58,6 +58,7 @@ def kept_bytes(array):
         ("[]", "kept.extend(big[:2])", [("", "clone")]),
         ("[]", "kept.append(('é', big[0]))", [("#1", "clone")]),
         ("[]", "pair = step, big[0]; kept.append(pair)", [("#1", "clone")]),
+        ("[]", "kept.extend(big[:2] if step else big[:1])", [("", "clone")]),
         ("[]", "if step: kept.append(big[0])", [("", "clone")]),
         (
             "[]",
@@ -89,6 +90,20 @@ def other():
     assert max(map(kept_bytes, after)) <= 16 < min(map(kept_bytes, before))
 
 
+def test_a_list_is_bounded_where_a_one_line_clause_adds_to_it():
+    source = """
+def main():
+    kept = []
+    for step in range(100):
+        if step < 1: pass
+        elif step < 2: pass
+        else: kept.append(step)
+    return kept
+"""
+    kept = run(edited(source, fix_for(source, "kept")))["main"]()
+    assert kept == list(range(100))[-len(kept) :] and len(kept) < 20
+
+
 @pytest.mark.parametrize("line", ["total += loss", "total = total + loss"])
 def test_a_sum_is_detached(line):
     source = f"""
@@ -108,6 +123,16 @@ def main():
     assert (total.item(), total.grad_fn) == (6, None)
 
 
+@pytest.mark.parametrize("arguments", ["num_workers=2, prefetch_factor=16", "**deep", "**deep, **{'batch_size': 2}"])
+def test_a_loader_s_option_is_set_however_it_was_given(arguments):
+    source = "deep = {'num_workers': 2, 'prefetch_factor': 16}" + "\n" * 6
+    source += f"loader = torch.utils.data.DataLoader([0], {arguments})\n"
+    record = job(shared=lambda _: 640 * MIB, depth=16, batch_bytes=20 * MIB)
+    (finding,) = diagnose(replace(record, sources={"/job/train.py": source})).findings
+    before, after = (run(text)["loader"] for text in (source, edited(source, alternatives(finding.fix)[-1])))
+    assert (after.prefetch_factor, after.num_workers, after.batch_size) == (1, 2, before.batch_size)
+
+
 def copying_job(source, *holders, command=("train.py",)):
     record = replace(job(), command=command, sources={"/job/train.py": source})
     record.iterators[0].holdings = holders
@@ -123,7 +148,8 @@ from __future__ import annotations
 A, B = list(range(9)), {}
 for i in A:
     B[i] = i
-C, D = [1], [2]
+C, D = [1], [2,
+             3]
 loader = torch.utils.data.DataLoader(Rows := [0])
 '''
     sizes = {"A": 400, "B": 200, "C": 90, "D": 50}

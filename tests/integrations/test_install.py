@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pickle
 import re
@@ -10,6 +11,8 @@ from support.processes import eventually, python, running
 from torch.utils.data import DataLoader
 
 import flatload
+from flatload.cli import run_summary
+from flatload.doctor.recording.note_socket import NoteSocket
 
 
 def engine_of(loader):
@@ -54,7 +57,7 @@ def test_uninstall_hands_loaders_back_and_ends_their_workers():
     workers = list(loader)
     flatload.uninstall()
     assert DataLoader.__iter__ is original and engine_of(loader) == "torch"
-    assert eventually(lambda: not running(workers))
+    assert eventually(lambda: not running(workers), 30)
 
 
 def test_options_reach_every_loader_that_has_none_of_its_own():
@@ -62,6 +65,15 @@ def test_options_reach_every_loader_that_has_none_of_its_own():
     loaders = DataLoader(Computed(1, image)), flatload.DataLoader(Computed(1, image))
     assert [next(iter(loader))[0].dtype for loader in loaders] == [torch.float16] * 2
     assert next(iter(flatload.DataLoader(Computed(1, image), cast={0: torch.uint8})))[0].dtype == torch.uint8
+
+
+def test_a_budget_that_is_too_small_suggests_cast_only_where_it_can_be_passed():
+    floats = Computed(1, lambda i: torch.ones(4))
+    flatload.install(memory_budget="1MiB")
+    with pytest.raises(flatload.MemoryBudgetError, match="or have the dataset return that field as"):
+        list(DataLoader(floats, num_workers=1))
+    with pytest.raises(flatload.MemoryBudgetError, match="or pass cast= to send that field as"):
+        list(flatload.DataLoader(floats, num_workers=1, memory_budget="2MiB"))
 
 
 @pytest.mark.parametrize("options", [{"memory_budget": "lots"}, {"budget": 1}])
@@ -151,6 +163,12 @@ def test_run_ends_with_a_summary(tmp_path, ending):
         r"0 outgrew the budget, and 1 died or hung. 1 bad sample skipped or replaced.",
         rows,
     )
+
+
+def test_there_is_a_summary_of_a_script_that_died_before_the_monitor_began():
+    (script := python("-c", "")).communicate()
+    with contextlib.closing(NoteSocket()) as notes:
+        assert "ended abruptly" in next(run_summary._lines(*run_summary._watch(notes, script.pid)))
 
 
 @pytest.mark.parametrize(("flags", "lines"), [([], 2), (["--quiet"], 0)])

@@ -23,6 +23,8 @@ Wait = Literal[
     "unknown",
 ]
 
+_TITLES = {"trainer": "the training process", "worker": "worker", "other": "process"}
+
 
 @dataclass(frozen=True)
 class MemoryHolder:
@@ -200,6 +202,10 @@ class ProcessRecord:
     fetched: float = 0.0
     """When a worker last said that it was making batches."""
 
+    @property
+    def title(self) -> str:
+        return f"{_TITLES[self.role]} {self.pid}"
+
 
 @dataclass(frozen=True)
 class ProcessUsage:
@@ -284,6 +290,8 @@ class RunRecord:
     target: str
     command: tuple[str, ...] = ()
     """The arguments that Python was given, if the doctor started the job."""
+    root: int = 0
+    """The pid of the process that is watched, with its descendants."""
     probed: bool = True
     """Whether the processes ran the probe. If not, there is only evidence from /proc."""
     sharing_visible: bool = True
@@ -292,7 +300,7 @@ class RunRecord:
     status: int | None = None
     """The script's exit status, or minus the signal that ended it."""
     error: str = ""
-    """The type of the exception that ended it."""
+    """The type of the first exception that ended the script or one of its trainers."""
     limit: int = 0
     available: int = 0
     samples: list[MemorySample] = field(default_factory=list)

@@ -73,22 +73,21 @@ class NoteReader:
             slowest = tuple((float(seconds), str(index)) for seconds, index in note.pop("slowest"))
             process.sample_times, process.fetched = SampleTimes(slowest=slowest, **note), time
         elif subject == "snapshot":
-            snapshot = HeapSnapshot(time, holdings=tuple(map(_holder, note.pop("holdings"))), **note)
-            bounds.append(process.snapshots, snapshot, bounds.MOST_SNAPSHOTS, lambda snapshot: snapshot.time)
+            holdings = tuple(map(_holder, note.pop("holdings")))
+            bounds.add_snapshot(process.snapshots, HeapSnapshot(time, holdings=holdings, **note))
         elif subject == "unchanged" and process.snapshots:
             last = process.snapshots[-1]
             # Two entries, the first and the latest, are enough to show that nothing changed.
             if len(process.snapshots) > 1 and process.snapshots[-2].holdings is last.holdings:
                 process.snapshots.pop()
-            bounds.append(
-                process.snapshots, replace(last, time=time), bounds.MOST_SNAPSHOTS, lambda snapshot: snapshot.time
-            )
+            bounds.add_snapshot(process.snapshots, replace(last, time=time))
         elif subject == "garbage":
             if process.garbage is None or note["size"] > process.garbage.size:
                 process.garbage = UncollectedGarbage(note["size"], tuple(note["types"]), note["share"])
         elif subject == "finished":
             process.finished, process.out_of_files = time, note["out_of_files"]
-            record.error = record.error or note["error"]
+            if pid == record.root or process.role == "trainer":  # A script may expect another program to fail.
+                record.error = record.error or note["error"]
         elif subject == "fault":
             self._add_fault(note["text"])
 

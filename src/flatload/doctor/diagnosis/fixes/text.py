@@ -1,14 +1,17 @@
 """Writing a fix: sentences, commands, and changes to the program's lines."""
 
 import ast
+import re
 import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
 
 from flatload._errors import printable
-from flatload.doctor.diagnosis.fixes.program import SourceFile
+from flatload.doctor.diagnosis.fixes.program import Program, SourceFile
+from flatload.doctor.record import IteratorRecord
 
 _MOST_REPLACED_LINES = 4
+_CLAUSE = re.compile(r"\s*(elif|else|except|finally)\b")
 _PRIMARIES = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
 
 
@@ -30,15 +33,24 @@ def command(words: Iterable[str]) -> str:
     return " ".join(map(quote, words))
 
 
+def operand(file: SourceFile, node: ast.expr) -> str:
+    """Return an expression's code, in parentheses unless it binds as tightly as a name does."""
+    return file.code(node) if isinstance(node, _PRIMARIES) else f"({file.code(node)})"
+
+
 def called(file: SourceFile, node: ast.expr, method: str) -> str:
     """Return the code that calls a method of an expression."""
-    return f"{file.code(node)}.{method}()" if isinstance(node, _PRIMARIES) else f"({file.code(node)}).{method}()"
+    return f"{operand(file, node)}.{method}()"
 
 
 def with_keyword(file: SourceFile, call: ast.Call, name: str, value: str, *, without: str = "") -> str:
     """Return the code of a call with one keyword argument set, and perhaps another left out."""
-    kept = [keyword for keyword in call.keywords if keyword.arg not in (name, without)]
-    arguments = [*map(file.code, call.args), *map(file.code, kept), f"{name}={value}"]
+    kept = [file.code(keyword) for keyword in call.keywords if keyword.arg not in (name, without, None)]
+    setting = f"{name}={value}"
+    # A dict of arguments may have this one too, and Python refuses to be given it twice.
+    if unpacked := [file.code(keyword) for keyword in call.keywords if keyword.arg is None]:
+        setting = f'**{{{", ".join(unpacked)}, "{name}": {value}}}'
+    arguments = [*map(file.code, call.args), *kept, setting]
     return f"{file.code(call.func)}({', '.join(arguments)})"
 
 
@@ -47,7 +59,7 @@ class Patch:
 
     def __init__(self) -> None:
         self._replaced: dict[tuple[SourceFile, ast.stmt], dict[ast.expr, str]] = {}
-        self._added: dict[tuple[SourceFile, str, int], list[str]] = {}
+        self._added: dict[tuple[SourceFile, float, str], list[str]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._replaced or self._added)
@@ -58,17 +70,16 @@ class Patch:
         self.need(file, needs)
 
     def add_before(self, file: SourceFile, statement: ast.stmt, *code: str, needs: str = "") -> None:
+        while _CLAUSE.match(file.lines[statement.lineno - 1]):  # Nothing can stand before `else: kept.append(x)`.
+            statement = file.statement(next(file.around(statement)))
         line = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
-        self._add(file, "Before", line, code)
+        self._add(file, line - 0.5, f"Before {file.name}:{line}", code)
         self.need(file, needs)
 
     def add_after(self, file: SourceFile, statement: ast.stmt, *code: str, needs: str = "") -> None:
-        later = file.block(statement)[file.block(statement).index(statement) + 1 :]
-        if _is_simple(statement) or not later:
-            self._add(file, "After", statement.end_lineno or 0, code)
-            self.need(file, needs)
-        else:  # The last line of a loop is indented too far.
-            self.add_before(file, later[0], *code, needs=needs)
+        # All its lines are named, since the last may be indented further than the new ones must be.
+        self._add(file, (statement.end_lineno or 0) + 0.5, f"After {file.name}:{_lines(statement)}", code)
+        self.need(file, needs)
 
     def need(self, file: SourceFile, module: str) -> None:
         if module and not file.imports(module):
@@ -76,19 +87,28 @@ class Patch:
             first = next(node for node in body if getattr(node, "module", "") != "__future__")
             self.add_before(file, first, f"import {module}")
 
-    def _add(self, file: SourceFile, side: str, line: int, code: Sequence[str]) -> None:
-        lines = self._added.setdefault((file, side, line), [])
+    def _add(self, file: SourceFile, line: float, place: str, code: Sequence[str]) -> None:
+        lines = self._added.setdefault((file, line, place), [])
         if not set(code) <= set(lines):
             lines += code
 
+    def or_pattern(self, sentence: str, *pattern: str) -> str:
+        """Return a sentence, which comes without its full stop, and the changes, or failing those lines to adapt."""
+        return join(say(f"{sentence}."), str(self)) if self else say(f"{sentence}:", *pattern)
+
     def __str__(self) -> str:
-        steps = [
-            (file.name, line + (0.5 if side == "After" else -0.5), say(f"{side} {file.name}:{line}, add:", *code))
-            for (file, side, line), code in self._added.items()
-        ]
+        steps = [(file.name, line, say(f"{place}, add:", *code)) for (file, line, place), code in self._added.items()]
         for (file, statement), changes in self._replaced.items():
             steps += [(file.name, line, text) for line, text in _replacements(file, statement, changes)]
         return join(*(text for _, _, text in sorted(steps)))
+
+
+def set_option(program: Program, iterator: IteratorRecord | None, name: str, value: str) -> str:
+    """Return the change that gives a loader an argument, or "" if the call that makes it wasn't found."""
+    patch = Patch()
+    if found := program.loader_call(iterator):
+        patch.replace(*found, with_keyword(*found, name, value))
+    return str(patch)
 
 
 def _is_simple(statement: ast.stmt) -> bool:
