@@ -1,5 +1,7 @@
 """What the cache's tests share. Spawned processes import it, so it leaves torch alone."""
 
+import contextlib
+import gc
 import multiprocessing
 import os
 from collections import Counter
@@ -36,6 +38,18 @@ def value_of(key, size):
 def allocated(cached):
     """What the kernel has given to the pool that a cache draws on."""
     return cached._cache.pool._space.segment.allocated
+
+
+@contextlib.contextmanager
+def no_collections():
+    """Keeps the finalizers of other tests' garbage out of code that is being traced or interrupted."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def start(method, target, *args):

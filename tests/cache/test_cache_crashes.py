@@ -11,7 +11,7 @@ import time
 from collections import Counter
 
 import pytest
-from cache_support import KIB, MIB, allocated, finish, start, value_of
+from cache_support import KIB, MIB, allocated, finish, no_collections, start, value_of
 
 import flatload
 from flatload import shared_cache
@@ -88,6 +88,7 @@ def test_readers_and_writers_that_are_killed_at_random():
     assert allocated(cached) < 32 * KIB
 
 
+@no_collections()
 def at_line(count, action, function):
     """Runs a function, and takes an action once that many lines of the cache's code have run. Gives their number."""
     lines = itertools.count(1)
@@ -151,11 +152,17 @@ def test_a_value_that_is_removed_at_any_line_of_a_read_comes_whole(key):
     assert results == [expected(key)] * total
 
 
-def test_keyboard_interrupts_leave_the_cache_usable_and_unlocked():
+@no_collections()
+def test_keyboard_interrupts_leave_the_cache_usable_and_unlocked(monkeypatch):
     cached, armed = shared_cache(MIB)(expected), False
+    # Each repair replaces the table. Python drops an interrupt that lands in the finalizer of the old one's mapping.
+    dropped = set()
+    monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: dropped.add(unraisable.exc_type))
 
     def interrupt(*_):
+        nonlocal armed
         if armed:
+            armed = False
             raise KeyboardInterrupt
 
     earlier = signal.signal(signal.SIGPROF, interrupt)
@@ -169,13 +176,13 @@ def test_keyboard_interrupts_leave_the_cache_usable_and_unlocked():
                 value = cached(key)
                 armed = False
             except KeyboardInterrupt:
-                armed = False
                 interrupts += 1
             else:
                 assert value == expected(key)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, earlier)
+    assert dropped <= {KeyboardInterrupt}
     finish(start("fork", assert_sound, cached, range(200), MIB))
 
 

@@ -7,7 +7,7 @@ import threading
 import time
 
 import pytest
-from cache_support import KIB, MIB, finish, note, noted, start, value_of
+from cache_support import KIB, MIB, finish, no_collections, note, noted, start, value_of
 from support.processes import eventually
 
 from flatload import shared_cache
@@ -74,21 +74,26 @@ def test_threads_and_processes_compute_each_value_once(tmp_path):
     assert noted(tmp_path / "log") == dict.fromkeys(map(str, range(8)), 1)
 
 
+@no_collections()
 def test_an_exception_from_a_signal_handler_ends_the_wait_for_a_lock(tmp_path):
     def give_up(*_):
         raise TimeoutError
 
     def compute(key):
         (tmp_path / "begun").touch()
-        time.sleep(5 * (os.getpid() != parent))
+        time.sleep(60 * (os.getpid() != parent))
 
     parent, cached = os.getpid(), shared_cache("2MiB")(compute)
     other = start("fork", cached, 1)
     assert eventually((tmp_path / "begun").exists, 20)
     previous = signal.signal(signal.SIGUSR1, give_up)
-    threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
-    with pytest.raises(TimeoutError):
-        cached(1)
-    signal.signal(signal.SIGUSR1, previous)
-    other.kill()
-    other.join()
+    timer = threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    try:
+        with pytest.raises(TimeoutError):
+            timer.start()  # On a busy machine the signal may come before this returns.
+            cached(1)
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGUSR1, previous)
+        other.kill()
+        other.join()
