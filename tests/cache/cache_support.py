@@ -2,14 +2,19 @@
 
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
+import sys
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import flatload
+
+PACKAGE = os.path.join(os.path.dirname(flatload.__file__), "cache")
 KIB, MIB = 1 << 10, 1 << 20
 METHODS = ["fork", "spawn", "forkserver"]
 # A spawned worker would take seconds to import torch, and gets a cache just as one from the fork server does.
@@ -52,6 +57,26 @@ def no_collections():
             gc.enable()
 
 
+@no_collections()
+def at_line(count, action, function):
+    """Runs a function, and takes an action once that many lines of the cache's code have run. Gives their number."""
+    lines = itertools.count(1)
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        if event == "line" and next(lines) == count:
+            action()
+        return trace
+
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(None)
+    return next(lines) - 1
+
+
 def start(method, target, *args):
     process = multiprocessing.get_context(method).Process(target=target, args=args, daemon=True)
     process.start()
@@ -70,7 +95,5 @@ def finish(*processes):
 
 def loader_class(name):
     import torch
-
-    import flatload
 
     return {"torch": torch.utils.data.DataLoader, "flatload": flatload.DataLoader}[name]

@@ -11,15 +11,13 @@ import time
 from collections import Counter
 
 import pytest
-from cache_support import KIB, MIB, allocated, finish, no_collections, start, value_of
+from cache_support import KIB, MIB, allocated, at_line, finish, no_collections, start, value_of
 
-import flatload
 from flatload import shared_cache
 from flatload.cache import heap, table
 from flatload.cache.store import _SLOTS
 from flatload.memory.segment import round_up
 
-PACKAGE = os.path.join(os.path.dirname(flatload.__file__), "cache")
 SIZES = [10, 10, 700, 700, 9 * KIB, 140 * KIB]
 FORK = multiprocessing.get_context("fork")
 
@@ -86,26 +84,6 @@ def test_readers_and_writers_that_are_killed_at_random():
     assert_sound(cached, range(340), MIB)
     cached.cache_clear()
     assert allocated(cached) < 32 * KIB
-
-
-@no_collections()
-def at_line(count, action, function):
-    """Runs a function, and takes an action once that many lines of the cache's code have run. Gives their number."""
-    lines = itertools.count(1)
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(PACKAGE):
-            return None
-        if event == "line" and next(lines) == count:
-            action()
-        return trace
-
-    sys.settrace(trace)
-    try:
-        function()
-    finally:
-        sys.settrace(None)
-    return next(lines) - 1
 
 
 @pytest.mark.parametrize("step", [401, pytest.param(101, marks=pytest.mark.slow)])

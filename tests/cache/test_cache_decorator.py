@@ -93,6 +93,15 @@ def test_keys_go_by_type_and_value():
     assert cached() != cached(()) != cached(1, 2) != cached((1, 2))
 
 
+def test_keys_that_hash_or_compare_alike_are_told_apart():
+    cached, calls = counted(repr)
+    modulus, deep = sys.hash_info.modulus, functools.reduce(lambda inner, _: (inner,), range(20), ())
+    arguments = [0, -1, -2, modulus - 1, modulus, 2**63, 2**64, 0.0, -0.0, False, deep, (deep,), (None, ())]
+    arguments += [(one,) for one in (1, 1.0, True, "a", b"a", bytearray(b"a"), np.uint8(97), np.str_("a"), "\ud800")]
+    assert [cached(one) for one in arguments * 2] == [*map(repr, arguments)] * 2
+    assert len(calls) == len(arguments)
+
+
 def test_equal_keys_meet_however_they_were_built():
     cached, calls = counted(lambda *args, **kwargs: 0)
     word = "word"
@@ -101,6 +110,9 @@ def test_equal_keys_meet_however_they_were_built():
     assert len(calls) == 1
     cached(word, word, {0, 8}, a=2, b=1)
     assert len(calls) == 2
+    cached(word, word, (word,))
+    cached(word, "".join(["wo", "rd"]), ("".join(["w", "ord"]),))
+    assert len(calls) == 3
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from flatload.cache.handle import Cache, MaxBytes
 from flatload.cache.pool import CacheInfo
 from flatload.cache.selection import Axis, Positions
 from flatload.cache.sources import source_of
-from flatload.cache.space import Bytes
+from flatload.cache.space import Bytes, Copy
 
 Array = npt.NDArray[Any]
 
@@ -130,7 +130,7 @@ class CachedArray:
         if not 0 <= first < first + count <= self.shape[0] or row + count > self.chunks[0]:
             return None
         cache, size = self._cache, self._row_bytes
-        found = cache.pool.read(cache.owner, cache.numbered_key(number), ((row * size,), count * size))
+        found = cache.pool.read(cache.owner, cache.key((number,)), ((row * size,), count * size))
         return None if found is None else np.ndarray(shape, self.dtype, found)
 
     def _empty(self, shape: Sequence[int], fields: list[str]) -> Array:
@@ -177,15 +177,15 @@ class CachedArray:
             return np.ascontiguousarray(self.array[box], self.dtype.base)
 
         if self._is_flat:
-            key, cut = cache.numbered_key(flat), selection.cut(wanted, shape, self.dtype.itemsize)
-            found: Bytes | _DecodedChunk | None = cache.pool.read(cache.owner, key, (cut.starts, cut.length))
+            key, cut = cache.key((flat,)), selection.cut(wanted, shape, self.dtype.itemsize)
+            found: Copy | _DecodedChunk | None = cache.pool.read(cache.owner, key, (cut.starts, cut.length))
             if found is None:
                 found = cache.pool.fill(cache.owner, key, lambda: _DecodedChunk(decode()), (cut.starts, cut.length))
             if not isinstance(found, _DecodedChunk):
                 return np.ndarray(cut.shape, self.dtype, found)[cut.index]
             elements = found.elements
         else:
-            elements = cache.fetch(b"%x" % flat, decode)
+            elements = cache.fetch(cache.key((flat,)), decode)
         return elements[tuple(map(selection.as_index, wanted))]
 
     def cache_info(self) -> CacheInfo:

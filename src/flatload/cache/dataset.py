@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from flatload._errors import BadTypeError, warn
 from flatload._stable import public
-from flatload.cache import keys, values
+from flatload.cache import values
 from flatload.cache.handle import Cache, MaxBytes
 from flatload.cache.pool import CacheInfo
 from flatload.objects import rngs
@@ -66,7 +66,7 @@ class CachedDataset(Dataset[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         number = index.item() if isinstance(index, np.integer | torch.Tensor) and not index.ndim else index
-        sample = self._cache.fetch(keys.encode(number), lambda: self._load(index), always_copy=True)
+        sample = self._cache.fetch(self._cache.key((number,)), lambda: self._load(index), always_copy=True)
         return sample if self.transform is None else self.transform(sample)
 
     def _load(self, index: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar, overload
 
 from flatload._errors import BadTypeError
 from flatload._stable import public, stable
-from flatload.cache import definitions, instances, keys
+from flatload.cache import definitions, instances, keys, values
 from flatload.cache.handle import Cache, MaxBytes, parse_limit, warn_if_short
 from flatload.cache.pool import CacheInfo
 
@@ -30,11 +30,16 @@ class CachedFunction(Generic[R]):
         self._is_method = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
-        instance = args[0] if self._is_method and args else None
-        name = keys.encode(args[0] if len(args) == 1 and type(args[0]) is int else args, instance)
+        cache, instance = self._cache, args[0] if self._is_method and args else None
         if kwargs:
-            name += b"," + keys.encode(sorted(kwargs.items()))
-        value: R = self._cache.fetch(name, lambda: self.__wrapped__(*args, **kwargs))
+            key = cache.digest(keys.encode(args, instance) + keys.encode(tuple(sorted(kwargs.items()))))
+        else:
+            key = cache.key(args, instance)
+        found = cache.pool.read(cache.owner, key)
+        if found is None:
+            value: R = cache.fill(key, functools.partial(self.__wrapped__, *args, **kwargs))
+        else:
+            value = values.unpack(found)
         return value
 
     def __set_name__(self, owner: type, name: str) -> None:

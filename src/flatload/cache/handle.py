@@ -6,6 +6,7 @@ Multiprocessing sends it as a handle to the same values. Plain pickle and deepco
 import hashlib
 import os
 import struct
+import sys
 import weakref
 from collections.abc import Callable
 from multiprocessing import reduction
@@ -13,7 +14,7 @@ from typing import Any, Self
 
 from flatload._errors import BadValueError, warn
 from flatload._stable import stable
-from flatload.cache import values
+from flatload.cache import keys, values
 from flatload.cache.pool import CachePool, new_name
 from flatload.cache.table import Key
 from flatload.memory import limits
@@ -22,7 +23,7 @@ from flatload.memory.sizes import format_size, parse_size
 MaxBytes = int | float | str
 
 _LEAST_BYTES = 64 << 10
-_GOLDEN, _LOW_62_BITS = 0x9E3779B97F4A7C15, (1 << 62) - 1
+_DISTINCT_HASHES = sys.hash_info.modulus  # Each natural number below this is its own hash.
 _DIGEST = struct.Struct("qq")
 
 # One pool per pid. A cache that a worker creates is private, and must not outlive the worker in its parent's pool.
@@ -56,7 +57,7 @@ class Cache:
         self.pool, self.owner = pool, owner
         self.local: dict[str, Any] = {}
         """Per-process data of the object that uses this cache. It is neither sent nor copied."""
-        self._salt = owner.to_bytes(8)
+        self._hasher = hashlib.blake2b(owner.to_bytes(8), digest_size=_DIGEST.size)
 
     @classmethod
     def create(cls, limit: int | None) -> Self:
@@ -76,31 +77,32 @@ class Cache:
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache.create, (self.pool.max_bytes,)
 
-    def key(self, name: bytes) -> Key:
-        first, second = _DIGEST.unpack(hashlib.blake2b(self._salt + name, digest_size=_DIGEST.size).digest())
+    def key(self, arguments: tuple[Any, ...], instance: Any = None) -> Key:
+        """Make the key of a call's arguments. An index, the usual argument, needs no digest."""
+        if len(arguments) == 1 and type(number := arguments[0]) is int and 0 <= number < _DISTINCT_HASHES:
+            # The hash of integers is the same in every process. The second half alone tells a cache's numbers apart.
+            return hash((self.owner, number)) | 1, self.owner ^ number
+        return self.digest(keys.encode(arguments, instance))
+
+    def digest(self, encoded: bytes) -> Key:
+        hasher = self._hasher.copy()
+        hasher.update(encoded)
+        first, second = _DIGEST.unpack(hasher.digest())
         return first | 1, second
 
-    def numbered_key(self, number: int) -> Key:
-        """Make a key faster than hashing. The odd multiplier gives each number below 2**62 a distinct first half."""
-        if number > _LOW_62_BITS:
-            return self.key(b"%x" % number)
-        mixed = (self.owner + number) * _GOLDEN & _LOW_62_BITS
-        mixed ^= mixed >> 31
-        return mixed << 1 | 1, self.owner ^ mixed
-
-    def fetch(self, name: bytes, compute: Callable[[], Any], *, always_copy: bool = False) -> Any:
-        """Return a copy of a value, computing it on a miss. One too large to cache is copied only on request."""
-        key = self.key(name)
+    def fetch(self, key: Key, compute: Callable[[], Any], *, always_copy: bool = False) -> Any:
+        """Return a copy of a value, computing it on a miss."""
         found = self.pool.read(self.owner, key)
-        if found is None:
-            filled = self.pool.fill(self.owner, key, lambda: values.PickledValue(compute()))
-            if not isinstance(filled, values.PickledValue):
-                found = filled
-            elif filled.is_packed or always_copy:
-                found = filled.data()  # A copy, so writes to it can't reach the value's source.
-            else:
-                return filled.value
-        return values.unpack(found)
+        return self.fill(key, compute, always_copy=always_copy) if found is None else values.unpack(found)
+
+    def fill(self, key: Key, compute: Callable[[], Any], *, always_copy: bool = False) -> Any:
+        """Handle a miss, and return a copy of the value. One too large to cache is copied only on request."""
+        filled = self.pool.fill(self.owner, key, lambda: values.PickledValue(compute()))
+        if not isinstance(filled, values.PickledValue):
+            return values.unpack(filled)
+        if filled.is_packed or always_copy:
+            return values.unpack(filled.data())  # A copy, so writes to it can't reach the value's source.
+        return filled.value
 
 
 def _as_handle(cache: Cache) -> tuple[Any, ...]:

@@ -17,6 +17,8 @@ from flatload.containers import chunks
 from flatload.ipc.pickler import PROTOCOL, CompactPickler
 
 _BY_NAME = (type, types.FunctionType, enum.Enum)
+_PLAIN = chunks.SCALAR_TYPES | {bytes, type(None)}
+_MARSHAL_VERSION = 2  # Later ones depend on reference counts and on which strings are interned.
 
 
 class _KeyPickler(CompactPickler):
@@ -30,7 +32,7 @@ class _KeyPickler(CompactPickler):
         if kind in chunks.SCALAR_TYPES or kind is tuple or value is None:
             return None
         if kind in (set, frozenset):  # Their order depends on the process's hash seed.
-            return kind.__name__, *sorted(map(encode, value))
+            return kind.__name__, *sorted(map(_pickled, value))
         if isinstance(value, _BY_NAME) and value.__module__ in ("__main__", "__mp_main__"):
             pickle.dumps(value)  # Raises unless its name leads to this very object.
             return "main", *_definition(value)
@@ -47,10 +49,10 @@ def _definition(value: Any) -> tuple[Any, ...]:
         return type(value), value.value if isinstance(value, enum.Flag) else value.name
     if isinstance(value, type):
         return (value.__qualname__,)
-    # A notebook may redefine a function under one name, so use its code. Marshal version 2 ignores reference counts.
+    # A notebook may redefine a function under one name, so use its code.
     code, defaults = value.__code__, [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
     plain = tuple(default for default in defaults if type(default) in chunks.SCALAR_TYPES)
-    return value.__qualname__, marshal.dumps((code.co_code, code.co_names, code.co_consts, plain), 2)
+    return value.__qualname__, marshal.dumps((code.co_code, code.co_names, code.co_consts, plain), _MARSHAL_VERSION)
 
 
 def _is_compared_by_identity(value: Any) -> bool:
@@ -61,10 +63,25 @@ def _is_compared_by_identity(value: Any) -> bool:
     return not (value is Ellipsis or isinstance(value, np.ufunc) or (torch and isinstance(value, torch.dtype)))
 
 
-def encode(key: Any, instance: Any = None) -> bytes:
-    """Encode a key. A method's `instance`, and any named object without a usable value, is encoded by its name."""
-    if type(key) is int:
-        return b"%x" % key
+def _are_plain(values: tuple[Any, ...], depth: int = 4) -> bool:
+    """Whether a tuple holds only numbers, strings and such tuples. Subclasses don't count."""
+    for value in values:
+        if type(value) not in _PLAIN and not (type(value) is tuple and depth and _are_plain(value, depth - 1)):
+            return False
+    return True
+
+
+def encode(arguments: tuple[Any, ...], instance: Any = None) -> bytes:
+    """Encode a call's arguments, of which a method's `instance` is the first."""
+    name = None if instance is None else instances.known_name(instance)
+    rest = arguments if name is None else arguments[1:]
+    if _are_plain(rest):
+        return marshal.dumps((name, rest), _MARSHAL_VERSION)  # It starts with "(", which no pickle does.
+    return _pickled(arguments, instance)
+
+
+def _pickled(key: Any, instance: Any = None) -> bytes:
+    """Encode anything. The `instance`, and any named object without a usable value, is encoded by its name."""
     for goes_by_name in (lambda value: value is instance or _is_compared_by_identity(value), lambda value: True):
         file = io.BytesIO()
         try:

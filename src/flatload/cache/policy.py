@@ -58,7 +58,7 @@ class MissHistory:
     def note_miss(self, key: Key, now: int, entries: int) -> None:
         # In a large cache, track only a sample of keys. Otherwise each would be overwritten before its third miss.
         stride = 1 << (4 * entries // self._ghosts).bit_length()
-        if key[1] % stride:
+        if (key[0] >> 32) % stride:
             return
         words, at = self._words, _GHOSTS + (key[0] >> 1) % self._ghosts * _GHOST_WORDS
         before_last, last = words[at + 1 : at + 3] if words[at] == key[0] else (0, 0)

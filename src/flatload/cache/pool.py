@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from flatload._errors import FlatloadError
 from flatload._stable import stable
 from flatload.cache import policy
-from flatload.cache.locks import PoolLocks, is_busy
-from flatload.cache.space import Bytes, LocalSparseMemory, SharedSparseMemory, SparseMemory
-from flatload.cache.store import CacheStore, Spans, StoreNotReadyError, counter_key
+from flatload.cache.locks import LOCK_WORDS, PoolLocks, is_busy
+from flatload.cache.space import Bytes, Copy, LocalSparseMemory, SharedSparseMemory, SparseMemory
+from flatload.cache.store import CacheStore, Request, Spans, StoreNotReadyError
 from flatload.cache.table import COUNTER, HITS, KIND, MISSES, SIZE, Key
 from flatload.memory import limits, segment
 from flatload.memory.segment import Segment
@@ -86,7 +86,7 @@ class CachePool:
         self.max_bytes = max_bytes
         self._name = name or new_name()
         self._space = space or (SharedSparseMemory.create() if segment.SUPPORTED else LocalSparseMemory())
-        self._store = CacheStore(self._space, max_bytes or _LARGEST_AUTO)
+        self._store = CacheStore(self._space, max_bytes or _LARGEST_AUTO, _FOR_LOCKS + LOCK_WORDS)
         self._state = self._store.spare
         self._locks = PoolLocks(
             self._space.segment if isinstance(self._space, SharedSparseMemory) else None, self._state[_FOR_LOCKS:]
@@ -104,30 +104,26 @@ class CachePool:
         # Send the descriptor itself, since joblib starts processes with a pickler that has no reducer for segments.
         return _attach, (self.max_bytes, self._name, reduction.DupFd(self._space.segment.fd))
 
-    def read(self, owner: int, key: Key, spans: Spans | None = None, final: bool = False) -> Bytes | None:
+    def read(self, owner: int, key: Key, spans: Spans | None = None, final: bool = False) -> Copy | None:
         """A copy of a value or of parts of it, if the pool has it."""
-        if is_busy():
-            return None
-        locks = self._locks.for_thread()
+        locks, request = self._locks.for_thread(), (owner, key, spans, final)
         try:
-            return locks.reading(self._store.read, key, spans, counter_key(owner, locks.thread_number), final, False)
+            return locks.reading(self._store.read, request)
         except StoreNotReadyError:
             pass
-        return self._change(self._add_counter_and_read, owner, locks.thread_number, key, spans, final)
+        return locks.writing(self._add_counter_and_read, owner, locks.thread_number, request)
 
-    def _add_counter_and_read(
-        self, owner: int, thread_number: int, key: Key, spans: Spans | None, final: bool
-    ) -> Bytes | None:
-        self._store.add_counter(owner, thread_number, self._limit())
-        return self._store.read(key, spans, counter_key(owner, thread_number), final, True)
+    def _add_counter_and_read(self, owner: int, thread_number: int, request: Request) -> Copy | None:
+        self._store.change(lambda: self._store.add_counter(owner, thread_number, self._limit()))
+        return self._store.read(thread_number, request, ready=True)
 
-    def fill(self, owner: int, key: Key, compute: Callable[[], F], spans: Spans | None = None) -> Bytes | F:
+    def fill(self, owner: int, key: Key, compute: Callable[[], F], spans: Spans | None = None) -> Copy | F:
         """Handle a miss. Return the cached bytes if another caller has stored them since, or else the new value."""
         if is_busy():
             return compute()
         return self._locks.for_thread().alone(key[0], self._fill, owner, key, compute, spans)
 
-    def _fill(self, owner: int, key: Key, compute: Callable[[], F], spans: Spans | None) -> Bytes | F:
+    def _fill(self, owner: int, key: Key, compute: Callable[[], F], spans: Spans | None) -> Copy | F:
         if (found := self.read(owner, key, spans, final=True)) is not None:
             return found
         clearings, fresh = self._state[_CLEARINGS], compute()

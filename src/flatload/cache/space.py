@@ -20,6 +20,8 @@ from flatload.memory.segment import SUPPORTED, Segment, SegmentMapping, libc_err
 PAGE = mmap.PAGESIZE
 END = 1 << 62
 Bytes = npt.NDArray[np.uint8]
+Copy = bytes | Bytes
+"""What a read returns. It belongs to the caller."""
 
 _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
@@ -57,6 +59,14 @@ class SharedSparseMemory:
         if count < len(into):  # One call moves at most 2 GiB.
             self.read(into[count:], offset + count)
 
+    def copy(self, offset: int, size: int) -> Copy:
+        """Read into new memory. An array can be written to and viewed, but costs more to make than a small copy."""
+        if size <= PAGE:
+            return os.pread(self.segment.fd, size, offset)
+        into = np.empty(size, np.uint8)
+        self.read(into, offset)
+        return into
+
     def words(self, offset: int, size: int) -> memoryview:
         """Map whole pages as shared int64s. Don't also `read` or `write` those pages."""
         if not self.segment.size:
@@ -91,6 +101,11 @@ class LocalSparseMemory:
     def read(self, into: Bytes, offset: int) -> None:
         for page, piece in self._pieces(into.data, offset):
             piece[:] = page
+
+    def copy(self, offset: int, size: int) -> Bytes:
+        into = np.empty(size, np.uint8)
+        self.read(into, offset)
+        return into
 
     def write(self, data: bytes | bytearray | memoryview, offset: int) -> None:
         for page, piece in self._pieces(memoryview(data), offset):

@@ -1,6 +1,6 @@
 """A pool's contents: byte strings by key, within a limit. Locking is the caller's job.
 
-    offset 0          a header: the counts below, the heap's words, the policy's words
+    offset 0          a header: the counts below, the heap's words, the caller's words, the policy's words
     shelves, extents  the values (heap.py), and the table (table.py) in an extent of its own
 
 `read` needs a shared lock and an undamaged store. Every other method goes through `change` under an exclusive lock,
@@ -8,7 +8,6 @@ which marks the store as damaged while it works. A process that finds that mark 
 table, and loses at most the values that were being written or evicted.
 """
 
-import functools
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -19,7 +18,7 @@ import numpy.typing as npt
 
 from flatload.cache import heap, policy
 from flatload.cache.log_heap import LogHeap
-from flatload.cache.space import PAGE, Bytes, SharedSparseMemory, SparseMemory
+from flatload.cache.space import PAGE, Bytes, Copy, SharedSparseMemory, SparseMemory
 from flatload.cache.table import (
     COUNTER,
     HITS,
@@ -44,10 +43,11 @@ from flatload.memory.segment import round_up
 T = TypeVar("T")
 Spans = tuple[Sequence[int], int]
 """Parts of a value: where each starts, and the length that they all have."""
+Request = tuple[int, Key, Spans | None, bool]
+"""What to read: the cache, the key, the parts or None for all, and whether a miss is final, and so counts."""
 
-_DAMAGED, _TABLE, _SLOTS, _TRIAL_SLOTS, _TRIAL_BYTES, _HAND, _SPARE = range(7)
-_HEAP = 16
-_POLICY = _HEAP + heap.WORDS
+_DAMAGED, _CHANGES, _TABLE, _SLOTS, _TRIAL_SLOTS, _TRIAL_BYTES, _HAND, _HEAP = range(8)
+_SPARE = _HEAP + heap.WORDS
 _SAMPLED_SLOTS = 512
 _BYTE = np.dtype(np.uint8)
 _NEVER = (1 << 63) - 1
@@ -61,24 +61,27 @@ class StoreNotReadyError(Exception):
     """A read can't go ahead until the store has been repaired, or given a counter, under the exclusive lock."""
 
 
-@functools.lru_cache(1024)
-def counter_key(owner: int, thread_number: int) -> Key:
+def _counter_key(owner: int, thread_number: int) -> Key:
     return (owner + thread_number * 0x9E3779B97F4A7C16) % (1 << 63) | 1, owner
 
 
 class CacheStore:
-    def __init__(self, space: SparseMemory, largest_limit: int) -> None:
+    def __init__(self, space: SparseMemory, largest_limit: int, spare_words: int) -> None:
         self._space = space
-        self._header_bytes = round_up((_POLICY + policy.MissHistory.words_for(largest_limit)) * 8)
+        history = _SPARE + spare_words
+        self._header_bytes = round_up((history + policy.MissHistory.words_for(largest_limit)) * 8)
         self._header = space.words(0, self._header_bytes)
-        self.spare = self._header[_SPARE:_HEAP]
+        self.spare = self._header[_SPARE:history]
         """Header words that the store leaves for its caller to use."""
-        words = self._header[_HEAP:_POLICY]
+        words = self._header[_HEAP:_SPARE]
         self._heap: heap.ValueHeap | LogHeap = heap.ValueHeap(space, words)
         if isinstance(space, SharedSparseMemory) and not space.is_sparse:
             self._heap = LogHeap(space, words, self._header_bytes)
-        self._misses = policy.MissHistory(self._header[_POLICY:])
+        self._misses = policy.MissHistory(self._header[history:])
         self._mapped: tuple[int, CacheIndex] = 0, CacheIndex(memoryview(bytes(SLOT_BYTES)).cast("q"))
+        self._counters: dict[tuple[int, int], int | None] = {}
+        """The slots of counters, by cache and thread number. They stay where they are until the next change."""
+        self._seen_changes = -1
 
     @property
     def used(self) -> int:
@@ -96,27 +99,42 @@ class CacheStore:
             self._mapped = self._header[_TABLE], table
         return table
 
-    def read(self, key: Key, spans: Spans | None, counter: Key, final: bool, ready: bool) -> Bytes | None:
-        """Return a copy of a value or of parts of it, or None. A miss is counted only if the read is `final`.
+    def read(self, thread_number: int, request: Request, ready: bool = False) -> Copy | None:
+        """Return a copy of a value or of parts of it, or None.
 
-        Unless `ready` is true, it raises StoreNotReadyError if the store is damaged or lacks the counter.
+        Unless `ready` is true, it raises StoreNotReadyError if the store is damaged or lacks the thread's counter.
         """
-        if self._header[_DAMAGED] and not ready:
-            raise StoreNotReadyError
-        table = self._table()
-        words, slot, counts = table.words, table.find(key), table.find(counter)
-        if counts is None:
+        owner, key, spans, final = request
+        if self._seen_changes != self._header[_CHANGES]:
+            self._catch_up()
+        table = self._mapped[1]
+        counter = self._counters.get((owner, thread_number))
+        if counter is None:
+            counter = self._counters[owner, thread_number] = table.find(_counter_key(owner, thread_number))
+        words, slot = table.words, table.find(key)
+        if counter is None:
             if not ready:
                 raise StoreNotReadyError
         elif slot is not None:
-            words[counts + HITS] += 1
+            words[counter + HITS] += 1
         elif final:
-            words[counts + MISSES] += 1
+            words[counter + MISSES] += 1
         if slot is None:
             return None
         words[slot + LAST_USE] = time.monotonic_ns()  # Readers may race here, which is harmless.
-        offset = words[slot + OFFSET]
-        starts, length = spans or ((0,), words[slot + SIZE])
+        if spans is None:
+            return self._space.copy(words[slot + OFFSET], words[slot + SIZE])
+        return self._copy_spans(words[slot + OFFSET], *spans)
+
+    def _catch_up(self) -> None:
+        """Renew what reads rely on between two changes. Several threads may do this at once."""
+        if self._header[_DAMAGED]:
+            raise StoreNotReadyError
+        self._table()
+        self._counters = {}
+        self._seen_changes = self._header[_CHANGES]
+
+    def _copy_spans(self, offset: int, starts: Sequence[int], length: int) -> Bytes:
         copy = np.empty(len(starts) * length, _BYTE)
         if len(starts) == 1:
             self._space.read(copy, offset + starts[0])
@@ -133,6 +151,7 @@ class CacheStore:
     def change(self, function: Callable[..., T], *args: Any) -> T:
         """Call a function with the store marked as damaged. The mark stays if it raises or the process dies."""
         repair = self._header[_DAMAGED] or not self._header[_TABLE]
+        self._header[_CHANGES] += 1
         self._header[_DAMAGED] = 1
         if repair:
             self._repair()
@@ -142,9 +161,9 @@ class CacheStore:
 
     def add_counter(self, owner: int, thread_number: int, limit: int) -> bool:
         """Add a thread's hit and miss counter. Return False if it exists already or doesn't fit."""
-        if self._table().find(counter_key(owner, thread_number)) is not None or not self._make_room(None, limit):
+        if self._table().find(_counter_key(owner, thread_number)) is not None or not self._make_room(None, limit):
             return False
-        self._table().insert((*counter_key(owner, thread_number), owner, COUNTER, 0, 0, 0))
+        self._table().insert((*_counter_key(owner, thread_number), owner, COUNTER, 0, 0, 0))
         self._header[_SLOTS] += 1
         return True
 

@@ -1,8 +1,9 @@
 """Encoding any picklable value as contiguous bytes, with the elements of arrays and tensors stored raw.
 
-    count | length of the pickle and of each buffer | the pickle | buffer | buffer ...
+    a zero | count | start and end of the pickle and of each buffer | the pickle | buffer | buffer ...
 
-A hit copies the bytes once, and the value's larger arrays and tensors are views of that copy.
+A value without such buffers is just its pickle, which never starts with a zero. A hit copies the bytes once, and a
+large value's larger arrays and tensors are views of that copy.
 """
 
 import io
@@ -19,6 +20,7 @@ from flatload.ipc.pickler import PROTOCOL, CompactPickler, is_dense
 from flatload.memory.segment import round_up
 
 _ALIGNMENT = 16
+_PAIR = struct.Struct("qq")
 
 
 class _ValuePickler(CompactPickler):
@@ -29,14 +31,16 @@ class _ValuePickler(CompactPickler):
             order = _memory_order(value.strides)
             dense = np.ascontiguousarray(value.transpose(order))
             dtype = value.dtype.char if value.dtype.isbuiltin == 1 else value.dtype  # A code unpickles faster.
-            return _array, (dtype, value.shape, order, _buffer(dense.reshape(-1).view(np.uint8)))
+            buffer = _buffer(dense.reshape(-1).view(np.uint8))
+            return np.ndarray, (value.shape, dtype, buffer, 0, _strides(value.shape, order, value.itemsize))
         torch = sys.modules.get("torch")  # If it isn't imported, no tensor exists.
         if torch is not None and type(value) is torch.Tensor and _is_plain(value):
             order = _memory_order(value.stride())
             dense = value.resolve_conj().resolve_neg().permute(order).contiguous()
             elements = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+            shape = tuple(value.shape)
             # Through DLPack, since `numpy()` would mark the caller's storage as one that can't be resized.
-            return _tensor, (value.dtype, tuple(value.shape), order, _buffer(np.from_dlpack(elements)))
+            return _tensor, (value.dtype, shape, _strides(shape, order, 1), _buffer(np.from_dlpack(elements)))
         return super().reducer_override(value)
 
 
@@ -62,14 +66,9 @@ def _strides(shape: tuple[int, ...], order: list[int], step: int) -> list[int]:
     return strides
 
 
-def _array(code: Any, shape: tuple[int, ...], order: list[int], buffer: Any) -> Any:
-    dtype = np.dtype(code)
-    return np.ndarray(shape, dtype, buffer, 0, _strides(shape, order, dtype.itemsize))
-
-
-def _tensor(dtype: Any, shape: tuple[int, ...], order: list[int], buffer: Any) -> Any:
+def _tensor(dtype: Any, shape: tuple[int, ...], strides: list[int], buffer: Any) -> Any:
     # Unpickling the dtype has imported torch.
-    return sys.modules["torch"].frombuffer(buffer, dtype=dtype).as_strided(shape, _strides(shape, order, 1))
+    return sys.modules["torch"].frombuffer(buffer, dtype=dtype).as_strided(shape, strides)
 
 
 class PickledValue:
@@ -86,17 +85,22 @@ class PickledValue:
                 f"Cache plain data, and make such objects from it afterwards."
             ) from error
         parts = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
-        self._parts = [memoryview(struct.pack(f"{len(parts) + 1}q", len(parts), *map(len, parts))), *parts]
+        self._parts: list[tuple[int, int, memoryview]] = []
+        self.size = _PAIR.size * (1 + len(parts)) if buffers else 0
+        for part in parts:
+            self._parts.append((self.size, self.size + len(part), part))
+            self.size += round_up(len(part), _ALIGNMENT)
         self.value = value
         self._data: Bytes | None = None
-        self.size = sum(round_up(len(part), _ALIGNMENT) for part in self._parts)
 
     def data(self) -> Bytes:
         if self._data is None:
-            data, start = np.zeros(self.size, np.uint8), 0
-            for part in self._parts:
-                data.data[start : start + len(part)] = part
-                start += round_up(len(part), _ALIGNMENT)
+            data = np.zeros(self.size, np.uint8)
+            if len(self._parts) > 1:
+                pairs = [(0, len(self._parts)), *(part[:2] for part in self._parts)]
+                data.view(np.int64).reshape(-1, 2)[: len(pairs)] = pairs
+            for start, end, part in self._parts:
+                data.data[start:end] = part
             self._data = data
         return self._data
 
@@ -105,13 +109,13 @@ class PickledValue:
         return self._data is not None
 
 
-def unpack(data: Bytes) -> Any:
-    view = data.data
-    (count,) = struct.unpack_from("q", view)
-    start, parts = round_up(8 + 8 * count, _ALIGNMENT), []
-    for length in struct.unpack_from(f"{count}q", view, 8):
-        parts.append(view[start : start + length])
-        start += round_up(length, _ALIGNMENT)
+def unpack(data: Any) -> Any:
+    """Decode a value from bytes, or from an array that the value may keep."""
+    if data[0]:
+        return pickle.loads(data)
+    view = memoryview(data)
+    _, count = _PAIR.unpack_from(view)
+    pickled, *parts = [view[start:end] for start, end in _PAIR.iter_unpack(view[_PAIR.size : _PAIR.size * (1 + count)])]
     # Copy the small buffers, or keeping a sample's label would keep its image alive too.
-    buffers = [part if len(part) * 4 > len(view) else bytearray(part) for part in parts[1:]]
-    return pickle.loads(parts[0], buffers=buffers)
+    buffers = [bytearray(part) if view.readonly or len(part) * 4 <= len(view) else part for part in parts]
+    return pickle.loads(pickled, buffers=buffers)
