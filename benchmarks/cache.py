@@ -1,4 +1,4 @@
-"""The shared cache, beside zarr's own cache and `functools.lru_cache`.
+"""The shared cache, beside zarr's own cache, `functools.lru_cache` and a `multiprocessing.Manager`'s dict.
 
 The array is 1 GiB of float32 in blosc chunks of 1 MiB. Four workers read random rows of 4 KiB, in batches of 256.
 It needs zarr 3, 5 GiB of free memory and 1 GiB of temporary disk space.
@@ -7,8 +7,10 @@ It needs zarr 3, 5 GiB of free memory and 1 GiB of temporary disk space.
 import atexit
 import functools
 import io
+import multiprocessing
 import os
 import shutil
+import statistics
 import tempfile
 import time
 
@@ -200,27 +202,37 @@ class Photos:
         return torch.from_numpy(np.array(Image.open(self.file))), index
 
 
+def managed_numbers():
+    return multiprocessing.Manager().dict({number: number for number in range(500)})
+
+
 @case
 def read_time(kind):
     read = {
         "lru_cache": lambda: functools.lru_cache(None)(abs),
+        "Manager": lambda: managed_numbers().__getitem__,
         "shared_cache": lambda: flatload.shared_cache(abs),
         "decode": lambda: Photos().__getitem__,
         "CachedDataset": lambda: flatload.CachedDataset(Photos()).__getitem__,
     }[kind]()
-    for _ in range(2):
+    rounds = []
+    for _ in range(6):
         started = time.perf_counter()
         for index in range(500):
             read(index)
-    return {"us": (time.perf_counter() - started) / 500 * 1e6}
+        rounds.append(time.perf_counter() - started)
+    return {"us": statistics.median(rounds[1:]) / 500 * 1e6}  # The first round fills the cache.
 
 
 @table
 def hit():
     """The cost of a hit in one process, in microseconds"""
-    times = [one["us"] for one in medians(read_time, ["lru_cache"], ["shared_cache"], ["decode"], ["CachedDataset"])]
-    yield "A number", f"lru_cache: {times[0]:.2f}", f"{times[1]:.1f}", "", None
-    yield "A 500x375 photo", f"decoding the JPEG: {times[2]:,.0f}", f"{times[3]:.0f}", "", None
+    kinds = "lru_cache", "Manager", "shared_cache", "decode", "CachedDataset"
+    lru, manager, number, decode, photo = (one["us"] for one in medians(read_time, *([kind] for kind in kinds)))
+    ratio = number / manager
+    yield "A number", f"Manager().dict(): {manager:.1f}", f"{number:.1f} ({ratio:.2f}x)", "at most 0.2x", ratio <= 0.2
+    yield "A number", f"lru_cache, unshared: {lru:.2f}", f"{number:.1f} ({number / lru:.0f}x)", "", None
+    yield "A 500x375 photo", f"decoding the JPEG: {decode:,.0f}", f"{photo:.0f} ({photo / decode:.2f}x)", "", None
 
 
 if __name__ == "__main__":
