@@ -1,13 +1,20 @@
 """What the cache's tests share. Spawned processes import it, so it leaves torch alone."""
 
+import contextlib
+import gc
+import itertools
 import multiprocessing
 import os
+import sys
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import flatload
+
+PACKAGE = os.path.join(os.path.dirname(flatload.__file__), "cache")
 KIB, MIB = 1 << 10, 1 << 20
 METHODS = ["fork", "spawn", "forkserver"]
 # A spawned worker would take seconds to import torch, and gets a cache just as one from the fork server does.
@@ -38,6 +45,38 @@ def allocated(cached):
     return cached._cache.pool._space.segment.allocated
 
 
+@contextlib.contextmanager
+def no_collections():
+    """Keeps the finalizers of other tests' garbage out of code that is being traced or interrupted."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@no_collections()
+def at_line(count, action, function):
+    """Runs a function, and takes an action once that many lines of the cache's code have run. Gives their number."""
+    lines = itertools.count(1)
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        if event == "line" and next(lines) == count:
+            action()
+        return trace
+
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(None)
+    return next(lines) - 1
+
+
 def start(method, target, *args):
     process = multiprocessing.get_context(method).Process(target=target, args=args, daemon=True)
     process.start()
@@ -56,7 +95,5 @@ def finish(*processes):
 
 def loader_class(name):
     import torch
-
-    import flatload
 
     return {"torch": torch.utils.data.DataLoader, "flatload": flatload.DataLoader}[name]
