@@ -11,7 +11,7 @@ import torch
 
 from flatload import _torch
 from flatload.ipc.pickler import is_dense
-from flatload.loader.fetch.batches import Allocate, is_plain
+from flatload.loader.fetch.batches import Allocate
 
 try:
     from flatload.memory import _stream
@@ -26,6 +26,7 @@ _STREAMED_SAMPLE = 32 << 10
 
 _ARRAY_DTYPES = {np.dtype(code): torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhiqefdFD"}
 _form = operator.attrgetter("dtype", "shape", "strides")
+_tensor_form = operator.attrgetter("dtype", "shape", "device", "layout", "requires_grad")
 
 
 def serve_default_collate(allocate: Allocate) -> None:
@@ -37,7 +38,7 @@ def serve_default_collate(allocate: Allocate) -> None:
         if not is_dense(first):
             return _torch.stack_tensors(batch, **options)
         stacked = allocate((len(batch), *first.shape), first.dtype)
-        if not _worth_streaming(stacked, first) or not all(_is_like(first, sample) for sample in batch):
+        if not _worth_streaming(stacked, first) or not _only_bytes(batch):
             return torch.stack(batch, 0, out=stacked)
         return _streamed(stacked, map(torch.Tensor.data_ptr, batch))
 
@@ -65,11 +66,15 @@ def _worth_streaming(stacked: torch.Tensor, sample: Any) -> bool:
     return _CAN_STREAM and stacked.nbytes >= _STREAMED_BATCH and sample.nbytes >= _STREAMED_SAMPLE and not _in_a_mode()
 
 
-def _is_like(first: torch.Tensor, sample: Any) -> bool:
-    """Whether stacking a sample only copies its bytes."""
-    if type(sample) is not torch.Tensor or not is_plain(sample) or not sample.is_contiguous():
+def _only_bytes(tensors: Any) -> bool:
+    """Whether stacking these, of which the first is dense, only joins their bytes."""
+    kind = torch.Tensor
+    if set(map(type, tensors)) != {kind} or any(map(operator.attrgetter("is_nested"), tensors)):
         return False
-    return sample.dtype is first.dtype and sample.shape == first.shape and sample.data_ptr() != 0
+    if len(set(map(_tensor_form, tensors))) > 1 or tensors[0].requires_grad:
+        return False
+    is_lazy = any(map(kind.is_conj, tensors)) or any(map(kind.is_neg, tensors)) or not all(map(kind.data_ptr, tensors))
+    return not is_lazy and all(map(kind.is_contiguous, tensors))
 
 
 def _streamed(stacked: torch.Tensor, addresses: Iterable[int]) -> torch.Tensor:
