@@ -96,7 +96,9 @@ def row(label, name, unit, theirs, ours, most):
 @table
 def records():
     """A list of 2M records"""
-    pickled, arrow, ours = medians(record_list, *((name, 2_000_000) for name in ("pickled", "pyarrow", "flatload")))
+    pickled, arrow, ours = medians(
+        record_list, *((name, 2_000_000) for name in ("pickled", "pyarrow", "flatload")), repeats=3
+    )
     for label, theirs in (("pickled-bytes list", pickled), ("pyarrow", arrow)):
         yield row(f"random read, {label}", "read", "ns", theirs, ours, 1)
         yield row(f"size, {label}", "size", "MiB", theirs, ours, 1)
@@ -109,7 +111,7 @@ def ints():
     theirs, ours = medians(int_list, ("cstl", 24_000_000), ("flatload", 24_000_000))
     yield row("list: random read", "read", "ns", theirs, ours, 1 / 1.5)
     yield row("list: size", "size", "MiB", theirs, ours, 1.01)
-    theirs, ours = medians(int_dict, ("cstl", 6_000_000), ("flatload", 6_000_000))
+    theirs, ours = medians(int_dict, ("cstl", 6_000_000), ("flatload", 6_000_000), repeats=3)
     yield row("dict: random lookup", "read", "ns", theirs, ours, 1)
     yield row("dict: size", "size", "MiB", theirs, ours, 0.5)
     yield row("dict: build", "build", "s", theirs, ours, 1)

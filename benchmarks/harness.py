@@ -71,9 +71,10 @@ def run(function, *arguments, watch=0.0):
         return Outcome(json.load(result), curve)
 
 
-def medians(function, *argument_lists):
-    """Runs a case with each list of arguments in turn, several times over, and gives each one's median values."""
-    rounds = [[run(function, *arguments).values for arguments in argument_lists] for _ in range(_options.repeats)]
+def medians(function, *argument_lists, repeats=1):
+    """Runs a case with each list of arguments in turn, `repeats` times over, and gives each one's median values."""
+    repeats = _options.repeats or repeats
+    rounds = [[run(function, *arguments).values for arguments in argument_lists] for _ in range(repeats)]
     return [{name: _middle([one[name] for one in runs]) for name in runs[0]} for runs in zip(*rounds, strict=True)]
 
 
@@ -115,7 +116,7 @@ def loader_class(name):
 def main():
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("tables", nargs="*", help=f"some of: {', '.join(_tables)} (default: all)")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each timed case (default: %(default)s)")
+    parser.add_argument("--repeats", type=int, help="runs of each timed case (default: 1, or 3 for short ones)")
     parser.add_argument("--chart", metavar="FILE", help="where to save the chart of memory over time")
     parser.add_argument("--case", help=argparse.SUPPRESS)
     parser.parse_args(namespace=_options)

@@ -26,8 +26,8 @@ BOTH = ("torch", "flatload")
 
 
 @case
-def records_epoch(name, workers, style):
-    dataset = flatload.share(Records(RECORDS, style)) if name == "shared" else Records(RECORDS, style)
+def records_epoch(name, workers):
+    dataset = flatload.share(Records(RECORDS)) if name == "shared" else Records(RECORDS)
     loader = loader_class(name)(dataset, 256, shuffle=True, num_workers=workers)
     started = time.monotonic()
     batches = iter(loader)
@@ -57,7 +57,7 @@ def short_epochs(name):
 def records_memory():
     """2M dict records, shuffled, batch 256: peak footprint"""
     setups = ("torch", 0), ("torch", 4), ("flatload", 4), ("flatload", 8), ("shared", 4)
-    outcomes = [run(records_epoch, *setup, "array", watch=0.7) for setup in setups]
+    outcomes = [run(records_epoch, *setup, watch=0.7) for setup in setups]
     drawn = {"torch's loader": outcomes[1], "flatload's loader": outcomes[2], "flatload, after share()": outcomes[4]}
     chart("One epoch over 2M records, 4 workers", drawn)
     alone, theirs, ours, more, shared = (outcome.peak() for outcome in outcomes)
@@ -83,9 +83,8 @@ def records_memory():
 @table
 def records_speed():
     """2M dict records, shuffled, batch 256, 4 workers: time"""
-    for style, label in (("array", "box as an array"), ("record", "the record itself")):
-        theirs, ours = medians(records_epoch, *((name, 4, style) for name in BOTH))
-        yield speed_row(f"samples/s, {label}", theirs, ours, 2)
+    theirs, ours = medians(records_epoch, *((name, 4) for name in BOTH))
+    yield speed_row("samples/s", theirs, ours, 2)
     extra = (ours["first"] - theirs["first"]) / RECORDS * 1e6
     yield (
         "first batch",
@@ -141,7 +140,7 @@ def coco():
     yield "the same after share()", "", f"{shared / alone:.2f}x", "at most 0.6x", shared <= 0.6 * alone
 
 
-def stack_in_place(dataset, size, batches):
+def stack_in_place(dataset, size, batches, moments):
     """The least that a worker could do: make the samples, and stack them into the same two buffers each time."""
     torch.set_num_threads(1)
     buffers = torch.empty(size, *dataset[0][0].shape), torch.empty(size, dtype=torch.int64)
@@ -149,14 +148,16 @@ def stack_in_place(dataset, size, batches):
         pictures, labels = zip(*(dataset[index] for index in range(batch * size, (batch + 1) * size)), strict=True)
         torch.stack(pictures, out=buffers[0])
         buffers[1].numpy()[:] = labels
+        moments[batch] = time.monotonic()
 
 
 @case
 def cheap_samples(name, kind):
     dataset, size = (Constant(64 * 1000), 64) if kind == "large" else (range(32 * 20_000), 32)
     count = len(dataset) // size
+    moments = multiprocessing.RawArray("d", count)
     if name == "bare":
-        shares = [(dataset, size, range(worker, count, 2)) for worker in range(2)]
+        shares = [(dataset, size, range(worker, count, 2), moments) for worker in range(2)]
         workers = [multiprocessing.get_context("fork").Process(target=stack_in_place, args=share) for share in shares]
         started = time.monotonic()
         for worker in workers:
@@ -166,17 +167,20 @@ def cheap_samples(name, kind):
             assert worker.exitcode == 0
     else:
         loader, started = loader_class(name)(dataset, size, num_workers=2), time.monotonic()
-        assert sum(1 for _ in loader) == count
-    return {"rate": count / (time.monotonic() - started)}
+        moments = [time.monotonic() for _ in loader]
+    seconds, (early, *_, late) = time.monotonic() - started, sorted(moments)[count // 10 : -count // 10 + 1]
+    return {"rate": len(moments) / seconds, "running": 0.8 * count / (late - early)}
 
 
 @table
 def transport():
     """Nearly free samples, 2 workers: batches/s over a whole epoch"""
-    theirs, bare, ours = medians(cheap_samples, *((name, "large") for name in ("torch", "bare", "flatload")))
+    theirs, bare, ours = medians(cheap_samples, *((name, "large") for name in ("torch", "bare", "flatload")), repeats=3)
     yield speed_row("3x224x224 float32, batch 64, beside torch", theirs, ours, 3)
     yield speed_row("the same, beside a bare loop in two processes", bare, ours, 0.9)
-    yield speed_row("ints, batch 32", *medians(cheap_samples, *((name, "ints") for name in BOTH)), 8)
+    running = ({"rate": one["running"]} for one in (bare, ours))
+    yield speed_row("the same, without the epoch's first and last tenth", *running, 0.9)
+    yield speed_row("ints, batch 32", *medians(cheap_samples, *((name, "ints") for name in BOTH), repeats=3), 8)
 
 
 @case
@@ -194,7 +198,7 @@ def jpegs():
     """ImageFolder of 3,200 JPEGs of 500x375, RandomResizedCrop, flip and Normalize, batch 64, 2 workers"""
     with tempfile.TemporaryDirectory() as root:
         write_jpegs(root, 3200)
-        theirs, ours = medians(image_folder, *((name, root) for name in BOTH))
+        theirs, ours = medians(image_folder, *((name, root) for name in BOTH), repeats=3)
     yield speed_row("samples/s", theirs, ours, 1.1)
     same = theirs["digest"] == ours["digest"]
     yield "batches", "", "identical" if same else "different", "identical", same

@@ -1,23 +1,21 @@
-"""Other loaders, on the nearly free samples and the JPEGs of loader.py, all with the same number of workers."""
+"""Other loaders, on the nearly free samples of loader.py, all with the same number of workers."""
 
-import tempfile
 import time
 
 from harness import MIB, case, main, medians, run, table
 from loaders import LOADERS, one_thread_each
-from workloads import Constant, Records, augmented_folder, write_jpegs
+from workloads import Constant, Records
 
 WORKLOADS = {
-    "records": lambda root: (Records(500_000), 256, 4),
-    "large": lambda root: (Constant(64 * 300), 64, 2),
-    "jpegs": lambda root: (augmented_folder(root), 64, 2),
+    "records": lambda: (Records(500_000), 256, 4),
+    "large": lambda: (Constant(64 * 300), 64, 2),
 }
 
 
 @case
-def epoch(name, workload, root):
+def epoch(name, workload):
     one_thread_each()
-    dataset, size, workers = WORKLOADS[workload](root)
+    dataset, size, workers = WORKLOADS[workload]()
     loader, first = LOADERS[name](dataset, size, None, workers, 2), None
     started = time.monotonic()
     for _ in loader:
@@ -25,12 +23,12 @@ def epoch(name, workload, root):
     return {"started": started, "first": first, "rate": len(dataset) / (time.monotonic() - started)}
 
 
-def compare(workload, root=None, *, memory=False):
-    results = medians(epoch, *((name, workload, root) for name in LOADERS))
+def compare(workload, *, memory=False):
+    results = medians(epoch, *((name, workload) for name in LOADERS))
     for name, result in zip(LOADERS, results, strict=True):
         shown = f"{result['rate']:,.0f}/s, first batch {result['first']:.2f} s"
         if memory:
-            shown += f", {run(epoch, name, workload, root, watch=0.3).peak() / MIB:,.0f} MiB"
+            shown += f", {run(epoch, name, workload, watch=0.3).peak() / MIB:,.0f} MiB"
         cells = ("", shown) if name.startswith("flatload") else (shown, f"{results[0]['rate'] / result['rate']:.2f}x")
         yield name, *cells, "", None
 
@@ -45,14 +43,6 @@ def records():
 def large():
     """Nearly free 3x224x224 float32 samples, 300 batches of 64, 2 workers: samples/s over an epoch"""
     yield from compare("large")
-
-
-@table
-def jpegs():
-    """ImageFolder of 3,200 JPEGs with augmentations, batch 64, 2 workers: samples/s over an epoch"""
-    with tempfile.TemporaryDirectory() as root:
-        write_jpegs(root, 3200)
-        yield from compare("jpegs", root)
 
 
 if __name__ == "__main__":

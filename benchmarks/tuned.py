@@ -1,6 +1,8 @@
 """Samples that cost something: text, audio, and JPEGs that feed a model. Each loader runs at its own best settings."""
 
 import itertools
+import sys
+import sysconfig
 import tempfile
 import time
 import wave
@@ -13,11 +15,12 @@ from loaders import LOADERS, one_thread_each
 from torch.nn.utils.rnn import pad_sequence
 from workloads import augmented_folder, write_jpegs
 
-from flatload.memory.limits import usable_cores
+from flatload.distributed.cores import rank_cores
 
 SAMPLE_RATE = 16_000
 TRIAL_SECONDS = 0.8
-CONTENDERS = [name for name in LOADERS if not name.startswith("torchdata")]
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+CONTENDERS = [name for name in LOADERS if "torchdata" not in name and (name.endswith("threads") or not FREE_THREADED)]
 
 
 class Tokenized:
@@ -104,7 +107,7 @@ def best_settings(name, workload, root):
     """Tries each for a moment, from its second round of batches on, so that starting workers doesn't count."""
     one_thread_each()
     dataset, size, collate, consume = WORKLOADS[workload](root)
-    cores, rates = usable_cores(), {}
+    cores, rates = rank_cores(), {}
     for workers, prefetch in itertools.product(sorted({1, cores, 2 * cores}), (2, 8)):
         batches = iter(LOADERS[name](dataset, size, collate, workers, prefetch))
         for batch in itertools.islice(batches, workers + 1):
@@ -132,12 +135,13 @@ def epoch(name, workload, root, settings):
         count += len(batch[0])
     ended = time.monotonic()
     assert count == len(dataset)
+    assert not (FREE_THREADED and sys._is_gil_enabled()), "an extension has turned the GIL on: set PYTHON_GIL=0"
     return {"started": started, "rate": count / (ended - started), "running": (count - size) / (ended - first)}
 
 
 def compare(workload, root=None):
     setups = [(name, workload, root, run(best_settings, name, workload, root)["settings"]) for name in CONTENDERS]
-    results = dict(zip(CONTENDERS, medians(epoch, *setups), strict=True))
+    results = dict(zip(CONTENDERS, medians(epoch, *setups, repeats=1 if FREE_THREADED else 3), strict=True))
     for setup in setups:
         results[setup[0]]["peak"] = run(epoch, *setup, watch=0.2).peak() / MIB
     for name, *_, (workers, prefetch) in setups:

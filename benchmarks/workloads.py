@@ -25,11 +25,11 @@ def generate_records(count):
 
 
 class Records:
-    """A list of dicts. `style` says what a sample makes of its record."""
+    """A list of dicts, each of which is made into numbers and an array."""
 
-    def __init__(self, count, style="array"):
+    def __init__(self, count):
         gc.disable()  # It only shortens the building.
-        self.records, self.style = list(generate_records(count)), style
+        self.records = list(generate_records(count))
         gc.enable()
 
     def __len__(self):
@@ -37,8 +37,6 @@ class Records:
 
     def __getitem__(self, index):
         record = self.records[index]
-        if self.style == "record":
-            return record
         return len(record["path"]), record["label"], np.array(record["box"], np.float32)
 
 

@@ -1,4 +1,5 @@
 import sys
+import sysconfig
 
 import pytest
 from support.processes import in_fresh_process, output_of, python
@@ -47,3 +48,13 @@ def on_another_system():
 def test_where_the_engine_cannot_serve():
     said = "flatload's engine needs Linux, so this loader runs on torch's own."
     assert in_fresh_process(on_another_system) == [[50_000] * 4, [said], {}]
+
+
+def is_gil_on_after_loading():
+    list(flatload.DataLoader(flatload.SharedDict({0: 1, 1: 2}), 2, num_workers=2, worker_method="thread"))
+    return sys._is_gil_enabled()
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs a free-threaded Python")
+def test_a_free_threaded_python_stays_free_threaded():
+    assert in_fresh_process(is_gil_on_after_loading) is False

@@ -1,4 +1,4 @@
-"""Real libraries, with both loaders. `compare.py` gives the figures."""
+"""Real libraries, with both loaders. `benchmarks/stacks.py` gives the figures."""
 
 import importlib
 import json
@@ -9,8 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import compare
 import pytest
+import running
 import torch
 from test_docs import FOR_THE_SUITE, run_page
 
@@ -18,13 +18,13 @@ RESUMING = Path(__file__).parents[2] / "tests" / "integrations" / "scripts" / "r
 
 
 def python(*arguments, cwd):
-    env = {**os.environ, **compare.OFFLINE}
+    env = {**os.environ, **running.OFFLINE}
     return subprocess.run([sys.executable, *arguments], cwd=cwd, env=env, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize("stack", compare.STACKS)
+@pytest.mark.parametrize("stack", running.STACKS)
 def test_the_same_weights_from_our_engine(stack):
-    theirs, ours = compare.run(stack, ours=False), compare.run(stack, ours=True)
+    theirs, ours = running.run(stack, ours=False), running.run(stack, ours=True)
     assert ours["weights"] == theirs["weights"]
     assert re.search(r"with 4 workers.*: served", ours["errors"]) and "not served" not in ours["errors"]
     assert "FlatloadWarning" not in ours["errors"]
@@ -44,7 +44,7 @@ def test_a_run_that_is_killed_in_its_second_epoch_ends_with_an_unbroken_runs_wei
 
 
 def test_ray_train_keeps_our_loader_and_builds_once(tmp_path):
-    run = python(compare.SCRIPTS / "ray_with_our_loader.py", cwd=tmp_path)
+    run = python(running.SCRIPTS / "ray_with_our_loader.py", cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
     assert ranks[0]["builder"] == ranks[1]["builder"]

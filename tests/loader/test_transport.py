@@ -136,6 +136,33 @@ def test_numbers_collate_as_under_torch():
     same_as_torch(cases, consume=list, batch_size=None, num_workers=1, collate_fn=outcome_of_collating)
 
 
+def picture(index):
+    """An odd size, so that most rows of a batch start in the middle of a cache line."""
+    return torch.rand(513, 1025) + index
+
+
+LARGE_SAMPLES = {
+    "tensors": picture,
+    "arrays": lambda index: (picture(index) * 9).numpy().astype(np.float64),
+    "views with an offset": lambda index: picture(index).flatten()[1:],
+    "one transposed": lambda index: picture(index).view(1025, 513).t() if index == 2 else picture(index),
+    "one of another dtype": lambda index: picture(index).to(torch.int32 if index == 2 else torch.float32),
+    "one conjugated": lambda index: (picture(index) * 1j).conj() if index == 2 else picture(index) * 1j,
+    "one negated": lambda index: torch._neg_view(picture(index)) if index == 2 else picture(index),
+}
+
+
+@pytest.mark.parametrize("make", LARGE_SAMPLES.values(), ids=LARGE_SAMPLES)
+def test_batches_that_are_too_large_for_the_caches(make):
+    same_as_torch(Computed(8, make), batch_size=4, num_workers=1)
+
+
+def test_a_large_sample_of_another_shape_is_refused():
+    dataset = Computed(4, lambda index: picture(index).view(1025, 513) if index == 2 else picture(index))
+    with pytest.raises(RuntimeError, match="stack expects each tensor to be equal size"):
+        list(flatload.DataLoader(dataset, 4, num_workers=1))
+
+
 def test_a_datasets_own_threads_may_collate():
     def clip(index):
         with ThreadPoolExecutor(4) as threads:

@@ -1,10 +1,12 @@
 """The cgroup readers, on files that the tests write."""
 
+import sys
+
 import psutil
 import pytest
 
 from flatload import FlatloadError
-from flatload.memory.limits import Headroom, headroom, usable_cores
+from flatload.memory.limits import Headroom, core_quota, headroom
 from flatload.memory.sizes import format_size, parse_size
 
 V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"
@@ -51,9 +53,9 @@ def test_no_limit_means_the_machines_memory(root, groups):
 
 
 def test_cpu_quotas(root):
-    assert usable_cores(root("0::/", {f"{V2}/cpu.max": "50000 100000"})) == 1
+    assert core_quota(root("0::/", {f"{V2}/cpu.max": "50000 100000"})) == 1
     files = {f"{V2}/cpu/cpu.cfs_quota_us": -1, f"{V2}/cpu/cpu.cfs_period_us": 100000}
-    assert usable_cores(root("3:cpu,cpuacct:/", files)) == len(psutil.Process().cpu_affinity())
+    assert core_quota(root("3:cpu,cpuacct:/", files)) == sys.maxsize
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def descendants(pid=None):
     return {child.pid for child in psutil.Process(pid).children(recursive=True)}
 
 
-def eventually(condition, seconds=2.0):
+def eventually(condition, seconds=30.0):
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)

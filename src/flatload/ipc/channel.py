@@ -8,7 +8,6 @@ inherited, and anything else that was passed to `close_on_fork`.
 """
 
 import array
-import contextlib
 import errno
 import io
 import os
@@ -172,10 +171,11 @@ class Channel:
 
     def _receive_packet(self, enclosed: list[Segment]) -> memoryview:
         while True:
-            # A peer that left messages unread is reported once as a reset, ahead of what it had sent.
-            with contextlib.suppress(ConnectionResetError):
+            try:
                 size, control, flags, _ = self._socket.recvmsg_into([self._buffer], self._room, _RECEIVE)
                 break
+            except ConnectionResetError:  # A peer left messages unread. That is said once, ahead of what it had sent.
+                continue
         if not size:
             raise ChannelClosedError
         for *_, data in control:

@@ -15,6 +15,9 @@
  */
 #define _GNU_SOURCE 1
 #include <Python.h>
+#ifdef Py_GIL_DISABLED
+#error "This knows pymalloc's heap, which a free-threaded Python doesn't have. Importing it would turn the GIL on."
+#endif
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>

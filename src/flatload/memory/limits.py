@@ -44,10 +44,6 @@ def affinity() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
-def usable_cores(root: str = "") -> int:
-    return min(len(affinity()), core_quota(root))
-
-
 def core_quota(root: str = "") -> int:
     """The cores' worth of time that the cgroup allows."""
     cores = sys.maxsize

@@ -1,9 +1,7 @@
-"""Runs each stack's script under `python` and under `flatload run`, in turns, and prints the table of the medians."""
+"""Running a stack's script under `python` or under `flatload run`, and measuring it from outside."""
 
-import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -67,24 +65,3 @@ def run(stack, *, ours):
         text = errors.read()
         assert process.returncode == 0, text
         return {**json.loads(result.read_text()), "peak": peak, "workers": added, "errors": text}
-
-
-def row(stack, repeats):
-    runs = [(run(stack, ours=False), run(stack, ours=True)) for _ in range(repeats)]
-    cells = [stack]
-    for name, unit, digits in (("peak", 1 << 20, 0), ("workers", 1 << 20, 0), ("seconds", 1, 1)):
-        cells += [f"{statistics.median(pair[side][name] for pair in runs) / unit:,.{digits}f}" for side in (0, 1)]
-    return [*cells, "same" if len({one["weights"] for pair in runs for one in pair}) == 1 else "**differ**"]
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stacks", nargs="*", metavar="STACK", help=f"any of {', '.join(STACKS)}")
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    print(
-        "| Stack | Peak MiB, torch | flatload | Workers add, torch | flatload | Epoch s, torch | flatload | Weights |"
-    )
-    print("|---" * 8 + "|")
-    for name in options.stacks or STACKS:
-        print("|", " | ".join(row(name, options.repeats)), "|", flush=True)
