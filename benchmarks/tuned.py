@@ -1,6 +1,7 @@
 """Samples that cost something: text, audio, and JPEGs that feed a model. Each loader runs at its own best settings."""
 
 import itertools
+import math
 import sys
 import sysconfig
 import tempfile
@@ -18,7 +19,7 @@ from workloads import augmented_folder, write_jpegs
 from flatload.distributed.cores import rank_cores
 
 SAMPLE_RATE = 16_000
-TRIAL_SECONDS = 0.8
+TRIAL_SECONDS = 0.7
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 CONTENDERS = [name for name in LOADERS if "torchdata" not in name and (name.endswith("threads") or not FREE_THREADED)]
 
@@ -108,7 +109,7 @@ def best_settings(name, workload, root):
     one_thread_each()
     dataset, size, collate, consume = WORKLOADS[workload](root)
     cores, rates = rank_cores(), {}
-    for workers, prefetch in itertools.product(sorted({1, cores, 2 * cores}), (2, 8)):
+    for workers, prefetch in itertools.product(sorted({1, cores, 2 * cores}), (1, 2, 8)):
         batches = iter(LOADERS[name](dataset, size, collate, workers, prefetch))
         for batch in itertools.islice(batches, workers + 1):
             consume(batch)
@@ -120,7 +121,8 @@ def best_settings(name, workload, root):
                 break
         getattr(batches, "close", lambda: None)()
         del batches
-    return {"settings": max(rates, key=rates.get)}
+    # A difference within the noise is no reason to take more memory.
+    return {"settings": min((one for one in rates if rates[one] >= 0.95 * max(rates.values())), key=math.prod)}
 
 
 @case

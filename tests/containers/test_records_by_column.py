@@ -5,6 +5,7 @@ import copyreg
 import dataclasses
 import enum
 import fractions
+import gc
 import itertools
 import multiprocessing
 import pickle
@@ -12,6 +13,7 @@ import sys
 import types
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from string import ascii_letters
 
 import numpy as np
 import pyarrow
@@ -226,6 +228,33 @@ def test_a_class_that_has_gone_fails_only_its_own_records(any_size, monkeypatch)
         shared[1]
 
 
+def test_a_class_that_is_defined_again_is_used_from_then_on(any_size, monkeypatch):
+    shared = SharedList(Point(n, n) for n in range(300))
+    assert type(shared[0]) is Point
+    monkeypatch.setattr(sys.modules[__name__], "Point", collections.namedtuple("Point", "x y"))
+    assert type(shared[0]) is Point
+
+
+def test_a_string_that_a_record_repeats_is_not_multiplied(any_size):
+    items = [{"a name worth saving": [str(n)]} for n in range(5000)]
+    items[1234] = {"a name worth saving": ["x" * 5000] * 5000}
+    shared, size = sized(lambda: SharedList(items))
+    assert size < 1 << 20 and shared == items
+
+
+def test_records_that_are_cycles_are_freed_as_they_are_stored(any_size):
+    items = [{"a name worth saving": [n]} for n in range(5000)]
+    for item in items[::2]:
+        item["a name worth saving"].append(item)
+    gc.collect()
+    gc.disable()
+    try:
+        assert isinstance(SharedList(items)._column, MixedColumn)
+        assert gc.collect() < 500
+    finally:
+        gc.enable()
+
+
 def test_a_class_with_an_extension_code(any_size):
     copyreg.add_extension(__name__, "Point", 241)
     try:
@@ -235,9 +264,12 @@ def test_a_class_with_an_extension_code(any_size):
         copyreg.remove_extension(__name__, "Point", 241)
 
 
-def test_records_that_would_not_shrink_stay_pickles():
-    items = [[n % 200] * 500 + [2**40] for n in range(300)]
-    assert isinstance(SharedList(items)._column, BlobColumn)
+@pytest.mark.parametrize(
+    "make",
+    [lambda n: [n % 200] * 500 + [2**40], lambda n: {row: dict.fromkeys(ascii_letters, n / 2) for row in "abcdefgh"}],
+)
+def test_records_that_would_not_shrink_or_are_very_wide_stay_pickles(make):
+    assert isinstance(SharedList(map(make, range(300)))._column, BlobColumn)
 
 
 def test_a_worker_reads_them(start_method):

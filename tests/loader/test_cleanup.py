@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 from support.datasets import Computed, Holder, image, pid, read_record, records
-from support.processes import MIB, descendants, eventually, in_fresh_process, running, start
+from support.processes import MIB, descendants, eventually, in_fresh_process, python, running, start
 
 import flatload
 from flatload.memory.usage import footprint, shared_segments
@@ -256,3 +256,27 @@ def test_50_loaders_leak_nothing():
     (*before, early_bytes), (*after, late_bytes) = in_fresh_process(build_and_drop_loaders)
     assert after == before
     assert late_bytes - early_bytes < MIB
+
+
+LEAVES_THREADS_BUSY = """
+import torch, flatload
+
+class Endless:
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        while index:
+            torch.rand(300, 300).sort()
+        return index
+
+loaders = [flatload.DataLoader(Endless(), num_workers=2, worker_method="thread") for _ in range(2)]
+kept, dropped = map(iter, loaders)
+print(int(next(kept)), int(next(dropped)))
+del dropped
+"""
+
+
+def test_a_program_ends_cleanly_while_its_threads_are_inside_torch():
+    program = python("-c", LEAVES_THREADS_BUSY)
+    assert (*program.communicate(), program.returncode) == ("0 0\n", "", 0)

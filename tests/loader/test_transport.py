@@ -157,6 +157,20 @@ def test_batches_that_are_too_large_for_the_caches(make):
     same_as_torch(Computed(8, make), batch_size=4, num_workers=1)
 
 
+class MadeOnDemand(collections.abc.Sequence):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return picture(range(4)[index])
+
+
+def test_large_samples_in_a_sequence_that_does_not_keep_them_are_refused_as_under_torch():
+    for loader in (torch.utils.data.DataLoader, flatload.DataLoader):
+        with pytest.raises(TypeError, match="stack"):
+            list(loader([0], num_workers=1, collate_fn=lambda _: default_collate(MadeOnDemand())))
+
+
 def test_a_large_sample_of_another_shape_is_refused():
     dataset = Computed(4, lambda index: picture(index).view(1025, 513) if index == 2 else picture(index))
     with pytest.raises(RuntimeError, match="stack expects each tensor to be equal size"):

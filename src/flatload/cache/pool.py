@@ -157,7 +157,7 @@ class CachePool:
 
     def first_to_ask(self, owner: int) -> bool:
         """Return True for the first call in any process, and then False until the cache is cleared."""
-        return self._change(lambda: self._store.add_counter(owner, -1, self._limit()))
+        return not is_busy() and self._change(lambda: self._store.add_counter(owner, -1, self._limit()))
 
     def info(self, owner: int) -> CacheInfo:
         def add_up() -> CacheInfo:

@@ -5,11 +5,12 @@ instance of that subclass. So an array, a path and a dataclass can all be taken 
 """
 
 import copyreg
+import functools
 import gc
 import importlib
 import io
-import operator
 import pickle
+import sys
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, ClassVar, Self
@@ -117,12 +118,10 @@ def _is_forest(level: list[Any], calls: int) -> bool:
     return False
 
 
-class Globals(dict[GlobalName, Any]):
-    """What names refer to. Each is imported when it is first needed, as it would be by unpickling."""
-
-    def __missing__(self, name: GlobalName) -> Any:
-        self[name] = operator.attrgetter(name[1])(importlib.import_module(name[0]))
-        return self[name]
+def find_global(module: str, name: str) -> Any:
+    """Look a name up afresh, as unpickling does: a notebook may have defined the class again."""
+    found = sys.modules.get(module) or importlib.import_module(module)
+    return functools.reduce(getattr, name.split("."), found) if "." in name else getattr(found, name)
 
 
 def make_object(target: Any, called: bool, args: tuple[Any, ...], state: Any) -> Any:

@@ -27,6 +27,7 @@ _CHUNK_BYTES = 256 * 1024
 _SAMPLE_BYTES = 2 * 1024 * 1024
 _MOST_SAMPLED = 1024
 _MOST_SHAPES = 8
+_MOST_COLUMNS = 300  # Each costs every process that reads it a few objects.
 # An array of over 1,000 bytes is unpickled onto the very bytes that it is given, so each read needs its own.
 _LONGEST_CONSTANT = 256
 
@@ -87,7 +88,7 @@ def _choose_shapes(column: BlobColumn, loader: TreeLoader) -> list[Shape]:
         positions, columns = _take_fitting(shape, trees)
         before = sum(len(pickles[position]) + 4 for position in positions)
         after = sum(_size_of(chunk) for chunk in columns if _sole_item(chunk) is None)
-        if after < before and len(positions) > 2:
+        if after < before and len(positions) > 2 and len(columns) <= _MOST_COLUMNS:
             found.append(shape)
             saved += before - after
     return found if 20 * saved > sum(map(len, pickles)) else []
@@ -178,6 +179,8 @@ def _rewrite(column: BlobColumn, found: list[Shape], loader: TreeLoader) -> Colu
             own_tags[writer.take_from(trees)] = tag
         odd.add(chunks.join(chunks.PICKLED, map(pickles.__getitem__, np.flatnonzero(own_tags == len(writers)))))
         done += len(pickles)
+        del trees
+        gc.collect(0)  # A record may be a cycle. This looks only at what was made since.
 
     parts: list[Any] = [writer.finish(arena) for writer in writers]
     if not tags.any():

@@ -18,11 +18,12 @@ import numpy as np
 from flatload.containers import chunks
 from flatload.containers.chunks import ColumnChunk
 from flatload.containers.columns import BlobColumn, Column, ConstantColumn, NumberColumn, Reader
-from flatload.containers.pickle_tree import ATOMS, Call, GlobalName, Globals
+from flatload.containers.pickle_tree import ATOMS, Call, GlobalName, find_global
 
 LENGTHS = "lengths"
 """The kind of a chunk that has the lengths of lists, as int64. Its column is their bounds, or their one length."""
 _MOST_FIELDS = 256
+_MOST_TEXT = 4 << 20
 
 
 class MisfitError(Exception):
@@ -51,7 +52,7 @@ class ReaderCode:
     def __init__(self, columns: Iterable[Column], make_object: Callable[..., Any]) -> None:
         self.columns = iter(columns)
         self._variables: dict[str, Any] = {}
-        self.make_object, self.globals = self.variable(make_object), self.variable(Globals())
+        self.make_object, self.find_global = self.variable(make_object), self.variable(find_global)
 
     def variable(self, value: Any) -> str:
         name = f"v{len(self._variables)}"
@@ -102,6 +103,9 @@ class Atom(Shape):
 
     def split(self, values: list[Any], columns: list[ColumnChunk]) -> None:
         _require(map(type, values), self.kind)
+        if self.kind in (str, bytes) and sum(map(len, values)) > _MOST_TEXT:  # A pickle has a repeated string once.
+            repeats = Counter(map(id, values))
+            _require((repeats[id(value)] == 1 or len(value) < 2 for value in values), True)
         chunk = chunks.join(chunks.BYTES, values) if self.kind is bytes else chunks.encode(values, chunks.dumps_plain)
         if chunk.kind == chunks.PICKLED and values:
             _require((-(1 << 63) <= value < 1 << 63 for value in values), True)
@@ -142,8 +146,14 @@ class Fields(Shape):
         _require(map(type, values), self.kind)
         layout: Any = tuple if self.kind is dict else len
         _require(map(layout, values), layout(self.fields))
+        misfits: set[int] = set()
         for key, field in self.fields.items():
-            field.split(list(map(itemgetter(key), values)), columns)
+            try:
+                field.split(list(map(itemgetter(key), values)), columns)
+            except MisfitError as misfit:
+                misfits |= misfit.positions
+        if misfits:
+            raise MisfitError(misfits)
 
     def expression(self, code: ReaderCode, row: str) -> str:
         values = [field.expression(code, row) + "," for field in self.fields.values()]
@@ -197,7 +207,7 @@ class Global(Shape):
         _require(map(attrgetter("name"), values), self.name)
 
     def expression(self, code: ReaderCode, row: str) -> str:
-        return f"{code.globals}[{code.variable(self.name)}]"
+        return f"{code.find_global}({','.join(map(code.variable, self.name))})"
 
 
 @dataclass
@@ -268,4 +278,7 @@ def _infer(sample: list[Any], tolerated: int) -> Shape:
 
 
 def _fields(kind: type, keys: Iterable[Any], values: list[Any], tolerated: int) -> Fields:
-    return Fields(kind, {key: _infer(list(map(itemgetter(key), values)), tolerated) for key in keys})
+    columns = {key: list(map(itemgetter(key), values)) for key in keys}
+    # A record is odd if any of its fields is, so the fields that vary share the tolerance.
+    tolerated //= max(sum(len(set(map(type, column))) > 1 for column in columns.values()), 1)
+    return Fields(kind, {key: _infer(column, tolerated) for key, column in columns.items()})

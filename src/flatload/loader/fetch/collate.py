@@ -49,7 +49,7 @@ def serve_default_collate(allocate: Allocate) -> None:
         if not ordinary or set(map(type, batch)) != {np.ndarray} or len(set(map(_form, batch))) > 1:
             return _torch.stack_arrays(batch, **options)
         stacked = allocate((len(batch), *first.shape), _ARRAY_DTYPES[first.dtype])
-        if _worth_streaming(stacked, first):
+        if _worth_streaming(stacked, first) and type(batch) in (list, tuple):
             return _streamed(stacked, (sample.ctypes.data for sample in batch))
         np.concatenate(batch, out=stacked.numpy().reshape(len(batch) * len(first), *first.shape[1:]))
         return stacked
@@ -69,7 +69,9 @@ def _worth_streaming(stacked: torch.Tensor, sample: Any) -> bool:
 def _only_bytes(tensors: Any) -> bool:
     """Whether stacking these, of which the first is dense, only joins their bytes."""
     kind = torch.Tensor
-    if set(map(type, tensors)) != {kind} or any(map(operator.attrgetter("is_nested"), tensors)):
+    if type(tensors) not in (list, tuple) or set(map(type, tensors)) != {kind}:  # Another sequence may not keep them.
+        return False
+    if any(map(operator.attrgetter("is_nested"), tensors)):
         return False
     if len(set(map(_tensor_form, tensors))) > 1 or tensors[0].requires_grad:
         return False

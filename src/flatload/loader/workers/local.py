@@ -1,9 +1,13 @@
 """Fetching without worker processes: in the consumer's own thread, or in a thread for each worker slot."""
 
+import atexit
+import ctypes
 import functools
 import math
 import queue
 import threading
+import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +27,9 @@ from flatload.loader.tasks import BatchTask
 from flatload.loader.workers.group import WorkerGroup, closed_early, noted
 from flatload.memory import heap
 from flatload.objects.state import from_portable, to_portable
+
+_EXIT_SECONDS = 5.0
+_thread_groups: "weakref.WeakSet[ThreadWorkers]" = weakref.WeakSet()
 
 
 def _run(task: BatchTask, fetch: Callable[[], Any], reader: SampleReader, where: str | None) -> None:
@@ -124,8 +131,13 @@ class ThreadWorkers(WorkerGroup):
         self._queues: list[queue.SimpleQueue[BatchTask | None]] = [
             queue.SimpleQueue() for _ in range(settings.num_workers)
         ]
-        for slot in range(settings.num_workers):
-            threading.Thread(target=self._serve, args=(slot,), name=f"flatload-worker-{slot}", daemon=True).start()
+        self.threads = [
+            threading.Thread(target=self._serve, args=(slot,), name=f"flatload-worker-{slot}", daemon=True)
+            for slot in range(settings.num_workers)
+        ]
+        _thread_groups.add(self)
+        for thread in self.threads:
+            thread.start()
 
     def _serve(self, slot: int) -> None:
         where, failure = f"in DataLoader worker thread {slot}", None
@@ -176,3 +188,16 @@ class ThreadWorkers(WorkerGroup):
             tasks.put(None)
         self._done.put(BatchTask(0, None))  # It wakes a consumer that is waiting.
         self._done = queue.SimpleQueue()
+
+
+@atexit.register
+def _end_threads() -> None:
+    """Stop the threads that are still making a batch. One that left torch any later would abort the process."""
+    groups, deadline = list(_thread_groups), time.monotonic() + _EXIT_SECONDS
+    for group in groups:
+        group.close()
+    running = [thread for group in groups for thread in group.threads if thread.is_alive()]
+    for thread in running:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+    for thread in running:
+        thread.join(max(deadline - time.monotonic(), 0))
