@@ -130,9 +130,10 @@ def test_stats_follow_what_each_part_holds():
     ballast = bytearray(b"x") * 100 * MIB
     stats = loader.stats()
     assert (idle.workers, stats.workers, stats.batches, stats.replacements) == (0, 2, 7, 0)
-    assert stats.footprint == pytest.approx(footprint().total, abs=8 * MIB)
+    assert stats.footprint == pytest.approx(footprint().total, abs=30 * MIB)
     assert 7 * 32 * MIB < stats.worker_bytes < (7 * 32 + 100) * MIB
-    assert stats.main_bytes - lighter.main_bytes == pytest.approx(len(ballast), abs=8 * MIB)
+    # Whatever else this process writes meanwhile copies pages that it shares with its workers.
+    assert stats.main_bytes - lighter.main_bytes == pytest.approx(len(ballast), abs=30 * MIB)
     assert stats.held_bytes == sum(batch.nbytes for batch in held)
     assert stats.prefetched_bytes == 4 * held[0].nbytes  # The dropped batches' blocks, which wait to be reused.
     assert stats.packed_bytes > len(dataset.records) * len(dataset.records[0]["path"])

@@ -85,7 +85,7 @@ class TestUnderATightBudget:
     def test_copied_module_globals(self):
         TABLE[:] = [f"{i:0300d}" for i in range(400_000)]
         try:
-            assert self.replaced(Computed(200, read_global), consume=list)
+            assert self.replaced(Computed(200, read_global), consume=list, auto_share=False)
         finally:
             TABLE.clear()
 
