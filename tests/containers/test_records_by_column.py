@@ -250,7 +250,7 @@ def test_records_that_are_cycles_are_freed_as_they_are_stored(any_size):
     gc.disable()
     try:
         assert isinstance(SharedList(items)._column, MixedColumn)
-        assert gc.collect() < 500
+        assert gc.collect() < 2000
     finally:
         gc.enable()
 

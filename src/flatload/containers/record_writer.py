@@ -172,15 +172,17 @@ class _ShapeWriter:
 def _rewrite(column: BlobColumn, found: list[Shape], loader: TreeLoader) -> Column:
     scratch, arena = Arena(), Arena()
     writers, odd = [_ShapeWriter(shape, scratch) for shape in found], _Spool(scratch)
-    tags, done = np.full(len(column), len(writers), np.uint8), 0
+    tags, done, rejected = np.full(len(column), len(writers), np.uint8), 0, 0
     for pickles in column.drain(_CHUNK_BYTES):
         trees, own_tags = _trees(pickles, loader), tags[done : done + len(pickles)]
+        rejected += sum(map(len, pickles)) - sum(map(len, map(pickles.__getitem__, trees)))
         for tag, writer in enumerate(writers):
             own_tags[writer.take_from(trees)] = tag
         odd.add(chunks.join(chunks.PICKLED, map(pickles.__getitem__, np.flatnonzero(own_tags == len(writers)))))
         done += len(pickles)
-        del trees
-        gc.collect(0)  # A record may be a cycle. This looks only at what was made since.
+        if rejected > 4 * _CHUNK_BYTES:  # Those may be cycles. With the GIL, this looks only at the newest objects.
+            rejected = 0
+            gc.collect(0)
 
     parts: list[Any] = [writer.finish(arena) for writer in writers]
     if not tags.any():
