@@ -83,8 +83,10 @@ def record(n):
 
 
 def sized(build):
-    before = footprint().shared
-    return (built := build()), footprint().shared - before if built else 0
+    gc.collect()
+    before, built = footprint().shared, build()
+    gc.collect()
+    return built, footprint().shared - before
 
 
 @pytest.mark.parametrize(
