@@ -106,6 +106,7 @@ def test_records_take_no_more_than_in_pyarrow(share):
 
 SHAPES = {
     "a path and a label": lambda n: (f"é\ud800{n}", n // 100),
+    "affixes": lambda n: (f"{{0}}/'é\"\n/{'x' * (n % 3)}\ud800.tar.gz", [f"a/folder/{n}"] * (n % 2)),
     "tokens": lambda n: {"ids": list(range(n % 7)), "mask": [1] * (n % 7), "words": ["a", str(n)][: n % 3]},
     "polygons": lambda n: {"segmentation": [[n / 2] * (n % 3 + 1) for _ in range(n % 4)], "crowd": n % 2 == 0},
     "constants": lambda n: {"zero": 0.0, "sign": -0.0 if n == 250 else 0.0, "none": None, "empty": [], "": ""},
@@ -131,6 +132,23 @@ def test_exact_types_in_every_way_of_reading(make, any_size):
         for outside in (300, -301, 10**30):
             with pytest.raises(IndexError, match="list index out of range"):
                 copy[outside]
+
+
+def test_a_common_folder_and_extension_are_stored_once():
+    folder = "/a/long/way/down" * 8
+    items = [(f"{folder}/{n}.jpg", n) for n in range(40_000)]
+    shared, size = sized(lambda: SharedList(items))
+    assert size < 20 * len(items) and shared == items
+
+
+@pytest.mark.parametrize("odd", ["", "images/train/", ".jpg", "images/val/1.jpg", "images/train/1.png", "/train/.jpg"])
+def test_a_string_without_the_common_affixes(odd, any_size, monkeypatch):
+    monkeypatch.setattr(record_writer, "_MOST_SAMPLED", 16)
+    items = list(map(record, range(2000)))
+    items[1]["path"], items[2]["path"] = odd, "images/train/.jpg"
+    shared = SharedList(items)
+    assert [len(part) for part in shared._column.parts] == [1999, 1]
+    assert shared == items
 
 
 ODD = [

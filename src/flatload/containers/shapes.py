@@ -5,12 +5,13 @@ and the other taking each column in turn. The records are trees from `pickle_tre
 """
 
 import pickle
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from operator import attrgetter, itemgetter
+from itertools import chain, takewhile
+from operator import attrgetter, itemgetter, sub
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ LENGTHS = "lengths"
 """The kind of a chunk that has the lengths of lists, as int64. Its column is their bounds, or their one length."""
 _MOST_FIELDS = 256
 _MOST_TEXT = 4 << 20
+_LEAST_AFFIXES = 8  # Characters. Fewer wouldn't pay for marking the records that lack them.
 
 
 class MisfitError(Exception):
@@ -103,9 +105,8 @@ class Atom(Shape):
 
     def split(self, values: list[Any], columns: list[ColumnChunk]) -> None:
         _require(map(type, values), self.kind)
-        if self.kind in (str, bytes) and sum(map(len, values)) > _MOST_TEXT:  # A pickle has a repeated string once.
-            repeats = Counter(map(id, values))
-            _require((repeats[id(value)] == 1 or len(value) < 2 for value in values), True)
+        if self.kind in (str, bytes):
+            _refuse_long_repeats(values)
         chunk = chunks.join(chunks.BYTES, values) if self.kind is bytes else chunks.encode(values, chunks.dumps_plain)
         if chunk.kind == chunks.PICKLED and values:
             _require((-(1 << 63) <= value < 1 << 63 for value in values), True)
@@ -113,6 +114,32 @@ class Atom(Shape):
 
     def expression(self, code: ReaderCode, row: str) -> str:
         return code.item(next(code.columns), row)
+
+
+def _refuse_long_repeats(values: list[Any]) -> None:
+    """A pickle has a repeated string once, and a column would have it each time."""
+    if sum(map(len, values)) > _MOST_TEXT:
+        repeats = Counter(map(id, values))
+        _require((repeats[id(value)] == 1 or len(value) < 2 for value in values), True)
+
+
+@dataclass
+class Affixed(Shape):
+    """A string with a common prefix and suffix, such as a path's folder and extension. Only the rest is stored."""
+
+    prefix: str
+    suffix: str
+
+    def split(self, values: list[Any], columns: list[ColumnChunk]) -> None:
+        _require(map(type, values), str)
+        _refuse_long_repeats(values)
+        middles = [value.removeprefix(self.prefix).removesuffix(self.suffix) for value in values]
+        _require(map(sub, map(len, values), map(len, middles)), len(self.prefix) + len(self.suffix))
+        columns.append(chunks.encode(middles, chunks.dumps_plain))
+
+    def expression(self, code: ReaderCode, row: str) -> str:
+        parts = code.variable(self.prefix), code.item(next(code.columns), row), code.variable(self.suffix)
+        return 'f"{' + "}{".join(parts) + '}"'
 
 
 @dataclass
@@ -258,6 +285,8 @@ def _infer(sample: list[Any], tolerated: int) -> Shape:
     first, kind = values[0], type(values[0])
     if len(sample) - len(values) > tolerated:
         return Pickled()
+    if kind is str:
+        return _text(values)
     if kind in ATOMS:
         return Nothing() if first is None else Atom(kind)
     if kind is type:
@@ -275,6 +304,21 @@ def _infer(sample: list[Any], tolerated: int) -> Shape:
     if length > _MOST_FIELDS or len(values) - count > tolerated:
         return Pickled()
     return _fields(kind, range(length), [value for value in values if len(value) == length], tolerated)
+
+
+def _text(values: list[str]) -> Shape:
+    if len(set(values)) == 1:
+        return Atom(str)
+    prefix = _common_prefix(values)
+    suffix = _common_prefix([value[len(prefix) :][::-1] for value in values])[::-1]
+    return Affixed(prefix, suffix) if len(prefix) + len(suffix) >= _LEAST_AFFIXES else Atom(str)
+
+
+def _common_prefix(values: list[str]) -> str:
+    """It ends at a separator, since digits that a whole sample shares may still differ in other records."""
+    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(min(values), max(values), strict=False))
+    found = re.match(r"(?s).*[\W_]", "".join(character for character, _ in pairs))
+    return found[0] if found else ""
 
 
 def _fields(kind: type, keys: Iterable[Any], values: list[Any], tolerated: int) -> Fields:
