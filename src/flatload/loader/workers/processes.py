@@ -150,7 +150,7 @@ class ProcessWorkers(WorkerGroup):
         while True:
             wait = min(self._tend(is_waiting=seconds != 0), max(deadline - now, 0))
             self.waiting = True
-            events = self._poller.poll(wait * 1000)
+            events = self._poller.wait(wait)
             self.waiting = False
             self._waited -= now - (now := time.monotonic())
             if self._closed:  # A signal handler or another thread closed it.

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from flatload.ipc.polling import SpinningPoll
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint.progress import WorkerProgress
 from flatload.loader.checkpoint.restore import Attempts
@@ -50,8 +51,8 @@ class SlotPoller:
         self.slots: dict[int, WorkerSlot] = {}
         """By the descriptor of the channel."""
         self._controller = controller
-        self._poller = select.poll()
-        self.poll = self._poller.poll
+        self._poller = SpinningPoll()
+        self.wait = self._poller.wait
 
     def add(self, slot: WorkerSlot) -> None:
         """Listen to a slot's new worker, and send it the tasks that are unanswered."""

@@ -2,8 +2,8 @@
 
 import contextlib
 import faulthandler
-import os
 import pickle
+import select
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -14,6 +14,7 @@ import torch
 from flatload import _torch
 from flatload.ipc.channel import Channel, ChannelClosedError
 from flatload.ipc.pickler import compact_dumps
+from flatload.ipc.polling import SpinningPoll
 from flatload.loader.checkpoint import checks, restore, snapshots
 from flatload.loader.checkpoint.snapshots import OVERHEAD, Snapshotter
 from flatload.loader.fetch.collate import serve_default_collate
@@ -33,7 +34,6 @@ from flatload.objects import rngs
 from flatload.objects.digests import Digest
 from flatload.sharing.source import DatasetSource
 
-_SPIN_SECONDS = 0.0005
 _REPORT_SECONDS = 0.05
 
 
@@ -63,7 +63,7 @@ class _WorkerLoop:
         self._encoder = BatchEncoder(self._blocks)
         self._dumps = compact_dumps()
         self._failure: tuple[int, bytes] | None = None
-        self._unsaveable = self._in_demand = self._has_finished = False
+        self._unsaveable = self._has_finished = False
         self._limit: float | None = None
         self._peak = 0
         self._next_report = 0.0
@@ -146,9 +146,12 @@ class _WorkerLoop:
 
     def serve(self) -> None:
         self._channel.send(tuple(self._catch_up()))
+        requests = SpinningPoll()
+        requests.register(self._channel.fd, select.POLLIN)
         while True:
             self._status[DOING] = protocol.IDLE
-            request = self._next_request()
+            requests.wait()
+            request = WorkerRequest._make(self._channel.receive())
             self._status[READER + CUT], self._status[protocol.STARTED] = -1, time.monotonic_ns()
             self._status[DOING] = request.number
             if request.kind == protocol.UPDATE:
@@ -165,15 +168,6 @@ class _WorkerLoop:
         while self._status[protocol.RECYCLING] == protocol.UNDECIDED:
             time.sleep(0.002)
         return self._status[protocol.RECYCLING] == protocol.EXIT
-
-    def _next_request(self) -> WorkerRequest:
-        """Wait for a request. Spin briefly if they come fast, since waking a process costs more than a tiny batch."""
-        started = time.monotonic()
-        while self._in_demand and not self._channel.readable() and time.monotonic() - started < _SPIN_SECONDS:
-            os.sched_yield()
-        request = WorkerRequest._make(self._channel.receive())
-        self._in_demand = time.monotonic() - started < _SPIN_SECONDS
-        return request
 
     def _restart(self) -> None:
         snapshot, self._failure = self._snapshot(begun=False, search=True), None
