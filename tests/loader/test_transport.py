@@ -118,6 +118,43 @@ def test_what_a_collate_function_returns(collate):
     same_as_torch(Computed(4, image), consume=list, batch_size=2, num_workers=1, collate_fn=collate)
 
 
+def layouts_and_aliases(loader):
+    (batch,) = loader
+    tensors = [batch] if isinstance(batch, torch.Tensor) else list(batch.values() if isinstance(batch, dict) else batch)
+    storages = [tensor.untyped_storage().data_ptr() for tensor in tensors]
+    return batch, [(one.stride(), one.storage_offset()) for one in tensors], list(map(storages.index, storages))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda t: t,
+        lambda t: t.T,
+        lambda t: t[1:],
+        lambda t: t.sum(),
+        lambda t: [],
+        lambda t: {},
+        lambda t: (t, t > 3, t.bfloat16()),
+        lambda t: [t, t],
+        lambda t: [t, t.view(-1)],
+        lambda t: [t, t[1]],
+        lambda t: [t, torch.empty(0, 2)],
+        lambda t: [t.clone().as_strided((12, 1), (1, 5))],
+        lambda t: [t.repeat(200, 1) for _ in range(8)],
+        lambda t: {"b": t, "a": t + 1},
+        lambda t: {0: t, "a": t + 1},
+        lambda t: collections.OrderedDict(a=t),
+        lambda t: Pair(t, t + 1),
+        lambda t: [t, t.float().requires_grad_()],
+    ],
+)
+def test_a_batch_of_small_tensors_keeps_its_types_strides_and_aliases(make):
+    def collate(_):
+        return make(torch.arange(12).reshape(3, 4))
+
+    same_as_torch([0], consume=layouts_and_aliases, num_workers=1, collate_fn=collate)
+
+
 def outcome_of_collating(numbers):
     try:
         with torch.device("meta"):

@@ -125,7 +125,7 @@ class BlockPool:
     def kept(self) -> list[int]:
         """The last batch's blocks that the dataset or collate function still holds, and so must not be wiped."""
         blocks, self._just_lent = self._just_lent, []
-        return [block.number for block in blocks if block.is_viewed()]
+        return [block.number for block in blocks if block.is_viewed()] if blocks else []
 
     def scratch_bytes(self) -> int:
         """Return the size of the blocks that collating used for temporaries, and that were never sent."""
@@ -137,6 +137,8 @@ class BlockPool:
             for segment in new:
                 segment.close()
         self._batch += 1
+        if not self._not_lent:
+            return
         for block in [b for b in self._not_lent.values() if self._batch - b.used_in > _UNUSED_BATCHES + patience]:
             self._forget(block)
 

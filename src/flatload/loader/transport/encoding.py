@@ -2,7 +2,7 @@
 
 The batch is pickled with its tensors and large arrays left out. Their memory is cut into *parts*, each sent once
 however many views it has. A large part is a block, which the consumer gets without a copy. Small parts are sent with
-the pickle, in the message or in one block, and are copied out.
+the pickle, in the message or in one block, and are copied out. A batch of nothing but small tensors needs no pickle.
 """
 
 import copyreg
@@ -18,13 +18,12 @@ import torch
 
 from flatload.ipc.pickler import reusing_dumps
 from flatload.loader.fetch.batches import is_plain
+from flatload.loader.transport import small
 from flatload.loader.transport.blocks import BlockPool, BorrowedBlocks
-from flatload.loader.transport.layout import ARRAY, CPU, LARGE, SMALL_TENSOR, STORAGE, lay_out
+from flatload.loader.transport.layout import ARRAY, CPU, DTYPES, LARGE, SMALL_TENSOR, STORAGE, lay_out
 from flatload.memory.segment import Segment
 
-_IN_MESSAGE = 32 * 1024
 _MOST_COPIED = 150  # Parts copied to new blocks. A packet holds 253 descriptors, and collating adds some.
-_DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
 _decoding = threading.local()
 
 
@@ -36,7 +35,8 @@ class EncodedBatch(NamedTuple):
     """A batch as it appears in a reply. It is sent as a plain tuple, which pickles faster."""
 
     rest: Any
-    """The pickle and the small parts: a bytearray, or the number of the block that has them."""
+    """The pickle and the small parts: a bytearray, or the number of the block that has them. Without a pickle, it is
+    the outline from `small`."""
     rest_size: int
     pickle_size: int
     parts: list[tuple[int | None, int, int]]
@@ -93,6 +93,8 @@ class BatchEncoder:
         return self._dumps(batch)
 
     def encode(self, batch: Any) -> EncodedBatch:
+        if pieces := small.take_apart(batch):
+            return EncodedBatch(pieces[0], pieces[1], 0, [], pieces[2], {})
         try:
             body = self._pickle(batch)
             spans, leaves = lay_out(self._found)
@@ -113,7 +115,7 @@ class BatchEncoder:
             parts.append((block, rest_size, size))
             rest_size += size if block is None else 0
 
-        memory = self._pool.take(max(rest_size, LARGE)) if rest_size > _IN_MESSAGE else None
+        memory = self._pool.take(max(rest_size, LARGE)) if rest_size > small.IN_MESSAGE else None
         rest: Any = bytearray(rest_size) if memory is None else memory
         start = ctypes.addressof(ctypes.c_char.from_buffer(rest))
         ctypes.memmove(start, body, len(body))
@@ -126,6 +128,8 @@ class BatchEncoder:
 
 def decode(encoded: EncodedBatch, borrowed: BorrowedBlocks) -> Any:
     """Rebuild a batch in the training process."""
+    if not encoded.pickle_size:
+        return small.put_together(encoded.rest, encoded.leaves)
     for number, segment in encoded.new_blocks.items():
         borrowed.add(number, segment)
     rest: Any = borrowed.lease(encoded.rest, encoded.rest_size) if type(encoded.rest) is int else encoded.rest
@@ -135,7 +139,7 @@ def decode(encoded: EncodedBatch, borrowed: BorrowedBlocks) -> Any:
     for kind, number, *layout in encoded.leaves:
         block, offset, size = encoded.parts[number]
         if kind == SMALL_TENSOR:  # It fills its whole part, so one call to torch is enough.
-            leaves.append(torch.empty_strided(layout[1], layout[2], dtype=_DTYPES[layout[0]], device=CPU))
+            leaves.append(torch.empty_strided(layout[1], layout[2], dtype=DTYPES[layout[0]], device=CPU))
             ctypes.memmove(leaves[-1].data_ptr(), start + offset, size)
             continue
         if number not in parts and block is None:
@@ -159,4 +163,4 @@ def _view_of(part: torch.Tensor, kind: int, layout: list[Any]) -> Any:
     if kind == STORAGE:
         return part.untyped_storage()
     # Unlike view(), set_() makes a tensor that autograd doesn't regard as a view of another.
-    return torch.empty(0, dtype=_DTYPES[layout[0]], device=CPU).set_(part.untyped_storage(), *layout[1:])
+    return torch.empty(0, dtype=DTYPES[layout[0]], device=CPU).set_(part.untyped_storage(), *layout[1:])
