@@ -13,6 +13,7 @@ from torch._utils import ExceptionWrapper
 from torch.multiprocessing import reductions
 from torch.utils.data import DataLoader, _utils, dataloader
 
+collate: Callable[..., Any] = _utils.collate.collate
 collate_functions: dict[Any, Callable[..., Any]] = _utils.collate.default_collate_fn_map
 stack_tensors: Callable[..., Any] = _utils.collate.collate_tensor_fn
 stack_arrays: Callable[..., Any] = _utils.collate.collate_numpy_array_fn

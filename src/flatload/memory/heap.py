@@ -8,6 +8,8 @@ from flatload.memory.segment import SUPPORTED
 from flatload.memory.usage import memory_totals
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+LARGEST_REUSED = 32 << 20
+"""From this size on, glibc maps each allocation afresh, whatever its settings."""
 
 
 def trim() -> None:
@@ -22,7 +24,7 @@ def reuse_freed_memory() -> None:
     By default glibc hands those pages back each time, and they cost more to fault in than the samples cost to copy.
     """
     if SUPPORTED and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it accepts.
+        libc.mallopt(_M_MMAP_THRESHOLD, LARGEST_REUSED)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 

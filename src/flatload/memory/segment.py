@@ -37,6 +37,13 @@ def libc_error(action: str) -> OSError:
     return OSError(code, f"could not {action}: {os.strerror(code)}")
 
 
+def use_huge_pages(address: int, size: int) -> None:
+    """Ask for huge pages in a range of private memory that is about to be filled. The kernel may decline."""
+    if SUPPORTED:
+        start = round_up(address)
+        _libc.madvise(start, (address + size - start) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+
+
 def round_up(size: int, multiple: int = mmap.PAGESIZE) -> int:
     return -(-size // multiple) * multiple
 

@@ -1,4 +1,6 @@
-"""Collating a worker's batches straight into the memory that will carry them, so that sending copies nothing."""
+"""Where `default_collate` stacks: for a worker process in the memory that will carry the batch, so that sending copies
+nothing, and for a thread in huge pages.
+"""
 
 import array
 import functools
@@ -12,6 +14,8 @@ import torch
 from flatload import _torch
 from flatload.ipc.pickler import is_dense
 from flatload.loader.fetch.batches import Allocate
+from flatload.memory.heap import LARGEST_REUSED
+from flatload.memory.segment import use_huge_pages
 
 try:
     from flatload.memory import _stream
@@ -60,6 +64,25 @@ def serve_default_collate(allocate: Allocate) -> None:
             _torch.collate_functions[np.ndarray] = stack_arrays
     _serve_numbers(int, "q", torch.int64, _torch.collate_ints)
     _serve_numbers(float, "d", torch.float64, _torch.collate_floats)
+
+
+def collate_in_huge_pages(samples: Any) -> Any:
+    """Do as `default_collate` does, for a thread. It shares torch's rules with the training loop, so patches none."""
+    functions = _torch.collate_functions
+    if functions.get(torch.Tensor) is _torch.stack_tensors:
+        functions = {**functions, torch.Tensor: _stack_in_huge_pages}
+    return _torch.collate(samples, collate_fn_map=functions)
+
+
+def _stack_in_huge_pages(batch: Any, **options: Any) -> Any:
+    """A batch too large for the allocator to reuse gets fresh pages, and small ones are slow to fault in."""
+    first = batch[0]
+    is_large = type(first) is torch.Tensor and is_dense(first) and len(batch) * first.nbytes >= LARGEST_REUSED
+    if not is_large or _in_a_mode() or not _only_bytes(batch):
+        return _torch.stack_tensors(batch, **options)
+    stacked = first.new_empty((len(batch), *first.shape))
+    use_huge_pages(stacked.data_ptr(), stacked.nbytes)
+    return torch.stack(batch, 0, out=stacked)
 
 
 def _worth_streaming(stacked: torch.Tensor, sample: Any) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from torch.utils.data import default_collate
 
 from flatload.loader import events
 from flatload.loader.fetch import batches
@@ -39,6 +40,8 @@ class BatchFetcher:
         self.ended = False
         """True once an iterable dataset has run out."""
         self.before_collate: Callable[[], None] | None = None
+        self.default_collate: Callable[[Any], Any] = default_collate
+        """What to call if the loader's `collate_fn` is torch's default."""
         self.reader = SampleReader(spec, reading, [NO_SAMPLE, 0, -1] if status is None else status)
         self._spec, self._reading, self._allocate = spec, reading, allocate
         self._direct: DirectIndexer | None = None
@@ -66,7 +69,7 @@ class BatchFetcher:
                 self.before_collate()
             self.reader.start(NO_SAMPLE)
             try:
-                batch = spec.collate_fn(samples)
+                batch = (self.default_collate if spec.collate_fn is default_collate else spec.collate_fn)(samples)
             except StopIteration:
                 if not spec.iterable:
                     raise

@@ -18,6 +18,7 @@ from flatload.loader.checkpoint import snapshots
 from flatload.loader.checkpoint.inline import InlineProgress
 from flatload.loader.checkpoint.snapshots import Snapshotter
 from flatload.loader.fetch import batches
+from flatload.loader.fetch.collate import collate_in_huge_pages
 from flatload.loader.fetch.direct import DirectIndexer
 from flatload.loader.fetch.fetcher import ENDED, BatchFetcher
 from flatload.loader.fetch.samples import ReadOptions, SampleReader
@@ -142,6 +143,7 @@ class ThreadWorkers(WorkerGroup):
     def _serve(self, slot: int) -> None:
         where, failure = f"in DataLoader worker thread {slot}", None
         fetcher = BatchFetcher(self._spec, self._reading)
+        fetcher.default_collate = collate_in_huge_pages
         try:
             if self._spec.worker_init_fn is not None:
                 self._spec.worker_init_fn(slot)
