@@ -10,6 +10,7 @@ import os
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 import warnings
@@ -127,8 +128,10 @@ def main():
         return
     if unknown := set(_options.tables) - set(_tables):
         parser.error(f"there is no table {', '.join(unknown)}")
-    # pip compiled the peers as it installed them. Under PYTHONDONTWRITEBYTECODE a checkout is compiled in every case.
-    compileall.compile_dir(Path(flatload.__file__).parent, quiet=1)
+    # uv doesn't compile what it installs. Under PYTHONDONTWRITEBYTECODE every process would, which would count most
+    # against the loaders that spawn theirs.
+    for folder in (Path(flatload.__file__).parent, sysconfig.get_path("purelib")):
+        compileall.compile_dir(folder, quiet=2, workers=0)
     for name in _options.tables or _tables:
         shown = Table("Measure", "Peer", "flatload", "Target", "Met", box=box.MARKDOWN)
         for *cells, met in _tables[name]():
