@@ -27,7 +27,7 @@ def test_default_collate_stacks_through_the_table(monkeypatch):
     assert _torch.collate_functions[np.ndarray] is _torch.stack_arrays
     assert _torch.collate_functions[int] is _torch.collate_ints
     assert _torch.collate_functions[float] is _torch.collate_floats
-    assert _torch.collate([{"a": 1}], collate_fn_map={int: lambda batch, **options: "given"}) == {"a": "given"}
+    assert _torch.collate_stacking_with(lambda batch, **options: "given", [{"a": torch.ones(1)}]) == {"a": "given"}
     monkeypatch.setitem(_torch.collate_functions, torch.Tensor, lambda batch, **options: "ours")
     assert data.default_collate([torch.zeros(1).numpy()]) == "ours"
 

@@ -13,7 +13,6 @@ from torch._utils import ExceptionWrapper
 from torch.multiprocessing import reductions
 from torch.utils.data import DataLoader, _utils, dataloader
 
-collate: Callable[..., Any] = _utils.collate.collate
 collate_functions: dict[Any, Callable[..., Any]] = _utils.collate.default_collate_fn_map
 stack_tensors: Callable[..., Any] = _utils.collate.collate_tensor_fn
 stack_arrays: Callable[..., Any] = _utils.collate.collate_numpy_array_fn
@@ -22,6 +21,14 @@ collate_floats: Callable[..., Any] = _utils.collate.collate_float_fn
 pin: Callable[[Any], Any] = _utils.pin_memory.pin_memory
 EndlessSampler = dataloader._InfiniteConstantSampler
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+def collate_stacking_with(stack: Callable[..., Any], samples: Any) -> Any:
+    """Collate by the rules that `default_collate` has now, but with `stack` in place of torch's own for tensors."""
+    functions = _utils.collate.default_collate_fn_map
+    if functions.get(torch.Tensor) is stack_tensors:
+        functions = {**functions, torch.Tensor: stack}
+    return _utils.collate.collate(samples, collate_fn_map=functions)
 
 
 def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:

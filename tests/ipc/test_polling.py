@@ -39,3 +39,14 @@ def test_a_message_ends_the_spinning(pipe, monkeypatch):
     assert poll.wait(0.001) == []
     assert poll.wait() == poll.wait(0) == [(pipe[0], select.POLLIN)]
     assert os.read(pipe[0], 8) == b"x"
+
+
+def test_a_slow_yield_counts_as_a_long_wait(pipe, monkeypatch):
+    poll = polling.SpinningPoll()
+    poll.register(pipe[0], select.POLLIN)
+    monkeypatch.setattr(polling, "_SPIN_SECONDS", 0.3)
+    monkeypatch.setattr(os, "sched_yield", lambda: (time.sleep(0.4), os.write(pipe[1], b"x")))
+
+    assert poll.wait(0.001) == []
+    assert poll.wait() and os.read(pipe[0], 8) == b"x"
+    assert poll.wait(0.001) == []

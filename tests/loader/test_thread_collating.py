@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.datasets import Computed
 from support.oracle import assert_same
+from torch.autograd import forward_ad
 from torch.utils.data import default_collate
 
 import flatload
@@ -46,6 +47,17 @@ def test_a_large_batch_asks_for_huge_pages():
 )
 def test_a_large_batch_is_torchs(sample):
     assert_same(first_batch(sample), default_collate([sample(0), sample(1)]))
+
+
+def test_a_large_batch_keeps_its_tangents():
+    with forward_ad.dual_level():
+        batch = first_batch(lambda index: forward_ad.make_dual(large(index), large(7)))
+        assert torch.equal(forward_ad.unpack_dual(batch).tangent, torch.stack([large(7)] * 2))
+
+
+def test_a_table_of_rules_that_the_user_replaced_is_followed(monkeypatch):
+    monkeypatch.setattr(torch.utils.data._utils.collate, "default_collate_fn_map", {int: lambda batch, **_: sum(batch)})
+    assert first_batch(lambda index: index + 3) == 7
 
 
 def test_a_rule_that_the_user_registered_is_followed(monkeypatch):

@@ -24,10 +24,9 @@ class SpinningPoll:
         if (events := self._poll(0)) or seconds == 0:
             return events
         until = time.monotonic() + _SPIN_SECONDS
-        while self._is_busy and time.monotonic() < until:
+        while self._is_busy and not events and time.monotonic() < until:
             os.sched_yield()
-            if events := self._poll(0):
-                return events
-        events = self._poll(None if seconds is None else seconds * 1000)
+            events = self._poll(0)
+        events = events or self._poll(None if seconds is None else seconds * 1000)
         self._is_busy = time.monotonic() < until
         return events

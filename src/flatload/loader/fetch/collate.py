@@ -68,10 +68,7 @@ def serve_default_collate(allocate: Allocate) -> None:
 
 def collate_in_huge_pages(samples: Any) -> Any:
     """Do as `default_collate` does, for a thread. It shares torch's rules with the training loop, so patches none."""
-    functions = _torch.collate_functions
-    if functions.get(torch.Tensor) is _torch.stack_tensors:
-        functions = {**functions, torch.Tensor: _stack_in_huge_pages}
-    return _torch.collate(samples, collate_fn_map=functions)
+    return _torch.collate_stacking_with(_stack_in_huge_pages, samples)
 
 
 def _stack_in_huge_pages(batch: Any, **options: Any) -> Any:
@@ -82,7 +79,10 @@ def _stack_in_huge_pages(batch: Any, **options: Any) -> Any:
         return _torch.stack_tensors(batch, **options)
     stacked = first.new_empty((len(batch), *first.shape))
     use_huge_pages(stacked.data_ptr(), stacked.nbytes)
-    return torch.stack(batch, 0, out=stacked)
+    try:
+        return torch.stack(batch, 0, out=stacked)
+    except NotImplementedError:  # Forward-mode autograd has no `out`.
+        return _torch.stack_tensors(batch, **options)
 
 
 def _worth_streaming(stacked: torch.Tensor, sample: Any) -> bool:
