@@ -9,9 +9,16 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "suites" / "stacks"))
 import running
 
 
+def generated():
+    return set(Path(running.DATA).glob("*/done"))
+
+
 @case
 def train(stack, ours):
+    before = generated()
     result = running.run(stack, ours=ours)
+    if generated() != before:  # Making the data counted towards that run's peak.
+        result = running.run(stack, ours=ours)
     return {name: result[name] for name in ("weights", "peak", "workers", "seconds")}
 
 
