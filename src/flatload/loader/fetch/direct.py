@@ -80,9 +80,11 @@ def is_inline(settings: LoaderSettings) -> bool:
 
 def reads_as(dataset: Any, kind: type[Any]) -> bool:
     """Whether a dataset is a `kind` that doesn't override how samples are read."""
+    if not isinstance(dataset, kind):
+        return False
     methods = ("__getitem__", "__getitems__")
     same = (getattr(type(dataset), name, None) is getattr(kind, name, None) for name in methods)
-    return isinstance(dataset, kind) and all(same) and "__getitems__" not in vars(dataset)
+    return all(same) and "__getitems__" not in vars(dataset)
 
 
 def _as_rows(index: Any) -> Rows | None:

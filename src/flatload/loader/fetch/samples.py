@@ -75,7 +75,7 @@ def plain_index(index: Any) -> Any:
 def reads_together(spec: FetchSpec) -> bool:
     """Whether a batch is read in one call. A Subset has `__getitems__` even if it only loops over `__getitem__`."""
     dataset = spec.dataset
-    while isinstance(dataset, Subset) and reads_as(dataset, Subset):
+    while reads_as(dataset, Subset):
         dataset = dataset.dataset
     return spec.batched and bool(getattr(dataset, "__getitems__", None))
 

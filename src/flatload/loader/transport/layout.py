@@ -10,7 +10,6 @@ LARGE = 64 * 1024
 TENSOR, SMALL_TENSOR, STORAGE, ARRAY = range(4)
 CPU = torch.device("cpu")
 DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def lay_out(found: list[Any]) -> tuple[list[tuple[int, int]], list[Any]]:

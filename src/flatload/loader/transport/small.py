@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from flatload.loader.fetch.batches import is_plain
-from flatload.loader.transport.layout import CPU, DTYPE_NAMES, DTYPES
+from flatload.loader.transport.layout import CPU, DTYPES
 
 IN_MESSAGE = 32 * 1024
 """The most bytes of a batch that are sent inside its reply."""
@@ -37,7 +37,7 @@ def take_apart(batch: Any) -> tuple[Outline, int, list[tuple[Any, ...]]] | None:
             return None
         if not address or not tensor.is_contiguous():
             return None
-        leaves[address] = DTYPE_NAMES[tensor.dtype], (*tensor.shape,), tensor.stride(), ctypes.string_at(address, size)
+        leaves[address] = str(tensor.dtype), (*tensor.shape,), tensor.stride(), ctypes.string_at(address, size)
     return outline, total, list(leaves.values())
 
 

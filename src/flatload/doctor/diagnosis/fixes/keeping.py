@@ -9,12 +9,12 @@ from flatload.doctor.diagnosis.fixes.text import Patch, called, join, operand, s
 from flatload.doctor.diagnosis.holders import attribute
 from flatload.doctor.diagnosis.view import MIB, RecordView
 from flatload.doctor.record import IteratorRecord, MemoryHolder
+from flatload.memory.heap import LARGEST_REUSED
 
 _RECORDS = ("list", "tuple", "dict")
 _SEQUENCES = ("list", "collections.deque")
 _KEPT_BYTES = 16 * MIB
 _KEPT_FILES = 32
-_LARGEST_ON_HEAP = 32 * MIB  # glibc maps a larger block by itself.
 
 
 def _converted(file: SourceFile, value: ast.expr, methods: dict[str, str]) -> str:
@@ -91,7 +91,7 @@ def kept_views(view: RecordView, holder: MemoryHolder) -> str:
     method = holder.arrays[0][1] if holder.arrays else "clone"
     sentence = f"Keep a .{method}() of the slice, so that the rest can be freed."
     fix = _convert_all(view.program, [holder], sentence)
-    if method != "clone" or holder.total > _LARGEST_ON_HEAP * (holder.length or 1):
+    if method != "clone" or holder.total > LARGEST_REUSED * (holder.length or 1):
         return fix
     pinned = "If the memory still climbs, the small copies keep glibc from reusing the rest. Then also set this:"
     return join(fix, say(pinned, "export MALLOC_MMAP_THRESHOLD_=65536"))
