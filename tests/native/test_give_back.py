@@ -1,9 +1,11 @@
 """Giving pages back frees memory, and changes nothing that a program can see."""
 
+import ctypes
 import gc
 import mmap
 import os
 import random
+import struct
 import threading
 
 import numpy as np
@@ -15,8 +17,12 @@ from flatload.memory.usage import private_bytes
 
 native = pytest.importorskip("flatload.memory._give_back")
 MIB = 1 << 20
-# Under AddressSanitizer neither Python's pools nor the brk heap is in use, so the extension runs and finds nothing.
+# Under a debug allocator pymalloc can't be asked about its arenas, and under AddressSanitizer the brk heap isn't used.
+HOOKED = "PYTHONMALLOC" in os.environ
 SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
+PAGE, POOL, GUARD_INSTALL = 4096, 16384, 102
+libc = ctypes.CDLL(None, use_errno=True)
+libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
 
 
 def give_back(shared):
@@ -44,7 +50,7 @@ def test_pages_that_were_only_read_are_given_back():
             assert read(records) == expected
             copied = private_bytes(os.getpid())
             assert give_back(shared) >= 0
-            assert SANITIZED or private_bytes(os.getpid()) < copied - 25 * MIB
+            assert HOOKED or private_bytes(os.getpid()) < copied - 25 * MIB
 
     worker()
     allocated = shared.file.allocated
@@ -78,7 +84,7 @@ def test_workers_that_write_free_and_allocate_each_keep_their_own_view():
 
     for seed in range(2):
         worker(seed)
-    assert SANITIZED or shared.states.any()
+    assert HOOKED or shared.states.any()
 
 
 @in_a_fork
@@ -89,10 +95,103 @@ def test_another_allocators_memory_between_arenas_still_reads_as_zeros_once_drop
         foreign[-1].write(b"x" * MIB)
         records.append([i / 2 for i in range(50_000)])
     shared = mirror.HeapMirror(3, None)
-    assert give_back(shared) >= 0 and (SANITIZED or shared.states.any())
+    assert give_back(shared) >= 0 and (HOOKED or shared.states.any())
     for mapping in foreign:
         mapping.madvise(mmap.MADV_DONTNEED)
         assert mapping[:] == bytes(MIB)
+
+
+def address_of(buffer):
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def is_mirrored(address):
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if "flatload-mirror" in line]
+    return any(int(start, 16) <= address < int(stop, 16) for start, stop in spans)
+
+
+def in_the_brk_heap():
+    """The address of a whole page in the middle of a few megabytes from malloc."""
+    blocks = sorted(libc.malloc(60_000) for _ in range(100))
+    return blocks[50] + PAGE & -PAGE
+
+
+def in_the_brk_heap_or_skip(test):
+    return pytest.mark.skipif(SANITIZED, reason="the sanitizer has a heap of its own")(in_a_fork(test))
+
+
+@in_the_brk_heap_or_skip
+def test_glibcs_heap_is_mirrored():
+    page = in_the_brk_heap()
+    assert give_back(mirror.HeapMirror(3, None)) >= 0 and is_mirrored(page)
+
+
+@pytest.mark.parametrize("is_last", [True, False])
+@in_the_brk_heap_or_skip
+def test_a_brk_heap_that_another_allocator_uses_too_is_left_alone(is_last):
+    foreign = libc.sbrk(2 * MIB) + PAGE & -PAGE
+    ctypes.memset(foreign, 7, MIB)
+    while not is_last and libc.malloc(60_000) < foreign:
+        pass
+    assert give_back(mirror.HeapMirror(3, None)) >= 0
+    assert not libc.madvise(ctypes.c_void_p(foreign), MIB, mmap.MADV_DONTNEED)
+    assert ctypes.string_at(foreign, MIB) == bytes(MIB)
+
+
+@in_a_fork
+def test_memory_that_only_looks_like_pymallocs_is_left_alone():
+    foreign = mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE)
+    record = [0.5]
+    pool = ctypes.string_at(id(record) & -POOL, POOL) if not HOOKED else b"x" * POOL
+    for offset in range(-address_of(foreign) % POOL, 4 * MIB - POOL, POOL):
+        foreign[offset : offset + POOL] = pool
+    assert give_back(mirror.HeapMirror(3, None)) >= 0
+    foreign.madvise(mmap.MADV_DONTNEED)
+    assert foreign[:] == bytes(4 * MIB)
+
+
+def has_guard_pages():
+    with mmap.mmap(-1, PAGE, mmap.MAP_PRIVATE) as page:
+        return not libc.madvise(ctypes.c_void_p(address_of(page)), PAGE, GUARD_INSTALL)
+
+
+@pytest.mark.skipif(not has_guard_pages(), reason="needs Linux 6.13")
+@in_the_brk_heap_or_skip
+def test_a_guard_page_is_never_read_and_still_guards():
+    stack, in_heap = mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE), in_the_brk_heap()
+    shared = mirror.HeapMirror(3, None)
+    in_a_fork(give_back)(shared)  # Another worker, which has no guard there, has written the mirror.
+    stack.madvise(GUARD_INSTALL)
+    assert not libc.madvise(ctypes.c_void_p(in_heap), PAGE, GUARD_INSTALL)
+    assert give_back(shared) >= 0 and is_mirrored(in_heap + PAGE)
+    assert libc.write(os.pipe()[1], ctypes.c_void_p(in_heap), 1) == -1
+
+
+def new_ring():
+    """An io_uring, which is listed in /proc/self/maps only once it has been mapped. -1 if there can be none."""
+    parameters = bytearray(120)
+    return libc.syscall(*map(ctypes.c_long, (425, 4, address_of(parameters))))
+
+
+def has_io_uring():
+    return (ring := new_ring()) >= 0 and not os.close(ring)
+
+
+@pytest.mark.parametrize("held", ["locked", "a ring", "pinned by a ring that another process holds"])
+@in_the_brk_heap_or_skip
+def test_nothing_is_done_while_the_kernel_may_hold_a_page(held):
+    page, shared = in_the_brk_heap(), mirror.HeapMirror(3, None)
+    if held == "locked" or not has_io_uring():
+        assert not libc.mlock(ctypes.c_void_p(page), PAGE)
+    elif (ring := new_ring()) and held != "a ring":
+        vector = bytearray(struct.pack("QQ", page, PAGE))
+        assert not libc.syscall(*map(ctypes.c_long, (427, ring, 0, address_of(vector), 1)))
+        reader, writer = os.pipe()
+        if not os.fork():
+            os.close(writer), os.read(reader, 1), os._exit(0)
+        os.close(ring)
+    assert give_back(shared) == -1 and not is_mirrored(page)
 
 
 @in_a_fork
