@@ -75,11 +75,11 @@ def test_what_the_doctor_reads_of_tensors():
         assert touchy.is_cpu
 
 
-def test_a_tensors_version_rises_with_a_write():
+def test_storages_over_one_memory_are_told_apart():
     tensor = torch.zeros(2)
-    before = _torch.version(tensor)
-    tensor[:1] += 1
-    assert _torch.version(tensor) > before
+    view, other = tensor[1:], torch.from_numpy(tensor.numpy())
+    own, its_views, others = (_torch.storage_identity(one.untyped_storage()) for one in (tensor, view, other))
+    assert own == its_views != others
 
 
 def test_profiler_flag():

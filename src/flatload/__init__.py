@@ -4,7 +4,6 @@ The names in `__all__` are the public interface; every submodule is private.
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from flatload._errors import FlatloadError, FlatloadWarning, MemoryBudgetError, WorkerCrashError
@@ -78,8 +77,8 @@ if not TYPE_CHECKING:
         if name not in _MODULES:
             raise AttributeError(f"module 'flatload' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"flatload.{_MODULES[name]}"), name)
-        if name == "DataLoader" and "ray" in sys.modules:
-            importlib.import_module("flatload.integrations.frameworks.ray").watch()
+        if name == "DataLoader":
+            importlib.import_module("flatload.integrations.frameworks").keep_our_loaders()
         return value
 
 

@@ -39,6 +39,7 @@ _DEFINED_IN = {
     "SharedTextDtype": "sharing.frames",
     "SharedTuple": "containers.shared_list",
     "SharingReport": "sharing.report",
+    "StatefulLoader": "integrations.frameworks.torchdata",
     "ThreadStack": "doctor.report",
     "Timeline": "doctor.report",
     "WatchReport": "doctor.watch",

@@ -13,6 +13,8 @@ from torch._utils import ExceptionWrapper
 from torch.multiprocessing import reductions
 from torch.utils.data import DataLoader, _utils, dataloader
 
+from flatload._signals import is_from_handler
+
 collate_functions: dict[Any, Callable[..., Any]] = _utils.collate.default_collate_fn_map
 stack_tensors: Callable[..., Any] = _utils.collate.collate_tensor_fn
 stack_arrays: Callable[..., Any] = _utils.collate.collate_numpy_array_fn
@@ -98,6 +100,8 @@ def rebuild_error(captured: Any) -> BaseException:
     try:
         captured.reraise()
     except BaseException as error:
+        if type(error) not in (captured.exc_type, RuntimeError) or is_from_handler(error):
+            raise
         # The traceback would form a cycle, and keep the caller's frames and batches alive until the next collection.
         return error.with_traceback(None)
     raise AssertionError("reraise() returned")
@@ -125,9 +129,9 @@ def storage_users(storage: Any) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata))
 
 
-def version(tensor: torch.Tensor) -> int:
-    """It rises with each change in place."""
-    return tensor._version
+def storage_identity(storage: Any) -> int:
+    """A number that no other living storage has, even one over the same memory."""
+    return int(storage._cdata)
 
 
 def is_view(tensor: torch.Tensor) -> bool:

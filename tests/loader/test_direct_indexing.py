@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -5,11 +7,11 @@ from hypothesis import strategies as st
 from support.datasets import worker_id
 from support.drawing import drawn
 from support.oracle import assert_same, epochs_of, same_as_torch
-from support.processes import descendants
 from torch.utils.data import DistributedSampler, Subset, TensorDataset
 
 import flatload
 from flatload import ArrayDataset
+from flatload.loader.fetch.direct import DirectIndexer
 
 FEATURES, LABELS = np.arange(240, dtype=np.float32).reshape(40, 2, 3), np.arange(40) % 3
 DATASETS = {
@@ -44,21 +46,47 @@ def test_same_batches_as_torch(name, indices, data):
     same_as_torch(dataset, consume=lambda loader: epochs_of(loader, 2, stop_after), **options)
 
 
-def started_workers(dataset, **options):
-    before = descendants()
-    batches = iter(flatload.DataLoader(dataset, 4, num_workers=2, **options))
-    next(batches)
-    return bool(descendants() - before)
+def mapped(folder):
+    np.save(folder / "x.npy", FEATURES)
+    return TensorDataset(torch.from_numpy(np.load(folder / "x.npy", mmap_mode="c")))
 
 
-def test_workers_start_only_when_there_is_work_for_them(tmp_path):
-    np.save(tmp_path / "x.npy", FEATURES)
-    assert not started_workers(DATASETS["tensors"]())
-    assert not started_workers(Subset(DATASETS["by name"](), [1, 2]))
-    assert started_workers(DATASETS["transformed"]())
-    assert started_workers(DATASETS["tensors"](), worker_init_fn=int)
-    assert started_workers(DATASETS["tensors"](), collate_fn=len)
-    assert started_workers(ArrayDataset(np.load(tmp_path / "x.npy", mmap_mode="r")))
+@pytest.mark.parametrize("name", [*DATASETS, "mapped"])
+def test_workers_gather_with_one_call_for_each_array(name, tmp_path, monkeypatch):
+    dataset = Subset(mapped(tmp_path) if name == "mapped" else DATASETS[name](), range(12))
+    expected = list(torch.utils.data.DataLoader(dataset, 4))
+    trainer, gather = os.getpid(), DirectIndexer.gather
+    monkeypatch.setattr(type(dataset.dataset), "__getitem__", None)
+    monkeypatch.setattr(DirectIndexer, "gather", lambda *given: os.getpid() != trainer and gather(*given))
+    assert_same(list(flatload.DataLoader(dataset, 4, num_workers=2)), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "?", "c8", ">i2", "u2"])
+def test_rows_that_are_gathered_into_shared_blocks(dtype):
+    array = (np.arange(20 * 40_000).reshape(20, 200, 200) % 251).astype(dtype)
+    dataset = ArrayDataset(array, array[:, ::2], torch.rand(20, 200, 200).transpose(1, 2))
+    same_as_torch(dataset, batch_size=3, sampler=[4, 19, 0, 7, -1, 2, 5], num_workers=1)
+
+
+CHANGES = {
+    "through numpy": lambda array, subset: array.fill(-1),
+    "in place": lambda array, subset: subset.dataset.tensors[0].add_(100),
+    "other tensors": lambda array, subset: setattr(subset.dataset, "tensors", (torch.zeros(32),)),
+    "other indices": lambda array, subset: subset.indices.reverse(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_workers_see_a_change_only_if_torchs_do(change, start_method):
+    def run(kind):
+        subset = Subset(TensorDataset(torch.from_numpy(array := np.arange(32))), list(range(32)))
+        # Only the second batch is under way when the change is made, and it is left out.
+        batches = iter(kind(subset, 4, num_workers=1, prefetch_factor=1, multiprocessing_context=start_method))
+        next(batches)
+        change(array, subset)
+        return list(batches)[1:]
+
+    assert_same(run(flatload.DataLoader), run(torch.utils.data.DataLoader))
 
 
 def test_a_batch_is_gathered_in_one_call():

@@ -11,12 +11,13 @@ import functools
 import hashlib
 import multiprocessing
 import sys
-import weakref
 from multiprocessing import context
 from pathlib import PurePath
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, Protocol
 
+from flatload._lifetime import WeakValues
+from flatload._signals import suppress
 from flatload.cache.handle import Cache
 from flatload.containers.chunks import SCALAR_TYPES
 
@@ -33,7 +34,7 @@ class DecoratedFunction(Protocol):
     __wrapped__: Any
 
 
-_defined: "weakref.WeakValueDictionary[DefinitionKey, DecoratedFunction]" = weakref.WeakValueDictionary()
+_defined = WeakValues[DefinitionKey, DecoratedFunction]()
 _last_at: dict[DefinitionSite, tuple[CodeType, int]] = {}
 _inherited: dict[DefinitionKey, Cache] = {}
 
@@ -79,7 +80,7 @@ def _settings(value: Any, depth: int) -> Any:
     if isinstance(value, FunctionType):
         parts += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # The cell is empty.
+            with suppress(ValueError):  # The cell is empty.
                 parts.append(cell.cell_contents)
     elif isinstance(value, functools.partial):
         parts += [value.func, *value.args, *value.keywords.values()]
@@ -98,7 +99,7 @@ class _InheritedCaches:
         starting: Any = context.get_spawning_popen()
         if starting is None:
             return _attach_inherited, ([],)
-        caches = _inherited | {key: definition._cache for key, definition in list(_defined.items())}
+        caches = _inherited | {key: definition._cache for key, definition in _defined.items()}
         # Spawn passes descriptors by number, so a collection must not close one before the process has started.
         starting.flatload_pools = [cache.pool for cache in caches.values()]
         return _attach_inherited, ([(key, cache.pool, cache.owner) for key, cache in caches.items()],)

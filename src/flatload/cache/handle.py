@@ -3,16 +3,17 @@
 Multiprocessing sends it as a handle to the same values. Plain pickle and deepcopy give a new, empty cache.
 """
 
+import functools
 import hashlib
 import os
 import struct
 import sys
-import weakref
 from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Any, Self
 
 from flatload._errors import BadValueError, warn
+from flatload._lifetime import WeakValues, clean_up_after
 from flatload._stable import stable
 from flatload.cache import keys, values
 from flatload.cache.pool import CachePool, new_name
@@ -27,7 +28,7 @@ _DISTINCT_HASHES = sys.hash_info.modulus  # Each natural number below this is it
 _DIGEST = struct.Struct("qq")
 
 # One pool per pid. A cache that a worker creates is private, and must not outlive the worker in its parent's pool.
-_auto_pools: "weakref.WeakValueDictionary[int, CachePool]" = weakref.WeakValueDictionary()
+_auto_pools = WeakValues[int, CachePool]()
 
 
 def parse_limit(max_bytes: MaxBytes) -> int | None:
@@ -65,7 +66,7 @@ class Cache:
             return cls(CachePool(limit), new_name())
         pid = os.getpid()
         cache = cls(_auto_pools.get(pid) or _auto_pools.setdefault(pid, CachePool(None)), new_name())
-        weakref.finalize(cache, cache.pool.abandon, cache.owner, pid).atexit = False
+        clean_up_after(cache, functools.partial(cache.pool.abandon, cache.owner))
         return cache
 
     @classmethod

@@ -14,6 +14,7 @@ from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Protocol
 
+from flatload._lifetime import WeakKeys
 from flatload.cache.pool import new_name
 
 
@@ -23,7 +24,7 @@ class CachedMethod(Protocol):
 
 # By id. An object that can't be weakly referenced leaves its entry behind, which `__new__` overwrites on reuse.
 _names: "dict[int, tuple[int, weakref.ref[Any] | None]]" = {}
-_sendable: "weakref.WeakSet[type]" = weakref.WeakSet()
+_sendable = WeakKeys[None]()
 
 
 def name_instances(cls: type, method: CachedMethod) -> None:
@@ -54,9 +55,7 @@ def _name_what_is_made(cls: Any) -> None:
 def known_name(value: Any) -> int | None:
     if type(value) not in _sendable or id(value) not in _names:
         return None
-    name, reference = _names[id(value)]
-    # Ctrl-C can keep a dead object's entry from being removed.
-    return name if reference is None or reference() is value else None
+    return _names[id(value)][0]
 
 
 def _give_name(instance: Any, name: int) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from flatload._errors import BadTypeError
+from flatload._signals import ordinary
 from flatload.cache import instances
 from flatload.containers import chunks
 from flatload.ipc.pickler import PROTOCOL, CompactPickler
@@ -87,7 +88,7 @@ def _pickled(key: Any, instance: Any = None) -> bytes:
         try:
             _KeyPickler(file, goes_by_name).dump(key)
             return file.getvalue()
-        except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        except (pickle.PicklingError, TypeError, AttributeError, ordinary(ValueError), RecursionError) as error:
             reason = str(error)
     raise BadTypeError(
         f"This call can't be cached, because an argument can't be part of a key: {reason}. Pass a number, string, "

@@ -25,7 +25,6 @@ Hazards:
   returns None, and other callers check `is_busy` and bypass the cache.
 """
 
-import contextlib
 import errno
 import functools
 import itertools
@@ -35,12 +34,13 @@ import platform
 import struct
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
+from flatload._lifetime import WeakKeys, WeakValues
+from flatload._signals import ordinary, suppress
 from flatload.memory.segment import SUPPORTED, FileDescriptor, Segment
 
 if SUPPORTED:
@@ -78,7 +78,7 @@ class _ThreadState:
 def _byte_that_forks_clear() -> mmap.mmap | bytes:
     """Return a byte that is 1 until a fork, to spare each hit a `getpid`. Where the kernel can't do that, it is 0."""
     if SUPPORTED:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
             page.madvise(_MADV_WIPEONFORK)
             page[0] = 1
@@ -88,8 +88,9 @@ def _byte_that_forks_clear() -> mmap.mmap | bytes:
 
 _threads = threading.local()
 _opening = threading.RLock()
-_file_locks: "weakref.WeakSet[FileLocks]" = weakref.WeakSet()
-_all_locks: "weakref.WeakSet[PoolLocks]" = weakref.WeakSet()
+_thread_states = WeakKeys[None]()
+_file_locks = WeakKeys[None]()
+_all_locks = WeakKeys[None]()
 _locks_pid = os.getpid()
 _not_forked = _byte_that_forks_clear()
 
@@ -97,12 +98,19 @@ _not_forked = _byte_that_forks_clear()
 def _this_thread() -> _ThreadState:
     """Return a plain object, which is faster to use than a `threading.local` for those who keep it."""
     state: _ThreadState = vars(_threads).setdefault("state", _ThreadState())
+    if state not in _thread_states:
+        _thread_states.add(state)
     return state
 
 
 def is_busy() -> bool:
     """Whether this thread holds, or waits for, the lock on some pool's table."""
     return _this_thread().busy
+
+
+def is_any_busy() -> bool:
+    """Whether any thread of this process does."""
+    return any(state.busy for state in _thread_states)
 
 
 def _byte(kind: int, position: int) -> bytes:
@@ -241,7 +249,7 @@ def has_open_file_locks() -> bool:
     probe = Segment.create("probe")
     try:
         fcntl.fcntl(probe.fd, _OFD_GETLK, _byte(fcntl.F_WRLCK, 0))
-    except OSError:
+    except ordinary(OSError):
         return False
     return True
 
@@ -262,7 +270,7 @@ class ProcessFileLocks(FileLocks):
 
     def _claim(self, thread_number: int) -> bool:
         with _opening:
-            if thread_number in self._threads.numbered:
+            if self._threads.numbered.get(thread_number):
                 return False
             try:
                 fcntl.fcntl(self.fd, fcntl.F_SETLK, _byte(fcntl.F_WRLCK, _FIRST_THREAD + thread_number))
@@ -279,7 +287,7 @@ class ProcessFileLocks(FileLocks):
         try:
             try:
                 fcntl.fcntl(self.fd, fcntl.F_SETLKW, _byte(fcntl.F_WRLCK, position))
-            except OSError as error:
+            except ordinary(OSError) as error:
                 # The kernel takes waiting threads for a deadlock of their processes.
                 if error.errno not in (errno.EDEADLK, errno.ENOLCK):
                     raise
@@ -295,9 +303,9 @@ class ThreadLocks:
     thread_number = 0
 
     def __init__(self) -> None:
-        self.numbered: weakref.WeakValueDictionary[int, ProcessFileLocks] = weakref.WeakValueDictionary()
+        self.numbered = WeakValues[int, ProcessFileLocks]()
         self._table = threading.Lock()
-        self._keys: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDictionary()
+        self._keys: WeakValues[int, threading.RLock] = WeakValues()
 
     def writing(self, function: Callable[..., T], *args: Any) -> T:
         thread = _this_thread()
@@ -351,10 +359,11 @@ def _drop_inherited_locks() -> None:
     with _opening:
         if _locks_pid == os.getpid():
             return
-        _this_thread().busy = False
-        for inherited in list(_file_locks):
+        for state in _thread_states:
+            state.busy = False
+        for inherited in _file_locks:
             inherited.disown()
-        for locks in list(_all_locks):
+        for locks in _all_locks:
             locks.forget()
         _locks_pid, _not_forked = os.getpid(), _byte_that_forks_clear()
 

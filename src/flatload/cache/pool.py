@@ -7,15 +7,15 @@ a finalizer may interrupt its holder.
 
 import os
 import time
-import weakref
 from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from flatload._errors import FlatloadError
+from flatload._lifetime import WeakValues
 from flatload._stable import stable
 from flatload.cache import policy
-from flatload.cache.locks import LOCK_WORDS, PoolLocks, is_busy
+from flatload.cache.locks import LOCK_WORDS, PoolLocks, is_any_busy, is_busy
 from flatload.cache.space import Bytes, Copy, LocalSparseMemory, SharedSparseMemory, SparseMemory
 from flatload.cache.store import CacheStore, Request, Spans, StoreNotReadyError
 from flatload.cache.table import COUNTER, HITS, KIND, MISSES, SIZE, Key
@@ -32,7 +32,7 @@ _LARGEST_AUTO = 1 << 40
 _SWEEP_OVERHEAD = 0.05
 _SWEEPS_IN_A_ROW = 8
 
-_pools: "weakref.WeakValueDictionary[int, CachePool]" = weakref.WeakValueDictionary()
+_pools: "WeakValues[int, CachePool]" = WeakValues()
 
 
 @stable
@@ -77,7 +77,7 @@ def new_name() -> int:
 
 def explicit_limits() -> int:
     """Return the sum of the limits of this process's pools, apart from those that follow the free memory."""
-    return sum(pool.max_bytes or 0 for reference in _pools.valuerefs() if (pool := reference()) is not None)
+    return sum(pool.max_bytes or 0 for _, pool in _pools.items())
 
 
 class CachePool:
@@ -176,12 +176,12 @@ class CachePool:
 
         self._change(drop)
 
-    def abandon(self, owner: int, pid: int) -> None:
-        """Finalize a cache that this process created. Its values are dropped now, or during a later write."""
-        if pid == os.getpid():
-            self._abandoned.append(owner)
-            if not is_busy() and self._may_sweep():
-                self._change(self._sweep)
+    def abandon(self, owner: int) -> None:
+        """Clean up after a cache that this process created. Its values are dropped now, or during a later write."""
+        self._abandoned.append(owner)
+        # The thread that dropped the cache is waiting for this, and may hold the table's lock.
+        if not is_any_busy() and self._may_sweep():
+            self._change(self._sweep)
 
     def _may_sweep(self) -> bool:
         """A sweep reads the whole table, so when many caches die in quick succession they are swept together."""

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from flatload._signals import ordinary
+
 Positions = npt.NDArray[np.intp]
 Axis = int | range | Positions
 """The positions wanted along one axis. They are in bounds and not negative."""
@@ -50,7 +52,7 @@ def _axis(part: Any, length: int) -> Axis | None:
     if isinstance(part, slice):
         try:
             wanted = range(length)[part]
-        except (TypeError, ValueError):
+        except (TypeError, ordinary(ValueError)):
             return None
         return wanted if wanted.step > 0 else None
     if not isinstance(part, list | np.ndarray):

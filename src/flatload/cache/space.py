@@ -15,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from flatload._errors import FlatloadError
+from flatload._signals import ordinary
 from flatload.memory.segment import SUPPORTED, Segment, SegmentMapping, libc_error
 
 PAGE = mmap.PAGESIZE
@@ -47,7 +48,7 @@ class SharedSparseMemory:
     def create(cls) -> Self:
         try:
             return cls(Segment.create("cache", END if can_punch_holes() else 0))
-        except OSError as error:
+        except ordinary(OSError) as error:
             raise FlatloadError(
                 f"The cache's shared memory could not be made: {error}. A cache needs a free file descriptor "
                 f'(ulimit -n) and no limit on file sizes (ulimit -f). Caches left at max_bytes="auto" share one.'

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from flatload._errors import BadTypeError
+from flatload._signals import ordinary
 from flatload.cache.space import Bytes
 from flatload.ipc.pickler import PROTOCOL, CompactPickler, is_dense
 from flatload.memory.segment import round_up
@@ -79,7 +80,7 @@ class PickledValue:
         buffers: list[pickle.PickleBuffer] = []
         try:
             _ValuePickler(file, PROTOCOL, buffer_callback=buffers.append).dump(value)
-        except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+        except (pickle.PicklingError, TypeError, AttributeError, ordinary(ValueError), ordinary(RuntimeError)) as error:
             raise BadTypeError(
                 f"A {type(value).__name__} can't be cached, because it can't be pickled: {error}. "
                 f"Cache plain data, and make such objects from it afterwards."

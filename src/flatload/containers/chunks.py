@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flatload._errors import BadTypeError
+from flatload._signals import ordinary
 from flatload.ipc.pickler import PROTOCOL, Dumps, compact_dumps
 
 PICKLED = "pickle"
@@ -72,7 +73,7 @@ def explaining_dumps() -> Dumps:
             return compact(item)
         except MemoryError:
             raise
-        except Exception as error:
+        except ordinary(Exception) as error:
             raise BadTypeError(
                 f"A {type(item).__name__} can't be shared, because it can't be pickled: {error}. "
                 f"Store plain data, and make such objects when an item is read."

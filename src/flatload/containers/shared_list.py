@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, Self, SupportsIndex, TypeVar, overload
 
 from flatload._stable import public, stable
@@ -15,9 +16,9 @@ from flatload.memory.arena import Arena
 T = TypeVar("T")
 
 
-def _ordering(compare: Callable[[Any, Any], Any]) -> Callable[["SharedList[Any]", object], Any]:
-    def method(self: "SharedList[Any]", other: object) -> Any:
-        if not isinstance(other, list | SharedList):
+def _ordering(compare: Callable[[Any, Any], Any]) -> Callable[["SharedList[Any]", Any], Any]:
+    def method(self: "SharedList[Any]", other: Any) -> Any:
+        if not self._is_alike(other):
             return NotImplemented
         for mine, theirs in zip(self, other, strict=False):
             if mine != theirs:
@@ -46,6 +47,9 @@ class SharedList(SharedContainer, Sequence[T]):
         {'path': '3.jpg', 'label': 1}
     """
 
+    _builtin: Any = list
+    """What it stands for, and so what its slices, sums and products are."""
+
     def __init__(self, iterable: Iterable[T] = (), /) -> None:
         self._attach(by_column(write_column(stream(iterable), Arena())))
 
@@ -71,7 +75,7 @@ class SharedList(SharedContainer, Sequence[T]):
     def __getitem__(self, index: Any) -> T | list[T]:
         if type(index) is not int:
             if type(index) is slice:
-                return list(map(self._read, range(len(self))[index]))
+                return self._builtin(map(self._read, range(len(self))[index]))  # type: ignore[no-any-return]
             if not hasattr(index, "__index__"):
                 raise TypeError(f"list indices must be integers or slices, not {type(index).__name__}")
             index = operator.index(index)
@@ -97,8 +101,11 @@ class SharedList(SharedContainer, Sequence[T]):
     def copy(self) -> list[T]:
         return list(self)
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, list | SharedList):
+    def _is_alike(self, other: object) -> bool:
+        return isinstance(other, self._builtin) or (isinstance(other, SharedList) and other._builtin is self._builtin)
+
+    def __eq__(self, other: Any) -> bool:
+        if not self._is_alike(other):
             return NotImplemented
         return self is other or (len(self) == len(other) and all(map(operator.eq, self, other)))
 
@@ -108,13 +115,13 @@ class SharedList(SharedContainer, Sequence[T]):
     __ge__ = _ordering(operator.ge)
 
     def __add__(self, other: "list[T] | SharedList[T]") -> list[T]:
-        return [*self, *other] if isinstance(other, list | SharedList) else NotImplemented
+        return self._builtin(chain(self, other)) if self._is_alike(other) else NotImplemented
 
     def __radd__(self, other: list[T]) -> list[T]:
-        return [*other, *self] if isinstance(other, list) else NotImplemented
+        return self._builtin(chain(other, self)) if self._is_alike(other) else NotImplemented
 
     def __mul__(self, times: SupportsIndex) -> list[T]:
-        return list(self) * times
+        return self._builtin(self) * times  # type: ignore[no-any-return]
 
     __rmul__ = __mul__
 
@@ -137,20 +144,15 @@ class SharedList(SharedContainer, Sequence[T]):
 
 @stable
 class SharedTuple(SharedList[T]):
-    """The shared form of a tuple, which `share()` creates. It equals tuples, and its slices and sums are tuples."""
+    """The shared form of a tuple, which `share()` creates. It compares and combines with tuples, as one does."""
 
-    def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return tuple(found) if type(index) is slice else found
-
-    def __eq__(self, other: object) -> bool:
-        return super().__eq__(list(other)) if isinstance(other, tuple | SharedTuple) else False
+    _builtin = tuple
 
     def __hash__(self) -> int:
         return hash(tuple(self))
 
-    def __add__(self, other: Any) -> Any:
-        return (*self, *other) if isinstance(other, tuple | SharedTuple) else NotImplemented
+    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
+        return self + other
 
-    def __radd__(self, other: Any) -> Any:
-        return (*other, *self) if isinstance(other, tuple) else NotImplemented
+    def __imul__(self, times: SupportsIndex) -> Any:
+        return self * times

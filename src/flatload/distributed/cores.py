@@ -1,8 +1,8 @@
 """A rank's share of the machine's cores. A launcher may have bound it to its share already."""
 
-import contextlib
 import os
 
+from flatload._signals import suppress
 from flatload.distributed import job, ranks
 from flatload.memory.limits import affinity, core_quota
 from flatload.memory.segment import SUPPORTED
@@ -14,7 +14,7 @@ def rank_cores() -> int:
     if (step := ranks.slurm_step()) and step.local_size > 1 and not ranks.number(ranks.OPEN_MPI[2], ranks.MPICH[2]):
         pool = _task_cores(mine, step.local_size) * step.local_size
     elif local > 1 and SUPPORTED and (current := job.current()) and current.launcher:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             pool = max(pool, len(os.sched_getaffinity(current.launcher)))
     return max(min(len(mine), min(pool, core_quota()) // local), 1)
 

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from flatload._errors import BadTypeError, FlatloadError
+from flatload._signals import ordinary
 from flatload._stable import public
 from flatload.distributed import job
 from flatload.distributed.rendezvous import BuildOutcome, Rendezvous
-from flatload.ipc.shared_pickle import SharedPickle
 from flatload.memory import heap, segment
 from flatload.objects import walk
 from flatload.packing.registry import ProxyRegistry
@@ -71,7 +71,7 @@ def once_per_node(build: Callable[[], T], *, name: str | None = None) -> T:
     outcome = rendezvous.join()
     if outcome is not None and outcome.failure is not None:
         raise FlatloadError(f"once_per_node has no result for {name}: the rank that was chosen {outcome.failure}")
-    result = _build_for_all(build, rendezvous, certain=ranks.certain) if outcome is None else _open(outcome.pickles)
+    result = _build_for_all(build, rendezvous, certain=ranks.certain) if outcome is None else _open(outcome.parcel)
     return result
 
 
@@ -85,18 +85,18 @@ def _build_for_all(build: Callable[[], Any], rendezvous: Rendezvous, *, certain:
     built = []
     try:
         built.append(_shared(build))
-        pickles = _wrap(built[0])
+        parcel = _wrap(built[0])
     except BaseException as error:
         rendezvous.publish(BuildOutcome(failure=f"(pid {os.getpid()}) failed:\n\n{traceback.format_exc()}"))
         if built and not certain and isinstance(error, BadTypeError):
             return built[0]  # A process that stays alone needs no pickle.
         raise
-    rendezvous.publish(BuildOutcome(pickles))
+    rendezvous.publish(BuildOutcome(parcel))
     # This rank reads the shared copy too, and frees its own arrays.
     built.clear()
     gc.collect()
     heap.trim()
-    result = _open(pickles)
+    result = _open(parcel)
     held = (node.value for node in walk.walk({"result": result}, lambda node: len(node.value) < _MOST_ENTERED).values())
     rendezvous.serve_while_alive([part for part in held if type(part).__weakrefoffset__ and _has_rows(part)])
     return result
@@ -107,17 +107,17 @@ def _has_rows(value: Any) -> bool:
     return hasattr(type(value), "__getitem__") and not isinstance(value, type | enum.Enum)
 
 
-def _wrap(result: Any) -> list[SharedPickle]:
+def _wrap(result: Any) -> transfer.Parcel:
     try:
         return transfer.wrap(result, None, {}, transfer.SharedBuffers.BUFFERS)
     except (MemoryError, OSError):
         raise
-    except Exception as error:  # Pickling runs the user's code, which may raise anything.
+    except ordinary(Exception) as error:  # Pickling runs the user's code, which may raise anything.
         raise BadTypeError(
             f"What build() returned can't be sent to other ranks, because it can't be pickled: {error}. "
             f"Attach lambdas, open files and the like after once_per_node returns."
         ) from error
 
 
-def _open(pickles: Any) -> Any:
-    return transfer.unwrap(pickles, ProxyRegistry())
+def _open(parcel: Any) -> Any:
+    return transfer.unwrap(parcel, ProxyRegistry())

@@ -24,11 +24,12 @@ from multiprocessing import util
 from typing import Any
 
 from flatload._errors import FlatloadError
+from flatload._signals import suppress
 from flatload.distributed import job as jobs
 from flatload.distributed.job import DistributedJob
 from flatload.ipc.channel import Channel, ChannelClosedError, close_on_fork
-from flatload.ipc.shared_pickle import SharedPickle
 from flatload.memory.segment import FileDescriptor
+from flatload.sharing.transfer import Parcel
 
 _BACKLOG = 1024
 _LINGER_SECONDS = 20.0
@@ -36,7 +37,7 @@ _LINGER_SECONDS = 20.0
 
 @dataclass(frozen=True)
 class BuildOutcome:
-    pickles: Sequence[SharedPickle] = ()
+    parcel: Parcel | None = None
     failure: str | None = None
     """What happened to the builder, as the end of a sentence."""
 
@@ -89,7 +90,7 @@ class Rendezvous:
             with ready:
                 ready.settimeout(1.0)
                 while len(self._answered) + 1 != jobs.most_ranks() and not self._is_dropped():
-                    with contextlib.suppress(TimeoutError):
+                    with suppress(TimeoutError):
                         self._answer(ready, outcome)
         finally:
             self._open = False

@@ -1,24 +1,13 @@
 """`install()`: every torch DataLoader in the process runs on our engine, and frameworks save its place."""
 
-import functools
-import importlib
 import logging
 from typing import Any
 
 from flatload._errors import BadTypeError
 from flatload._stable import public
 from flatload._startup import when_imported
-from flatload.integrations import patches, serving
+from flatload.integrations import frameworks, patches, serving
 from flatload.loader import defaults
-
-# Each module that we change as it is imported, and the function in `frameworks` that does it.
-_FRAMEWORKS = {
-    "accelerate.data_loader": "accelerate:patch_loaders",
-    "accelerate.accelerator": "accelerate:patch_accelerator",
-    "lightning.pytorch.trainer.trainer": "lightning:patch",
-    "pytorch_lightning.trainer.trainer": "lightning:patch",
-    "transformers.trainer": "transformers:patch",
-}
 
 
 @public
@@ -32,7 +21,7 @@ def install(*, resume: bool = True, **options: Any) -> None:
     Args:
         resume: False leaves frameworks' checkpoints alone.
         **options: Any of the arguments that `flatload.DataLoader` adds to torch's, from `memory_budget` on. They apply
-            to each loader separately, including a flatload loader that leaves them at their defaults.
+            to each loader separately, including a flatload loader that wasn't given them itself.
 
     Raises:
         TypeError: If an option is unknown or has the wrong type.
@@ -92,10 +81,5 @@ def _activate(options: dict[str, Any], resume: bool) -> None:
     patches.are_made = True
     patches.undo.callback(setattr, patches, "are_made", False)
     patches.undo.callback(when_imported("torch", serving.patch))
-    for module, function in _FRAMEWORKS.items():
-        patches.undo.callback(when_imported(module, functools.partial(_patch_framework, function)))
-
-
-def _patch_framework(function: str, module: Any) -> None:
-    ours, name = function.split(":")
-    getattr(importlib.import_module(f"flatload.integrations.frameworks.{ours}"), name)(module)
+    frameworks.keep_our_loaders()
+    frameworks.resume_through_checkpoints()

@@ -11,13 +11,17 @@ resumes = True
 """Whether frameworks' checkpoints are to gain and restore loaders' places."""
 
 
-def wrap(holder: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a function with one that calls `wrapper`, and passes the original before its own arguments."""
+def wrap(holder: Any, name: str, wrapper: Callable[..., Any], *, lasting: bool = False) -> None:
+    """Replace a function with one that calls `wrapper`, and passes the original before its own arguments.
+
+    A `lasting` change stays after `uninstall()`.
+    """
     original = vars(holder)[name]
 
     @functools.wraps(original)
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
         return wrapper(original, *arguments, **keywords)
 
-    undo.callback(setattr, holder, name, original)
+    if not lasting:
+        undo.callback(setattr, holder, name, original)
     setattr(holder, name, wrapped)

@@ -6,18 +6,18 @@ This runs as torch is imported, which may be from one of our own modules. So the
 
 import inspect
 import itertools
-import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from flatload.integrations import patches
+from flatload._lifetime import WeakKeys
+from flatload.integrations import frameworks, patches
 
 _OWN_WAY = "This loader's class makes its batches without torch's iterator"
 
 _is_on = False
-_seen: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_seen = WeakKeys[None]()
 """The loaders that have asked for one of torch's iterators."""
-_watched: "weakref.WeakSet[type[Any]]" = weakref.WeakSet()
+_watched = WeakKeys[None]()
 _requests = 0
 """How often any loader has asked for one."""
 
@@ -40,7 +40,7 @@ def patch(torch: Any) -> None:
 def _hand_back() -> None:
     global _is_on
     _is_on = False
-    for loader in list(_seen.values()):
+    for loader in _seen:
         from flatload.loader.engine import Engine
 
         Engine.release(loader)
@@ -59,12 +59,14 @@ def _serve(kind: type[Any], loader: Any, state: Any = None) -> Any:
     from flatload.loader.engine import Engine
 
     global _requests
-    _seen[id(loader)] = loader
+    _seen.add(loader)
     _requests += 1
     engine = Engine.of(loader)
     if kind in _torch.ITERATORS:
         return engine.open(loader)
     if _torch.is_torchdatas(kind):
+        if cause := frameworks.TORCHDATA.why_unknown(kind.__module__):
+            return engine.decline(loader, cause)
         return engine.open_stateful(loader, state)
     if kind.__module__.startswith("torchdata.") and not loader.num_workers:
         return engine.decline(loader, "A StatefulDataLoader without workers copies nothing")
@@ -76,7 +78,7 @@ def _iterate(original: Callable[[Any], Any], loader: Any) -> Any:
     from flatload.loader.engine import Engine
 
     Engine.of(loader)  # A copy of a loader must not reset the original's workers.
-    if id(loader) not in _seen and type(_torch.kept_iterator(loader)) in _torch.ITERATORS:
+    if loader not in _seen and type(_torch.kept_iterator(loader)) in _torch.ITERATORS:
         _torch.keep_iterator(loader, None)  # Its workers began before `install()`.
     return _watch(original, loader)
 
@@ -94,7 +96,7 @@ def _construct(original: Callable[..., None], loader: Any, /, *arguments: Any, *
 def _watch(original: Callable[[Any], Any], loader: Any) -> Any:
     """Iterate a loader, and say so if that never came to torch's iterator, its own or that of a loader inside it."""
     before, iterator = _requests, original(loader)
-    if id(loader) in _seen or before != _requests or not getattr(loader, "num_workers", 0):
+    if loader in _seen or before != _requests or not getattr(loader, "num_workers", 0):
         return iterator
     if isinstance(iterator, Generator | itertools.chain):
         return _watch_first(iterator, loader, before)
@@ -110,13 +112,9 @@ def _watch_first(batches: Iterator[Any], loader: Any, before: int) -> Iterator[A
     first = list(itertools.islice(batches, 1))
     if first and before == _requests:
         _decline(loader)
-    try:
-        while first:
-            yield first.pop()
-        yield from batches
-    finally:
-        if isinstance(batches, Generator):
-            batches.close()
+    while first:
+        yield first.pop()
+    yield from batches
 
 
 def _decline(loader: Any) -> None:

@@ -4,10 +4,10 @@ import atexit
 import itertools
 import os
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any
 
+from flatload._lifetime import WeakKeys
 from flatload.doctor.probe.client import RecorderClient
 from flatload.loader import events
 
@@ -36,35 +36,30 @@ def _wait_for_summary(client: RecorderClient, script_pid: int) -> None:
 class _Reporter:
     def __init__(self, client: RecorderClient) -> None:
         self._client, self._numbers = client, itertools.count()
-        self._loaders: dict[int, dict[str, Any]] = {}
-        """What never changes of each loader, by the id of its history."""
-        self._sent: dict[int, Any] = {}
+        self._loaders = WeakKeys[dict[str, Any]]()
+        """What never changes of each loader, by its history."""
+        self._sent = WeakKeys[Any]()
 
     def epoch_starting(self, loader: Any, history: Any) -> None:
-        if id(history) not in self._loaders:
+        if history not in self._loaders:
             name = f"{type(loader).__name__} of {type(loader.dataset).__name__}"[:_LONGEST_TEXT]
             name = "fastai's DataLoader" if name.startswith("_FakeLoader ") else name
-            self._loaders[id(history)] = {
+            self._loaders[history] = {
                 "number": next(self._numbers),
                 "name": name,
                 "workers": int(loader.num_workers),
             }
-            weakref.finalize(history, self._forget, id(history)).atexit = False
         self._send_changes(history)
-
-    def _forget(self, key: int) -> None:
-        del self._loaders[key]
-        self._sent.pop(key, None)
 
     def _send_changes(self, history: Any) -> None:
         facts = history.unserved, id(history.sharing), history.replacements, history.crashes, len(history.errors)
-        if facts == self._sent.get(id(history)) or id(history) not in self._loaders:
+        if facts == self._sent.get(history) or (loader := self._loaders.get(history)) is None:
             return
-        self._sent[id(history)] = facts
+        self._sent[history] = facts
         rows = history.sharing.rows[:_MOST_ROWS] if history.sharing else ()
         self._client.send(
             "loader",
-            **self._loaders[id(history)],
+            **loader,
             unserved=history.unserved,
             held=[(row.path[:_LONGEST_TEXT], row.size, row.reason) for row in rows],
             grown=history.replacements,

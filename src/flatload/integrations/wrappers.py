@@ -56,6 +56,11 @@ def is_our_class(loader: Any) -> bool:
     return isinstance(loader, data_loader.DataLoader)
 
 
+def has_our_options(loader: Any) -> bool:
+    """Whether a loader's class takes flatload's options, and runs on the engine without `install()`."""
+    return hasattr(type(loader), "_has_flatload_options")
+
+
 def has_its_own_state(loader: Any) -> bool:
     """Whether it saves its place by itself, as torchdata's loader does."""
     return is_stateful(loader) and not is_our_class(loader)
@@ -65,7 +70,7 @@ def why_not_served(loader: Any) -> str | None:
     engine = instance_dict(loader).get("_engine")
     if isinstance(engine, Engine) and engine.history.unserved:
         return engine.history.unserved
-    if not serving.is_on() and not is_our_class(loader):
+    if not serving.is_on() and not has_our_options(loader):
         return "flatload.install() hasn't been called"
     return why_unserved(loader)
 

@@ -16,12 +16,13 @@ import select
 import socket
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, Protocol, Self
 
 from flatload._errors import FlatloadError
+from flatload._lifetime import WeakKeys
+from flatload._signals import ordinary
 from flatload.ipc.pickler import PROTOCOL, CompactPickler, reusing_dumps
 from flatload.memory.limits import allow_more_files
 from flatload.memory.segment import SUPPORTED, FileDescriptor, Segment
@@ -37,16 +38,17 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-_not_inherited: "weakref.WeakSet[_Closable]" = weakref.WeakSet()
+_not_inherited = WeakKeys[None]()
 
 
 def close_on_fork(*resources: _Closable) -> None:
     """Have forked children close their copies."""
-    _not_inherited.update(resources)
+    for resource in resources:
+        _not_inherited.add(resource)
 
 
 def _close_inherited() -> None:
-    for resource in list(_not_inherited):
+    for resource in _not_inherited:
         resource.close()
     _not_inherited.clear()
 
@@ -148,7 +150,7 @@ class Channel:
             try:
                 self._socket.sendmsg([data], control, flags)
                 return
-            except OSError as error:
+            except ordinary(OSError) as error:
                 if error.errno != errno.ETOOMANYREFS or time.monotonic() > deadline:
                     raise
             if not allow_more_files():

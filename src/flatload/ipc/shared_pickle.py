@@ -4,6 +4,7 @@ Multiprocessing ties a pickle to the one process that is being started. A shared
 number of them, at any later time, and gives each the object as it was when it was dumped.
 """
 
+import hashlib
 import io
 import os
 import pickle
@@ -67,6 +68,9 @@ class SharedPickle:
         finally:
             context.set_spawning_popen(starting)
         return cls([*collector.descriptors, body])
+
+    def digest(self) -> bytes:
+        return hashlib.file_digest(io.BufferedReader(_SegmentReader(self.descriptors[-1])), "sha256").digest()
 
     def load(self, unpickler: Callable[[io.BufferedReader], pickle.Unpickler] = pickle.Unpickler) -> Any:
         outer = getattr(_opening, "descriptors", None)

@@ -17,6 +17,26 @@ from flatload.sharing.source import SharingReport
 T_co = TypeVar("T_co", covariant=True)
 
 
+class _NotGiven:
+    """Stands for an option's default in the signature, so that passing that same value still outranks `install()`."""
+
+    def __init__(self, option: str) -> None:
+        self._default = getattr(LoaderOptions, option)
+
+    def __repr__(self) -> str:
+        return repr(self._default)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._default == other)
+
+    def __hash__(self) -> int:
+        return hash(self._default)
+
+
+def _default(option: str) -> Any:
+    return _NotGiven(option)
+
+
 @public
 class DataLoader(torch.utils.data.DataLoader[T_co]):
     """A drop-in subclass of torch's DataLoader that gives the same batches in flat and bounded memory.
@@ -81,6 +101,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """
 
     _has_flatload_options = True
+    # An instance has only the options that it was given.
+    memory_budget = LoaderOptions.memory_budget
+    auto_share = LoaderOptions.auto_share
+    worker_method = LoaderOptions.worker_method
+    cast = LoaderOptions.cast
+    seeding = LoaderOptions.seeding
+    on_error = LoaderOptions.on_error
+    max_errors = LoaderOptions.max_errors
+    sample_timeout = LoaderOptions.sample_timeout
 
     def __init__(
         self,
@@ -102,19 +131,20 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        memory_budget: int | float | str | None = AUTO,
-        auto_share: bool = True,
-        worker_method: Literal["multiprocessing", "thread"] = "multiprocessing",
-        cast: Cast | None = None,
-        seeding: Literal["worker", "sample"] = "worker",
-        on_error: Literal["raise", "skip", "replace"] = "raise",
-        max_errors: int = 100,
-        sample_timeout: float | None = None,
+        memory_budget: int | float | str | None = _default("memory_budget"),
+        auto_share: bool = _default("auto_share"),
+        worker_method: Literal["multiprocessing", "thread"] = _default("worker_method"),
+        cast: Cast | None = _default("cast"),
+        seeding: Literal["worker", "sample"] = _default("seeding"),
+        on_error: Literal["raise", "skip", "replace"] = _default("on_error"),
+        max_errors: int = _default("max_errors"),
+        sample_timeout: float | None = _default("sample_timeout"),
     ) -> None:
-        options = LoaderOptions(
-            memory_budget, auto_share, worker_method, cast, seeding, on_error, max_errors, sample_timeout
-        )
-        if sample_timeout is not None and num_workers == 0:
+        values = memory_budget, auto_share, worker_method, cast, seeding, on_error, max_errors, sample_timeout
+        named = zip(LoaderOptions.__dataclass_fields__, values, strict=True)
+        given: dict[str, Any] = {name: value for name, value in named if not isinstance(value, _NotGiven)}
+        options = LoaderOptions(**given)
+        if options.sample_timeout is not None and num_workers == 0:
             raise BadValueError(
                 "sample_timeout needs workers, because the training process can't be replaced if it is stuck. Set "
                 "num_workers above 0, or sample_timeout to None."
@@ -144,14 +174,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             in_order=in_order,
         )
         # Lightning rebuilds a loader from the plain attributes that are named like its arguments.
-        self.memory_budget = memory_budget
-        self.auto_share = auto_share
-        self.worker_method = worker_method
-        self.cast = cast
-        self.seeding = seeding
-        self.on_error = on_error
-        self.max_errors = max_errors
-        self.sample_timeout = sample_timeout
+        for name, value in given.items():
+            setattr(self, name, value)
         why_unserved(self, options)
 
     def __iter__(self) -> Any:

@@ -5,7 +5,6 @@ import logging
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,11 +12,12 @@ from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 
 from flatload import _torch
 from flatload._errors import BadValueError, FlatloadError, warn
+from flatload._lifetime import WeakKeys
+from flatload._signals import suppress
 from flatload._stable import stable
 from flatload.distributed import ranks
 from flatload.loader import events
 from flatload.loader.checkpoint import saved_state
-from flatload.loader.fetch.direct import is_inline
 from flatload.loader.history import LoaderHistory
 from flatload.loader.settings import AutoWorkerCount, LoaderOptions, LoaderSettings
 from flatload.loader.stats import LoaderStats, measure
@@ -61,7 +61,7 @@ class Engine:
     def __init__(self, loader: DataLoader[Any] | None = None) -> None:
         self.history = LoaderHistory()
         self._owner = os.getpid(), id(loader)
-        self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+        self._prefetchers = WeakKeys[None]()
         self._latest: Prefetcher | None = None
         self._loaded: dict[str, Any] | None = None
         self._otherwise: Fallback | None = None
@@ -127,7 +127,7 @@ class Engine:
         events.announce(loader, self.history)
         announcements = [listener.iterator_starting(loader) for listener in events.listeners]
         if self._latest is not None and self._loaded is None and self._before_iter is None:
-            with contextlib.suppress(Exception):  # Only state_dict() reports a state that can't be saved.
+            with suppress(Exception):  # Only state_dict() reports a state that can't be saved.
                 self._before_iter = self._latest.position()
         started, iterator = time.monotonic(), start()
         iterator.note_start(started, _torch.reported_length(loader))
@@ -264,7 +264,7 @@ class Engine:
             return SharingReport(note=f"{reason}, so this loader shares nothing.")
         settings = LoaderSettings.read(loader)
         options = settings.options
-        if options.threaded or is_inline(settings):
+        if options.threaded or not settings.num_workers:
             return SharingReport(note="This loader has no worker processes, so nothing is copied.")
         share = options.auto_share and self.history.may_share
         return self.history.sharing or preview(
@@ -272,6 +272,6 @@ class Engine:
         )
 
     def close(self, loader: DataLoader[Any]) -> None:
-        for prefetcher in list(self._prefetchers):
+        for prefetcher in self._prefetchers:
             prefetcher.close()
         _torch.keep_iterator(loader, None)

@@ -1,14 +1,15 @@
 """What `iter(loader)` returns. The workers live as long as it does."""
 
+import threading
 import time
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
 
 from flatload import _torch
+from flatload._lifetime import clean_up_after
 from flatload.loader import events
 from flatload.loader.history import LoaderHistory
 from flatload.loader.prefetcher import Prefetcher
@@ -16,7 +17,7 @@ from flatload.loader.stateful_prefetcher import StatefulPrefetcher
 from flatload.loader.tasks import BatchTask
 from flatload.loader.workers.group import closed_early
 
-_EACH_WORKER = "For multiprocessing data-loading, each worker iterates its own full copy of the dataset."
+_EACH_WORKER = "For multiprocessing data-loading, this may be because each worker iterates its own full copy of it."
 
 
 class BatchIterator:
@@ -27,11 +28,13 @@ class BatchIterator:
     ) -> None:
         self.history, self._on_reset = history, reset
         self._reported_length: int | None = None
+        self._turn = threading.RLock()
+        """Threads may share an iterator, and then take their batches one at a time."""
         self.attach(prefetcher)
 
     def attach(self, prefetcher: Prefetcher) -> None:
         self.prefetcher = prefetcher
-        weakref.finalize(self, prefetcher.close)
+        clean_up_after(self, prefetcher.abandon, at_exit=True)
 
     def _shutdown_workers(self) -> None:
         if self._num_workers:  # Otherwise torch's iterator has no such method, and a caller may go on using it.
@@ -56,22 +59,24 @@ class BatchIterator:
 
     def __next__(self) -> Any:
         prefetcher = self.prefetcher
-        if prefetcher.closed:
-            if prefetcher.epoch.finished:
-                raise StopIteration
-            raise closed_early()
         try:
-            if _torch.is_profiling():
-                with torch.autograd.profiler.record_function("enumerate(DataLoader)#flatload.__next__"):
-                    task = self._next_task()
-            else:
-                task = self._next_task()
-        except BaseException:
-            # Ctrl-C nearly always arrives during the wait. Anywhere else, it may leave the bookkeeping inconsistent.
-            if not prefetcher.workers.waiting:
-                prefetcher.close()
-            prefetcher.workers.waiting = False
-            raise
+            with self._turn:
+                if prefetcher.closed:
+                    if prefetcher.epoch.finished:
+                        raise StopIteration
+                    raise closed_early()
+                try:
+                    if _torch.is_profiling():
+                        with torch.autograd.profiler.record_function("enumerate(DataLoader)#flatload.__next__"):
+                            task = self._next_task()
+                    else:
+                        task = self._next_task()
+                except BaseException:
+                    # Ctrl-C nearly always arrives during the wait. Anywhere else, it may leave the books inconsistent.
+                    if not prefetcher.workers.waiting:
+                        prefetcher.close()
+                    prefetcher.workers.waiting = False
+                    raise
         finally:
             del self  # A traceback keeps its frames' variables, and must not keep the workers alive through them.
         # Python runs signal handlers only at calls and loops, so a batch is counted only if it is returned.

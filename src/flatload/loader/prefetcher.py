@@ -4,13 +4,16 @@ import contextlib
 import time
 from typing import Any
 
+import torch
+
 from flatload._errors import FlatloadError
+from flatload._signals import deferred, is_interruption, ordinary, suppress
 from flatload.distributed import ranks
 from flatload.loader import bad_samples
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint.sampler import ResumableSchedule
 from flatload.loader.epoch import Epoch
-from flatload.loader.fetch.direct import DirectIndexer, is_inline
+from flatload.loader.fetch.direct import DirectIndexer
 from flatload.loader.fetch.samples import ReadOptions
 from flatload.loader.history import LoaderHistory
 from flatload.loader.read_ahead import ReadAhead
@@ -29,8 +32,6 @@ class Prefetcher:
     `next` leaves a bookmark in `staged`. The iterator moves it to `committed` as the very last thing before it returns
     the batch, and a saved state describes that one.
     """
-
-    _may_be_inline = True
 
     def __init__(
         self,
@@ -52,10 +53,11 @@ class Prefetcher:
         self.closed = False
         self._depth = settings.depth
         direct = DirectIndexer.of(settings.spec)
-        self._inline = self._may_be_inline and is_inline(settings)
+        self._inline = not settings.num_workers
         self._has_processes = not self._inline and not settings.options.threaded
-        self._controller = MemoryController(settings, history, workers=0 if self._inline else settings.num_workers)
-        may_replay = self._has_processes and not settings.options.seeded
+        self._controller = MemoryController(settings, history)
+        # Rows of arrays are the same whatever was read before them, so nothing would read those again from the start.
+        may_replay = self._has_processes and not settings.options.seeded and not (direct and direct.is_pure)
         logs_indices = may_replay and settings.in_order and not settings.spec.iterable
         self._schedule = ResumableSchedule(settings, history, as_arrays=direct is not None, logs_indices=logs_indices)
         self._pinner = BatchPinner.for_loader(settings)
@@ -70,6 +72,7 @@ class Prefetcher:
         try:
             if self._deferred is None:
                 self._start(state)
+                self._start_pinning()
             if confirms:
                 self.workers.wait_until_restored()
         except BaseException:
@@ -101,6 +104,12 @@ class Prefetcher:
                 # New worker processes start from the training process's dataset, so they ignore the saved states.
                 self._start_afresh([] if self._has_processes else state["lanes"])
 
+    def _start_pinning(self) -> None:
+        """Call it once the workers have been forked, since asking for the current device starts CUDA."""
+        if self._pinner and self._receiver:
+            self._receiver.device = torch.accelerator.current_device_index()
+            self._pinner.start_thread(self._receiver.device)
+
     def _start_afresh(self, slots: list[dict[str, Any]]) -> None:
         if self._depth:
             self._schedule.begin_unused()  # torch calls iter() on the sampler twice.
@@ -117,8 +126,9 @@ class Prefetcher:
         if not position or self.settings.spec.iterable:
             self._schedule.follow_epoch(state["schedule"], finished=state["finished"])
             self._start_afresh([])
-            while self.epoch.delivered < position and self._next() is not None:
-                pass
+            while self.epoch.delivered < position and (task := self._next()) is not None:
+                if is_interruption(task.error):
+                    raise task.error
             return
         self._start_workers(self._schedule.draw_base_seed(), [], afresh=True)
         self._schedule.follow_epoch(state["schedule"], finished=False)
@@ -176,7 +186,7 @@ class Prefetcher:
         else:
             task = self._next_ahead(self.read_ahead)
         # Without workers, Ctrl-C arrives as a task's error. The state must still lead to that batch.
-        if task is None or task.error is None or isinstance(task.error, Exception):
+        if task is None or task.error is None or not is_interruption(task.error):
             self.staged = self.epoch.bookmark(self.workers.positions)
         if self._receiver and task is not None:
             self._receiver.start(self._pin_next)
@@ -185,7 +195,7 @@ class Prefetcher:
     def _next_ahead(self, ahead: ReadAhead) -> BatchTask | None:
         slots = None
         if self._inline and not self.settings.spec.iterable:  # Such a dataset is restored from its latest state only.
-            with contextlib.suppress(Exception):
+            with suppress(Exception):
                 slots = self.workers.save(self.committed.positions)
         with ahead.reading(self.committed, slots):
             self.workers.committed = ahead.moments[0].bookmark.positions or self.workers.committed
@@ -206,6 +216,7 @@ class Prefetcher:
             self._deferred = None
             try:
                 self._start(state)
+                self._start_pinning()
             finally:
                 self.workers.waiting = False  # A start that was interrupted can't be taken up again.
         epoch = self.epoch
@@ -239,7 +250,7 @@ class Prefetcher:
         """Draw a task. If the sampler raises, return a task that carries its exception to the consumer."""
         try:
             self._draw()
-        except Exception as error:
+        except ordinary(Exception) as error:
             return BatchTask(0, None, error=error)
         return None
 
@@ -301,11 +312,18 @@ class Prefetcher:
     def close(self) -> None:
         if self.closed:
             return
-        self.closed = True
-        if self._receiver:
-            self._receiver.close(self._release)
-        else:
-            self._release()
+        with contextlib.nullcontext() if self._inline else deferred():
+            self.closed = True
+            if self._receiver:
+                self._receiver.close(self._release)
+            else:
+                self._release()
+
+    def abandon(self) -> Any:
+        """Close, and return the sampler's and the dataset's iterators, so that the caller decides where those end."""
+        iterators = self._schedule.iterator(), self.workers.stream()
+        self.close()
+        return iterators
 
     def _release(self) -> None:
         self._schedule.close()

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from flatload._signals import ordinary
 from flatload.loader.checkpoint.sampler import ResumableSchedule
 from flatload.loader.epoch import Bookmark, Epoch
 from flatload.loader.sampling.indices import dealing, regrouping
@@ -38,7 +39,7 @@ class SeededEpoch(Epoch):
                     self._add_batch(index)
                     return
                 self._carry += _keys(index)
-        except Exception as error:  # It comes in its turn, however far ahead it was drawn.
+        except ordinary(Exception) as error:  # It comes in its turn, however far ahead it was drawn.
             self.pending.append(BatchTask(0, None, done=True, error=error))
             return
         if len(self._carry) >= (self._size if self._drop_last else 1):

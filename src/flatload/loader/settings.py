@@ -2,7 +2,7 @@
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -55,12 +55,8 @@ class LoaderOptions:
 
     @classmethod
     def of(cls, loader: Any) -> Self:
-        """Return a loader's options. Those that it lacks or leaves at their defaults come from `install()`."""
-        # A loader that an earlier release pickled lacks the later options.
-        names = cls.__dataclass_fields__ if getattr(type(loader), "_has_flatload_options", False) else ()
-        own = cls(**{name: getattr(loader, name) for name in names if hasattr(loader, name)})
-        wanted = {name: value for name, value in defaults.installed.items() if getattr(own, name) == getattr(cls, name)}
-        return replace(own, **wanted) if wanted else own
+        """Return a loader's options. Those that it wasn't given come from `install()`."""
+        return cls(**(defaults.installed | own_options(loader)))
 
     @property
     def threaded(self) -> bool:
@@ -114,6 +110,18 @@ class LoaderOptions:
                 "sample_timeout needs worker processes, because a thread that is stuck can't be stopped. Use "
                 'worker_method="multiprocessing".'
             )
+
+
+def own_options(loader: Any) -> dict[str, Any]:
+    """Return the options that a flatload loader was given, or has been assigned since."""
+    names = LoaderOptions.__dataclass_fields__ if getattr(type(loader), "_has_flatload_options", False) else ()
+    given = {name: getattr(loader, name) for name in names if hasattr(loader, name)}
+    # A subclass may set one as a class attribute or a property.
+    return {
+        name: value
+        for name, value in given.items()
+        if name in vars(loader) or value is not getattr(LoaderOptions, name)
+    }
 
 
 @dataclass

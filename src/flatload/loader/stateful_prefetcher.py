@@ -16,8 +16,6 @@ from flatload.loader.tasks import BatchTask, ReadPlan
 
 
 class StatefulPrefetcher(Prefetcher):
-    _may_be_inline = False
-
     def __init__(self, settings: LoaderSettings, history: LoaderHistory, loader: Any, saved: Any) -> None:
         """Start the workers and an epoch, from a state of torchdata's if `saved` is one."""
         self._interval, self._saved = loader.snapshot_every_n_steps, saved
@@ -153,6 +151,6 @@ def _parts_of(worker: dict[str, Any] | None) -> dict[str, Any]:
 
 def _slot_from(worker: dict[str, Any] | None) -> dict[str, Any]:
     """Return a worker slot's state in flatload's format, at an origin that has the worker's states."""
-    origin = {"globals": None, "owned": {}, "begun": True, "ended": False, **_parts_of(worker)}
-    nothing: dict[str, Any] = {"indices": [], "restarts": [], "checks": [], "snapshot": None}
-    return {"position": 0, "count": 0, "resumable": True, "origin": (0, origin), **nothing}
+    return saved_state.slot_at_origin(
+        {"globals": None, "owned": {}, "begun": True, "ended": False, **_parts_of(worker)}
+    )

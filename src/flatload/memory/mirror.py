@@ -6,16 +6,16 @@ all read onto one *mirror*, and drop the equal pages between batches. `_give_bac
 where it pays: the mirror is one more copy of the heap, and each page that was dropped is copied again at its next read.
 """
 
-import contextlib
 import math
 import mmap
 import os
 import re
-import weakref
 
 import numpy as np
 import numpy.typing as npt
 
+from flatload._lifetime import WeakKeys
+from flatload._signals import suppress
 from flatload.memory import pages
 from flatload.memory.segment import FileDescriptor, Segment
 from flatload.memory.usage import kernel_text
@@ -94,17 +94,17 @@ class HeapMirror:
     @classmethod
     def if_useful(cls, workers: int, expected_samples: int | None) -> "HeapMirror | None":
         if is_possible(workers):
-            with contextlib.suppress(OSError):  # A limit on file sizes refuses even a sparse one.
+            with suppress(OSError):  # A limit on file sizes refuses even a sparse one.
                 return cls(workers, expected_samples)
         return None
 
 
-_mirrors: "weakref.WeakSet[HeapMirror]" = weakref.WeakSet()
+_mirrors = WeakKeys[None]()
 
 
 def close_inherited(own: HeapMirror | None) -> None:
     """In a forked child: let go of other loaders' mirrors, which it would keep alive after their workers had ended."""
-    for mirror in list(_mirrors):
+    for mirror in _mirrors:
         if mirror is not own:
             mirror.file.close()
 

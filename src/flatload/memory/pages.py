@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from flatload._signals import ordinary
+
 PAGE = mmap.PAGESIZE
 RESIDENT = 3 << 62  # In memory, or in swap.
 NOT_ANONYMOUS = 1 << 61
@@ -20,7 +22,7 @@ def page_flags(pid: int | str, addresses: Iterable[int]) -> list[int] | None:
             entries = [os.pread(descriptor, 8, address // PAGE * 8) for address in addresses]
         finally:
             os.close(descriptor)
-    except OSError:
+    except ordinary(OSError):
         return None
     return [int.from_bytes(entry, sys.byteorder) for entry in entries] if all(entries) else None
 

@@ -8,15 +8,17 @@ consumer may keep thousands of batches.
 """
 
 import ctypes
+import functools
 import mmap
 import os
 import sys
-import weakref
 from multiprocessing import reduction
 from typing import Any, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
+
+from flatload._lifetime import Resource, WeakKeys
 
 D = TypeVar("D", bound="FileDescriptor")
 SUPPORTED = sys.platform == "linux"
@@ -53,16 +55,14 @@ def array_interface(address: int, size: int) -> dict[str, Any]:
     return {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, False)}
 
 
-class SegmentMapping:
+class SegmentMapping(Resource):
     """A segment mapped into this process. It is unmapped once this object and all arrays over it are gone."""
-
-    address = 0
 
     def __init__(self, fd: int, size: int, flags: int, offset: int = 0) -> None:
         address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
         if address == _MAP_FAILED:
             raise libc_error(f"map {size} bytes of shared memory")
-        self._unmap = _libc.munmap  # Module globals may be gone by the time of __del__.
+        self._release_with(functools.partial(_libc.munmap, address, size))
         self.size = size
         self.address = address
         self.__array_interface__ = array_interface(address, size)
@@ -77,33 +77,27 @@ class SegmentMapping:
         if stop > start:
             _libc.madvise(self.address + start, stop - start, mmap.MADV_REMOVE)
 
-    def __del__(self) -> None:
-        if self.address:
-            self._unmap(self.address, self.size)
-
     def __reduce__(self) -> Any:
         raise TypeError("a mapping belongs to one process; send its segment instead")
 
 
-class FileDescriptor:
+class FileDescriptor(Resource):
     """Owns an open file. Multiprocessing sends it to another process as a handle; plain pickle refuses it."""
 
     fd = -1
 
     def __init__(self, fd: int) -> None:
-        self._close = os.close
         self.fd = fd
+        if fd >= 0:
+            self._release_with(functools.partial(os.close, fd), fd=-1)
 
     def detach(self) -> int:
         """Hand the descriptor over to another owner."""
-        fd, self.fd = self.fd, -1
+        fd, self.fd, self._release = self.fd, -1, tuple
         return fd
 
     def close(self) -> None:
-        if (fd := self.detach()) >= 0:
-            self._close(fd)
-
-    __del__ = close
+        self._release()
 
     def __reduce__(self) -> Any:
         raise TypeError("shared memory can be sent to a child process, but not saved")
@@ -148,7 +142,7 @@ class Segment(FileDescriptor):
         return mapping
 
 
-private_mappings: "weakref.WeakKeyDictionary[SegmentMapping, Segment]" = weakref.WeakKeyDictionary()
+private_mappings = WeakKeys[Segment]()
 
 
 def attach(kind: type[D], handle: Any) -> D:

@@ -12,6 +12,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from flatload._signals import ordinary
+
 _FIELD = re.compile(r"^(\w+):\s+(\d+) kB$", re.MULTILINE)
 _MAPPING = re.compile(r"^(\w+-\w+ .*)\n((?:[A-Z].*\n)+)", re.MULTILINE)
 _SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s \w+ (\w+):(\w+) (\d+) +(.*)$", re.MULTILINE)
@@ -94,7 +96,7 @@ def read_text(path: str) -> str:
     try:
         with open(path, errors="replace") as file:
             return file.read()
-    except OSError:
+    except ordinary(OSError):
         return ""
 
 
@@ -114,6 +116,11 @@ def _sizes(text: str) -> dict[str, int]:
 def stat_fields(pid: int) -> list[str]:
     """Return the fields of /proc/PID/stat that follow the command's name, which may contain spaces."""
     return kernel_text(pid, "stat").rpartition(")")[2].split()
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether a signal or a debugger has stopped a process."""
+    return stat_fields(pid)[:1] in (["T"], ["t"])
 
 
 def anonymous_bytes(pid: int) -> int:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from flatload._signals import ordinary, suppress
 from flatload.objects import plain_data, rngs, walk
 from flatload.objects.digests import digest
 from flatload.objects.plain_data import SCALARS
@@ -218,7 +219,7 @@ class AttributeTracker:
         parked, self._parked = self._parked, {}
         for (path, name), state in parked.items():
             attributes = instance_dict(self.parts[path])
-            with contextlib.suppress(Exception):  # Its state_dict() is the user's code.
+            with suppress(Exception):  # Its state_dict() is the user's code.
                 if attributes.get(name, _MISSING) is state and state.keys() == self.parts[path].state_dict().keys():
                     attributes[name] = None
 
@@ -247,5 +248,5 @@ def _is_weights(value: Any) -> bool:
 def _has_state(root: Any, state: Any) -> bool:
     try:
         return is_same_state(state_of(root), state)
-    except Exception:  # It may have no state before its first pass.
+    except ordinary(Exception):  # It may have no state before its first pass.
         return False

@@ -1,6 +1,7 @@
 """What a dataset reaches through its code: the globals that its functions name, and its classes' attributes."""
 
 import dis
+import functools
 import os
 import sys
 import types
@@ -35,10 +36,7 @@ class CodeFollower:
                     yield from _attributes(base)
 
     def _is_followed(self, module: Any) -> bool:
-        if (package := package_of(module)) in _NEVER_FOLLOWED:
-            return False
-        file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
-        return package in self._packages or not any(folder in str(file) for folder in _INSTALLED)
+        return is_the_programs(module) or package_of(module) in self._packages - _NEVER_FOLLOWED
 
     def _named_by(self, function: types.FunctionType) -> Iterator[tuple[str, Any, Any, Any]]:
         names = dict.fromkeys(name for code in nested(function.__code__) for name in code.co_names)
@@ -51,6 +49,18 @@ class CodeFollower:
                     yield name if module == "__main__" else f"{module}.{name}", namespace, name, value
                 elif all(vars(value) is not known for known in namespaces):
                     namespaces.append(vars(value))
+
+
+def is_the_programs(module: Any) -> bool:
+    """Whether a module is the program's own, and not a library's."""
+    file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
+    return package_of(module) not in _NEVER_FOLLOWED and not any(folder in str(file) for folder in _INSTALLED)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_within(module: str, packages: tuple[str, ...]) -> bool:
+    """Whether a module is one of these, or inside one. A name that only begins alike doesn't count."""
+    return f"{module}.".startswith(tuple(f"{package}." for package in packages))
 
 
 def package_of(module: Any) -> str:

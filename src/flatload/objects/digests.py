@@ -2,11 +2,14 @@
 
 Equal values have equal digests in any process. Large values are sampled, so values that differ in only a few places may
 have equal digests too. Saved states hold digests, so what is computed here can't change without a new format.
+
+A tensor on a device counts as unreadable, since copying any of it to the host would wait for the device.
 """
 
 import ctypes
 import enum
 import functools
+import io
 import itertools
 import re
 import zlib
@@ -17,7 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flatload.ipc.pickler import compact_dumps
+from flatload._signals import ordinary
+from flatload.ipc.pickler import PROTOCOL, CompactPickler
 from flatload.objects.walk import ATOMS, CODE, instance_dict
 
 Digest = tuple[tuple[str, int], ...]
@@ -47,7 +51,7 @@ def digest(value: Any, *, into_objects: bool = True) -> Digest:
     for name, leaf in leaves:
         try:
             fields[name] = zlib.crc32(_bytes_of(leaf), fields.get(name, 0))
-        except Exception:  # A tensor may be of a kind, or on a device, that can't be read here.
+        except ordinary(Exception):  # A tensor may be of a kind that can't be read here.
             fields[name + UNREADABLE] = 0
     return tuple(fields.items())
 
@@ -152,10 +156,22 @@ def _pickles_its_attributes(kind: Any) -> bool:
     return all(getattr(kind, hook) is getattr(object, hook) for hook in ("__reduce_ex__", "__reduce__", "__getstate__"))
 
 
+def _require_on_host(value: Any) -> None:
+    if isinstance(value, torch.Tensor) and not value.is_cpu:
+        raise TypeError("the tensor is on a device")
+
+
+class _HostPickler(CompactPickler):
+    def reducer_override(self, value: Any) -> Any:
+        _require_on_host(value)
+        return super().reducer_override(value)
+
+
 def _pickled(name: str, value: Any) -> tuple[str, Any]:
     try:
-        return name, zlib.crc32(compact_dumps()(value)).to_bytes(4)
-    except Exception:  # Without workers, a batch needn't be picklable.
+        _HostPickler(file := io.BytesIO(), PROTOCOL).dump(value)
+        return name, zlib.crc32(file.getvalue()).to_bytes(4)
+    except ordinary(Exception):  # Without workers, a batch needn't be picklable.
         return name + UNREADABLE, None
 
 
@@ -165,6 +181,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 def _tensor_bytes(tensor: torch.Tensor) -> bytes:
     """`numpy()` isn't used, since it would stop the user from resizing the tensor."""
+    _require_on_host(tensor)
     if not _is_dense(tensor):
         if tensor.is_nested:
             return b"".join(map(_tensor_bytes, _spread(tensor.unbind(), _ITEMS_SAMPLED)))
@@ -174,9 +191,9 @@ def _tensor_bytes(tensor: torch.Tensor) -> bytes:
         return _tensor_bytes(tensor.indices()) + _tensor_bytes(tensor.values())
     shape = b""
     if tensor.nbytes > _WHOLE_BYTES:
-        places = torch.from_numpy((_PLACES * tensor.numel()).astype(np.int64)).to(tensor.device)
+        places = torch.from_numpy((_PLACES * tensor.numel()).astype(np.int64))
         shape, tensor = str(tuple(tensor.shape)).encode(), tensor.detach().take(places)
-    if type(tensor) is not torch.Tensor or not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_complex():
+    if type(tensor) is not torch.Tensor or not tensor.is_contiguous() or tensor.is_complex():
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     return shape + ctypes.string_at(tensor.data_ptr(), tensor.nbytes) if tensor.nbytes else b""
 

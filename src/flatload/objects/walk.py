@@ -17,8 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from flatload._signals import suppress
 from flatload._stable import defining_module
-from flatload.objects.code import CodeFollower
+from flatload.objects.code import CodeFollower, is_within
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = (list, tuple, dict, set, frozenset)
@@ -28,11 +29,11 @@ CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, e
 _OPAQUE = (type, types.ModuleType, torch.Tensor, np.ndarray, np.generic, logging.Logger, enum.Enum, set, frozenset)
 # Their insides are their own business, and partly read by C code.
 _OPAQUE_PACKAGES = (
-    "flatload.containers.",
-    "flatload.distributed.",
-    "flatload.ipc.",
-    "flatload.packing.",
-    "flatload.sharing.",
+    "flatload.containers",
+    "flatload.distributed",
+    "flatload.ipc",
+    "flatload.packing",
+    "flatload.sharing",
     "flatload.cache.handle",
     "flatload.cache.array",
     "pandas",
@@ -117,13 +118,13 @@ def _children(
         elif issubclass(kind, deque | np.ndarray):
             items = iter(list(deque.__iter__(value) if issubclass(kind, deque) else np.asarray(value).flat))
             yield from ((f"[{i}]", None, None, item) for i, item in enumerate(items) if type(item) not in ATOMS)
-    if kind in CONTAINERS or issubclass(kind, _OPAQUE) or defining_module(kind).startswith(_OPAQUE_PACKAGES):
+    if kind in CONTAINERS or issubclass(kind, _OPAQUE) or is_within(defining_module(kind), _OPAQUE_PACKAGES):
         return
     for name in _FIXED.get(kind, ()):
         yield f".{name}", None, None, getattr(value, name)
     if kind is types.FunctionType:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # The cell is empty.
+            with suppress(ValueError):  # The cell is empty.
                 yield f".<{name}>", types.CellType.cell_contents, cell, cell.cell_contents
     attributes = instance_dict(value)
     for name, item in list(attributes.items()):

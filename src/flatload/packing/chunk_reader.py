@@ -9,8 +9,10 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
+from flatload._signals import deferred, ordinary
+from flatload.memory.segment import FileDescriptor
 from flatload.packing.discovery import LargeContainer
 
 if TYPE_CHECKING:
@@ -94,31 +96,37 @@ def _from(source: LargeContainer, start: int, keys: bool) -> Iterator[Any]:
 
 def _in_child(results: Iterable[R]) -> Iterator[R]:
     """Run a generator in a forked child, and yield or raise what it does."""
-    reader, writer = os.pipe()
-    pid = os.fork()
-    if pid == 0:
-        try:
-            gc.disable()
-            os.close(reader)
-            with open(writer, "wb") as pipe:
-                try:
-                    for result in results:
-                        pickle.dump((result,), pipe)
-                    pickle.dump((), pipe)
-                except Exception as error:
-                    pickle.dump(error, pipe)
-        finally:
-            os._exit(0)
-    os.close(writer)
-    message = None
+    reader, writer = map(FileDescriptor, os.pipe())
+    message, pid = None, 0
     try:
-        with open(reader, "rb") as source:
+        with deferred():
+            if not (pid := os.fork()):
+                _send_and_exit(results, reader, writer)
+        writer.close()
+        with open(reader.fd, "rb", closefd=False) as source:
             while message := pickle.load(source):
                 if isinstance(message, Exception):
                     raise message
                 yield message[0]
     finally:
+        reader.close()
         with contextlib.suppress(ProcessLookupError, ChildProcessError):  # The program may ignore SIGCHLD.
-            if message != ():
+            if pid and message != ():
                 os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+            if pid:
+                os.waitpid(pid, 0)
+
+
+def _send_and_exit(results: Iterable[Any], reader: FileDescriptor, writer: FileDescriptor) -> NoReturn:
+    try:
+        gc.disable()
+        reader.close()
+        with open(writer.detach(), "wb") as pipe:
+            try:
+                for result in results:
+                    pickle.dump((result,), pipe)
+                pickle.dump((), pipe)
+            except ordinary(Exception) as error:
+                pickle.dump(error, pipe)
+    finally:
+        os._exit(0)

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from flatload._signals import ordinary
 from flatload.containers.columns import BlobColumn, Column, GroupColumn, PickedColumn, Reader
 from flatload.objects.walk import ATOMS
 from flatload.packing.records import DEEPEST, RecordCodec, can_change, changeable, shares_storage
@@ -166,7 +167,7 @@ class LiveRecords:
     def _pickles(self, items: list[Any]) -> list[bytes] | None:
         try:
             return self._codec.dump_each(items)
-        except Exception:  # One has been given something that can't be pickled.
+        except ordinary(Exception):  # One has been given something that can't be pickled.
             return None
 
     def _unchanged(self, item: Any, stored: bytes) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from flatload._signals import ordinary
 from flatload.containers import chunks
 from flatload.containers.chunks import ColumnChunk
 from flatload.containers.columns import BlobColumn, Column, GroupColumn, NumberColumn, PickedColumn
@@ -123,7 +124,7 @@ class Packer:
             raise _RetryError from None
         except (MemoryError, OSError):
             raise
-        except Exception as error:  # Pickling runs the user's code, which may raise anything.
+        except ordinary(Exception) as error:  # Pickling runs the user's code, which may raise anything.
             self._leave_alone(source, str(error) or type(error).__name__)
             if retry:
                 raise _RetryError from None

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from flatload.objects.code import package_of
 from flatload.objects.walk import ATOMS
 
 _TREES = frozenset({list, tuple, dict})
@@ -26,7 +27,7 @@ def is_leaf(kind: type) -> bool:
     if issubclass(kind, np.generic):
         return kind.__module__ == "numpy" and not issubclass(kind, np.void)
     if issubclass(kind, pathlib.PurePath):
-        return kind.__module__.startswith("pathlib")
+        return package_of(kind.__module__) == "pathlib"
     return kind in ATOMS or issubclass(kind, enum.Enum | type)
 
 

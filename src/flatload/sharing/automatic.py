@@ -1,6 +1,7 @@
 """Automatic sharing for one group of workers: finding what the dataset holds, and applying each one's means."""
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass
@@ -9,8 +10,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from flatload._signals import ordinary
 from flatload._stable import allow_first_path, stable
-from flatload.ipc.shared_pickle import SharedPickle
 from flatload.memory import heap
 from flatload.objects import walk
 from flatload.objects.walk import ObjectNode
@@ -20,6 +21,7 @@ from flatload.packing.pack import Pack, Packer
 from flatload.packing.registry import ContainerInfo, ProxyRegistry
 from flatload.sharing import copy_on_read, exposure, plan, transfer
 from flatload.sharing.exposure import Exposure
+from flatload.sharing.native import held_by_native_code
 from flatload.sharing.plan import Choice, Means
 from flatload.sharing.transfer import SharedBuffers
 
@@ -58,12 +60,16 @@ class SharedPart:
 class PlannedData:
     """A large container or table, with the means chosen for it."""
 
-    path: str
+    node: ObjectNode
     items: int
     exposure: Exposure
     choice: Choice
     found: LargeContainer | None = None
     """None for a table."""
+
+    @property
+    def path(self) -> str:
+        return self.node.path.removeprefix(f"{_ROOT}.")
 
 
 class AutoShare:
@@ -86,9 +92,21 @@ class AutoShare:
             # A forked worker copies the pages that it touches, and a spawned one is sent everything.
             if exposed.size + (0 if self.forked else 8 * length) >= _LEAST_BYTES:
                 choice = plan.choose(found, exposed, workers=workers, forked=self.forked)
-                yield PlannedData(_path(found.node), length, exposed, choice, found)
+                yield PlannedData(found.node, length, exposed, choice, found)
         for found in self._found.sources:
             found.sample.clear()  # An item that we held couldn't be copied on read.
+
+    @functools.cached_property
+    def _native(self) -> dict[ObjectNode, str]:
+        return held_by_native_code(self._found.nodes.values())
+
+    def advice(self, data: PlannedData) -> str:
+        """What to do about something that isn't shared."""
+        if data.node in self._native:
+            return "Keep this data in a form that consists of a few large arrays, as scipy's CSR matrix does."
+        if data.path.startswith("dataset"):
+            return "Call flatload.share(dataset) once it is built, or keep this data in a few large arrays."
+        return "Keep this data in a flatload.SharedList or SharedDict, or in a few large arrays."
 
     def _with_means(self, means: Means) -> list[LargeContainer]:
         return [one.found for one in self.planned if one.found and one.choice.means is means]
@@ -152,20 +170,20 @@ class AutoShare:
         registry.adopt(pack)
         registry.keep(self._held(pack))
 
-    def wrap(self, value: Any) -> list[SharedPickle]:
+    def wrap(self, value: Any) -> transfer.Parcel:
         """Pickle a value for spawned workers, which pass the result to `unwrap`."""
         packed = {id(source.container): _describe(source) for source in self._with_means(Means.PACKED)}
         pack = self.pack and dataclasses.replace(self.pack, common=[], near_common={})
         common = transfer.CommonObjects(self.pack.common) if self.pack else None
-        return transfer.wrap((common, value, self._held(self.pack)), pack, packed, SharedBuffers.ARRAYS)
+        return transfer.wrap((common, value, self._held(self.pack)), pack, packed, SharedBuffers.ARRAYS, self.workers)
 
 
-def wrap_unshared(value: Any) -> list[SharedPickle]:
-    return transfer.wrap((None, value, {}), None, {}, SharedBuffers.NOTHING)
+def wrap_unshared(value: Any, workers: int) -> transfer.Parcel:
+    return transfer.wrap((None, value, {}), None, {}, SharedBuffers.NOTHING, workers)
 
 
-def unwrap(pickles: list[SharedPickle], registry: ProxyRegistry) -> Any:
-    _, value, held = transfer.unwrap(pickles, registry)
+def unwrap(parcel: transfer.Parcel, registry: ProxyRegistry) -> Any:
+    _, value, held = transfer.unwrap(parcel, registry)
     registry.keep(held)
     return value
 
@@ -190,21 +208,17 @@ def _plan_tables(nodes: dict[int, ObjectNode]) -> Iterator[PlannedData]:
             continue
         if sample and (exposed := exposure.estimate(sample, cells, lambda part: False)).size >= _LEAST_BYTES:
             reason = f"C code reads the Python objects in a {'numpy array' if kind is np.ndarray else kind.__name__}"
-            yield PlannedData(_path(node), len(table), exposed, Choice(Means.NONE, reason))
+            yield PlannedData(node, len(table), exposed, Choice(Means.NONE, reason))
 
 
 def _holds_objects(dtype: Any) -> bool:
     return bool(dtype == np.dtype(object) or getattr(dtype, "storage", None) == "python")
 
 
-def _path(node: ObjectNode) -> str:
-    return node.path.removeprefix(f"{_ROOT}.")
-
-
 def _length(dataset: Any) -> int:
     try:
         return len(dataset) if isinstance(dataset, Sized) else 0
-    except Exception:  # torch never asks an inner dataset for its length, so that may well raise.
+    except ordinary(Exception):  # torch never asks an inner dataset for its length, so that may well raise.
         return 0
 
 

@@ -20,6 +20,7 @@ from flatload.packing.backings import container_over
 from flatload.packing.discovery import LargeContainer, find_containers
 from flatload.packing.pack import Packer
 from flatload.sharing import suitability
+from flatload.sharing.native import held_by_native_code
 from flatload.sharing.selection import INDEX, ROOT, Selection, Target, column_labels, is_frame, relative
 from flatload.sharing.skipped import Skipped, own_size, size_of_items
 from flatload.sharing.suitability import CACHE, CALLABLES, FIXED, LEAST_ITEMS, items_of
@@ -42,6 +43,7 @@ class Conversion:
         self.replacements: dict[ObjectNode, Any] = {}
         self.skipped: list[Skipped] = []
         self._sources = {source.node: source for source in found.sources}
+        self._native = held_by_native_code(self.nodes)
         self._settled: set[Target] = set()
         """What has been converted or reported."""
         for node, column in self.selection.named_by_exclude:
@@ -88,6 +90,9 @@ class Conversion:
         self.skipped.append(Skipped(path, "exclude covers it" if excluded else "include doesn't cover it"))
         return False
 
+    def _read_natively(self, node: ObjectNode, column: int | None = None) -> str | None:
+        return None if self.selection.names(node, column) else self._native.get(node)
+
     def _copies_excluded(self, items: Iterable[Any]) -> str | None:
         kept = self.selection.excluded_among(items, LEAST_ITEMS)
         return f"it holds {kept.path}, which is excluded and must stay the same object" if kept else None
@@ -96,7 +101,7 @@ class Conversion:
         node = source.node
         if not self._is_wanted(node):
             return False
-        reason = suitability.obstacle(node, source.sample)
+        reason = suitability.obstacle(node, source.sample) or self._read_natively(node)
         if not reason and source.entangled:
             reason = "its items refer to one large object, which would be stored again with each"
         if not reason and not self.selection.names(node) and suitability.looks_like_cache(node):
@@ -120,7 +125,7 @@ class Conversion:
         array, named = node.value, self.selection.names(node)
         if not array.ndim or (array.size < LEAST_ITEMS and not named) or not self._is_wanted(node):
             return
-        reason = None if walk.replaceable(node) else FIXED
+        reason = self._read_natively(node) if walk.replaceable(node) else FIXED
         if not reason and not named and suitability.looks_like_cache(node):
             reason = CACHE
         if not (reason := reason or self._copies_excluded(array.flat)):
@@ -141,7 +146,7 @@ class Conversion:
             named = self.selection.names(node, column)
             if (table.size < LEAST_ITEMS and not named) or not self._is_wanted(node, column):
                 continue
-            reason = None if walk.replaceable(node) else FIXED
+            reason = self._read_natively(node, column) if walk.replaceable(node) else FIXED
             # Columns with many missing values are common, so only an empty one is taken for a cache.
             if not reason and not named and all(item is None for item in values):
                 reason = CACHE
@@ -174,7 +179,7 @@ class Conversion:
             return
         inside = self.selection.under(node)
         holds_shared = any(part in self.replacements for part in inside)
-        reason = suitability.obstacle(node, sample)
+        reason = suitability.obstacle(node, sample) or self._read_natively(node)
         if not reason and (holds_shared or any(part in self._sources for part in inside)):
             reason = "it holds large containers, which are judged one by one"
         if not reason and not named:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from flatload._errors import printable
 from flatload.memory import pages
 from flatload.memory.sizes import format_size
-from flatload.sharing.automatic import PlannedData
-from flatload.sharing.plan import Means, advice
+from flatload.sharing.automatic import AutoShare, PlannedData
+from flatload.sharing.plan import Means
 
 WORTH_A_WARNING = 256 << 20
 _SECONDS_BETWEEN_LOOKS = 1.0
@@ -19,7 +19,9 @@ _BEYOND_THE_MIRROR = 0.75
 class CopyWatch:
     """Asks the kernel about the pages of a few sampled objects, which costs the workers nothing."""
 
-    def __init__(self, planned: Sequence[PlannedData], workers: int, *, mirrored: bool) -> None:
+    def __init__(self, sharing: AutoShare | None, *, mirrored: bool) -> None:
+        planned, workers = (sharing.planned, sharing.workers) if sharing else ([], 0)
+        self._sharing = sharing
         exposed = [one for one in planned if one.choice.reason and one.exposure.addresses]
         self._watched = sorted(exposed, key=_uncovered, reverse=True)[:_MOST_WATCHED]
         if workers * sum(map(_uncovered, self._watched)) <= WORTH_A_WARNING:
@@ -40,11 +42,12 @@ class CopyWatch:
         self._looks = self._looks + 1 if sum(copied.values()) > WORTH_A_WARNING else 0
         if self._looks < self._looks_needed:
             return None
+        assert self._sharing is not None
         self._watched, worst = [], max(copied, key=copied.__getitem__)
         return (
             f"The loader's workers have copied about {format_size(copied[worst])} of {printable(worst.path)} by "
-            f"reading it, and can't give that back: {printable(worst.choice.reason)}. {advice(worst.path)} "
-            f"print(loader.explain()) shows all that the dataset holds."
+            f"reading it, and can't give that back: {printable(worst.choice.reason)}. "
+            f"{self._sharing.advice(worst)} print(loader.explain()) shows all that the dataset holds."
         )
 
 

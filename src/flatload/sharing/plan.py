@@ -48,13 +48,6 @@ def choose(found: LargeContainer, exposure: Exposure, *, workers: int, forked: b
     return Choice(Means.NONE if uncovered.total() > 0.9 * exposure.size else Means.COPY_ON_READ, reason)
 
 
-def advice(path: str) -> str:
-    """What to do about something that isn't shared."""
-    if path.startswith("dataset"):
-        return "Call flatload.share(dataset) once it is built, or keep this data in a few large arrays."
-    return "Keep this data in a flatload.SharedList or SharedDict, or in a few large arrays."
-
-
 def _packed_unless(obstacle: str | None) -> Choice:
     return Choice(Means.NONE, obstacle) if obstacle else Choice(Means.PACKED)
 

@@ -6,15 +6,14 @@ The user's own objects never change. Whatever sharing takes is done inside each 
 import gc
 from typing import Any
 
-from flatload.ipc.shared_pickle import SharedPickle
 from flatload.memory import mirror
 from flatload.memory.mirror import HeapMirror, PageReturner
 from flatload.packing.registry import ProxyRegistry
 from flatload.sharing import automatic, copy_on_read
 from flatload.sharing.automatic import AutoShare, SharedPart
 from flatload.sharing.copy_watch import CopyWatch
-from flatload.sharing.plan import advice
 from flatload.sharing.report import HeldData, SharingReport
+from flatload.sharing.transfer import Parcel
 
 __all__ = ["SHARING_STOPPED", "DatasetSource", "SharedPart", "SharingReport", "WorkerDataset", "preview"]
 
@@ -45,7 +44,7 @@ class DatasetSource:
         self.update_after: int | None = None
         """If set, the workers need the result of `make_update` once they have read this many samples."""
         self._root = root
-        self._pickles: list[SharedPickle] = []
+        self._parcel: Parcel | None = None
         self._sharing = AutoShare(root, workers, forked=forked) if share else None
         if self._sharing and self._sharing.needs_pack:
             break_even = self._sharing.break_even(dataset)
@@ -54,13 +53,17 @@ class DatasetSource:
             else:
                 self._sharing.make_pack()
         if not forked:
-            self._pickles = self._sharing.wrap(root) if self._sharing else automatic.wrap_unshared(root)
+            self._parcel = self._sharing.wrap(root) if self._sharing else automatic.wrap_unshared(root, workers)
         self._mirror = HeapMirror.if_useful(workers, expected_samples) if forked and share else None
-        planned = self._sharing.planned if self._sharing and forked else []
-        self.watch = CopyWatch(planned, workers, mirrored=self._mirror is not None)
+        self.watch = CopyWatch(self._sharing if forked else None, mirrored=self._mirror is not None)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"forked": False, "_pickles": self._pickles}
+    def for_worker(self, worker: int) -> "DatasetSource":
+        """Return what to pass to a worker's process. One that isn't forked is sent only what it will open."""
+        if self._parcel is None:
+            return self
+        sent = object.__new__(DatasetSource)
+        sent.forked, sent._parcel = False, self._parcel.for_receiver(worker)
+        return sent
 
     def after_fork(self) -> None:
         """Call this first in each process that is forked with the source."""
@@ -70,8 +73,8 @@ class DatasetSource:
     def open(self, worker: int, *, may_share: bool) -> "WorkerDataset":
         """In a worker: get the root. Without `may_share`, it holds ordinary containers only."""
         registry = ProxyRegistry()
-        if not self.forked:
-            root = automatic.unwrap(self._pickles, registry)
+        if self._parcel is not None:
+            root = automatic.unwrap(self._parcel, registry)
             if not may_share:
                 registry.withdraw(root)
             return WorkerDataset(root, registry, may_share=may_share)
@@ -102,8 +105,8 @@ class DatasetSource:
 
     def close(self) -> None:
         self._root = self._sharing = self._mirror = None
-        self.watch = CopyWatch([], 0, mirrored=False)
-        self._pickles = []
+        self.watch = CopyWatch(None, mirrored=False)
+        self._parcel = None
 
 
 def preview(root: Any, *, workers: int, forked: bool, share: bool) -> SharingReport:
@@ -113,7 +116,7 @@ def preview(root: Any, *, workers: int, forked: bool, share: bool) -> SharingRep
 
 def _report(sharing: AutoShare) -> SharingReport:
     rows = [
-        HeldData(one.path, one.items, one.exposure.size, one.choice.means.value, reason, reason and advice(one.path))
+        HeldData(one.path, one.items, one.exposure.size, one.choice.means.value, reason, reason and sharing.advice(one))
         for one in sorted(sharing.planned, key=lambda one: -one.exposure.size)
         for reason in [one.choice.reason]
     ]

@@ -6,14 +6,15 @@ A process that writes to such an array gets its own copy of those pages, just as
 import enum
 import functools
 import mmap
+import operator
 import os
 import pickle
 import sys
-import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -24,11 +25,13 @@ from flatload.ipc.shared_pickle import SharedPickle
 from flatload.memory import segment, usage
 from flatload.memory.arena import Arena
 from flatload.memory.segment import Segment
+from flatload.objects.code import is_the_programs
 from flatload.packing.pack import Pack
 from flatload.packing.registry import ContainerInfo, ProxyRegistry
 
 _LARGE_ARRAY = 8192
 _COPIED_AT_ONCE = 1 << 24
+_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
 class SharedBuffers(enum.Enum):
@@ -51,33 +54,94 @@ class CommonObjects:
         return getattr, (Pack, "common"), None, iter(self._objects)
 
 
+@dataclass(frozen=True)
+class Parcel:
+    """A value that is ready to be sent to any number of processes."""
+
+    header: SharedPickle
+    """The pack and the arrays, which the bodies refer to."""
+    bodies: list[SharedPickle]
+    """The value's pickles. Receivers take them in turn."""
+    on_device: list[torch.Tensor]
+    """These are pickled afresh for each process, as the parcel is, because CUDA counts a holder for each pickle."""
+    kept: list[Any] = field(default_factory=list)
+    """The storages that must live as long as the bodies do."""
+
+    def for_receiver(self, number: int) -> Self:
+        return replace(self, bodies=[self.bodies[number % len(self.bodies)]])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parcel, (self.header, self.bodies, self.on_device)
+
+
 def wrap(
-    value: Any, pack: Pack | None, packed: Mapping[int, ContainerInfo], large: SharedBuffers
-) -> list[SharedPickle]:
-    """Pickle `value` for `unwrap`, leaving out the containers whose ids are in `packed`."""
-    placer = _ArrayPlacer(large)
-    kept: list[Any] = []
+    value: Any, pack: Pack | None, packed: Mapping[int, ContainerInfo], large: SharedBuffers, receivers: int = 1
+) -> Parcel:
+    """Pickle `value` for `unwrap`, leaving out the containers whose ids are in `packed`.
+
+    torch pickles a dataset once for each worker, and a `__getstate__` may rely on that, as to give each its own seed.
+    So where pickling runs the program's own code, it is done for each receiver. Equal pickles are kept once.
+    """
+    placer, notes = _ArrayPlacer(large), _Notes()
     kind = _StoragePickler if large is SharedBuffers.NOTHING else functools.partial(_TransferPickler, placer, packed)
-    # The arena has its final form only once the value has been pickled, but is needed first.
-    body = SharedPickle.dump(value, functools.partial(kind, kept))
-    weakref.finalize(body, kept.clear)
-    return [SharedPickle.dump((pack, placer.arena, placer.segments)), body]
+
+    def dump() -> SharedPickle:
+        placer.begin()
+        return SharedPickle.dump(value, functools.partial(kind, notes))
+
+    bodies = [dump()]
+    if receivers > 1 and any(map(_is_pickled_by_the_program, notes.kinds)):
+        distinct = {bodies[0].digest(): bodies[0]}
+        bodies += (distinct.setdefault(body.digest(), body) for body in (dump() for _ in range(receivers - 1)))
+    # The arena has its final form only once the value has been pickled.
+    return Parcel(SharedPickle.dump((pack, placer.arena, placer.segments)), bodies, notes.on_device, notes.kept)
 
 
-def unwrap(pickles: list[SharedPickle], registry: ProxyRegistry) -> Any:
-    return pickles[1].load(functools.partial(_TransferUnpickler, registry, *pickles[0].load()))
+def unwrap(parcel: Parcel, registry: ProxyRegistry) -> Any:
+    unpickler = functools.partial(_TransferUnpickler, registry, parcel.on_device, *parcel.header.load())
+    return parcel.bodies[0].load(unpickler)
+
+
+def _is_pickled_by_the_program(kind: type) -> bool:
+    hooks = (getattr(kind, name, None) for name in _PICKLE_HOOKS)
+    return any(type(hook) is FunctionType and is_the_programs(hook.__module__) for hook in hooks)
+
+
+@dataclass
+class _Notes:
+    """What pickling has met."""
+
+    kinds: set[type] = field(default_factory=set)
+    kept: list[Any] = field(default_factory=list)
+    on_device: list[torch.Tensor] = field(default_factory=list)
+    places: dict[int, int] = field(default_factory=dict)
+    """Each of those tensors' place in the list, by its id."""
+
+
+class _OnDevice:
+    """Unpickles as the parcel's list of tensors on a device."""
 
 
 class _StoragePickler(ForkingPickler):
-    def __init__(self, kept: list[Any], file: Any, protocol: int | None = None) -> None:
+    def __init__(self, notes: _Notes, file: Any, protocol: int | None = None) -> None:
         super().__init__(file, protocol)
-        reduce = functools.partial(_torch.reduce_for_any_loads, kept=kept)
+        self._notes = notes
+        reduce = functools.partial(_torch.reduce_for_any_loads, kept=notes.kept)
         self.dispatch_table = {**self.dispatch_table, torch.UntypedStorage: reduce}
+
+    def reducer_override(self, value: Any) -> Any:
+        notes = self._notes
+        notes.kinds.add(type(value))
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_cpu:
+            return NotImplemented
+        if (place := notes.places.setdefault(id(value), len(notes.on_device))) == len(notes.on_device):
+            notes.on_device.append(value)
+        return operator.getitem, (_OnDevice, place)
 
 
 class _TransferPickler(_StoragePickler):
-    def __init__(self, placer: "_ArrayPlacer", packed: Mapping[int, ContainerInfo], kept: list[Any], file: Any) -> None:
-        super().__init__(kept, file, 5 if placer.large is SharedBuffers.BUFFERS else None)
+    def __init__(self, placer: "_ArrayPlacer", packed: Mapping[int, ContainerInfo], notes: _Notes, file: Any) -> None:
+        super().__init__(notes, file, 5 if placer.large is SharedBuffers.BUFFERS else None)
         self._placer, self._packed = placer, packed
 
     def persistent_id(self, value: Any) -> Any:
@@ -90,17 +154,27 @@ class _TransferPickler(_StoragePickler):
         is_the_scripts = isinstance(value, type | FunctionType) and value.__module__ == "__main__"
         if is_the_scripts and "RAY_JOB_ID" in os.environ and (by_value := sys.modules.get("ray.cloudpickle")):
             return pickle.loads, (by_value.dumps(value),)
-        return NotImplemented
+        return super().reducer_override(value)
 
 
 class _TransferUnpickler(pickle.Unpickler):
     def __init__(
-        self, registry: ProxyRegistry, pack: Pack | None, arena: Arena, segments: list[Segment], file: Any
+        self,
+        registry: ProxyRegistry,
+        on_device: list[torch.Tensor],
+        pack: Pack | None,
+        arena: Arena,
+        segments: list[Segment],
+        file: Any,
     ) -> None:
         super().__init__(file)
         self._registry, self._pack, self._arena, self._segments = registry, pack, arena, segments
+        self._on_device = on_device
         self._placed: dict[int, Any] = {}
         self._memories: dict[str | int | None, Any] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._on_device if (found := super().find_class(module, name)) is _OnDevice else found
 
     def persistent_load(self, name: Any) -> Any:
         if name == "pack":
@@ -138,6 +212,12 @@ class _ArrayPlacer:
         self.large = large
         self._placed: dict[int, tuple[Any, Any]] = {}
         self._unchanged = functools.cache(lambda address: not usage.has_copied_pages(address))
+        self._copies: dict[tuple[int, int], int] = {}
+        """The offsets in the arena, by each array's number in its pickle and its size."""
+
+    def begin(self) -> None:
+        """Begin another pickle of the same value."""
+        self._placed = {}
 
     def name(self, value: Any) -> Any:
         """The persistent id of an array, storage or buffer. None leaves it to pickle."""
@@ -162,7 +242,7 @@ class _ArrayPlacer:
     def _in_segment(self, array: npt.NDArray[Any]) -> tuple[Any, ...] | None:
         """For what came from another rank, and goes on to this one's workers."""
         address = array.ctypes.data
-        for mapping, source in list(segment.private_mappings.items()):
+        for mapping, source in segment.private_mappings.items():
             if 0 <= address - mapping.address < mapping.size and self._unchanged(mapping.address):
                 if source not in self.segments:
                     self.segments.append(source)
@@ -173,10 +253,24 @@ class _ArrayPlacer:
         """In the order that pickle would give it."""
         fortran = array.flags.f_contiguous and not array.flags.c_contiguous
         rows = np.atleast_1d(array.T if fortran else array)
-        offset, step = self.arena.align(), max(_COPIED_AT_ONCE * len(rows) // rows.nbytes, 1)
-        for start in range(0, len(rows), step):
-            self.arena.append(np.ascontiguousarray(rows[start : start + step]).reshape(-1).view(np.uint8).data)
-        return array.strides if fortran else None, offset, None
+        key = len(self._placed), rows.nbytes
+        if key not in self._copies or not self._holds(self._copies[key], rows):
+            self._copies[key] = self.arena.align()
+            for piece in _pieces(rows):
+                self.arena.append(piece.data)
+        return array.strides if fortran else None, self._copies[key], None
+
+    def _holds(self, offset: int, rows: npt.NDArray[Any]) -> bool:
+        for piece in _pieces(rows):
+            if not np.array_equal(piece, self.arena.view(offset, offset := offset + len(piece))):
+                return False
+        return True
+
+
+def _pieces(rows: npt.NDArray[Any]) -> Iterator[npt.NDArray[np.uint8]]:
+    step = max(_COPIED_AT_ONCE * len(rows) // rows.nbytes, 1)
+    for start in range(0, len(rows), step):
+        yield np.ascontiguousarray(rows[start : start + step]).reshape(-1).view(np.uint8)
 
 
 def _in_file(array: npt.NDArray[Any]) -> tuple[Any, ...] | None:

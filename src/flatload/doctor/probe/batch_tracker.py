@@ -1,12 +1,12 @@
 """Recognising the buffers that a loader delivered, without keeping them alive."""
 
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from flatload._lifetime import WeakKeys
 from flatload.doctor.probe.buffers import spread, storage_of
 from flatload.objects.walk import ATOMS, instance_dict
 
@@ -38,7 +38,7 @@ class BatchTracker:
     """Holds weak references to the buffers of a sample of the delivered batches."""
 
     def __init__(self) -> None:
-        self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._alive = WeakKeys[None]()
         self.delivered = 0
         self._marked = 0
 
@@ -47,13 +47,14 @@ class BatchTracker:
         arrays = {id(array): (array, weight) for array, weight in _arrays(batch)}
         if len(self._alive) < _MOST_MARKS:
             self._marked += 1
-            self._alive.update({key: array for key, (array, _) in arrays.items()})
+            for array, _ in arrays.values():
+                self._alive.add(array)
         return int(sum(_bytes(array) * weight for array, weight in arrays.values()))
 
     def kept(self) -> int:
         """Estimate the bytes of delivered batches that are still alive, whatever holds them."""
-        alive = self._alive.valuerefs()
-        sizes = [_bytes(array) for i in spread(len(alive), 256) if (array := alive[i]()) is not None]
+        alive = list(self._alive)
+        sizes = [_bytes(alive[i]) for i in spread(len(alive), 256)]
         # If only a few buffers are alive they are the current batch's, so don't scale them up.
         return int(sum(sizes) * max(len(alive) / 256, 1) * (self._factor() if len(alive) > _MOST_PARTS else 1))
 
@@ -62,4 +63,4 @@ class BatchTracker:
 
     def weight(self, value: Any) -> float:
         """Return how many delivered buffers this one represents, or 0 if it isn't tracked."""
-        return self._factor() if id(value) in self._alive else 0.0
+        return self._factor() if value in self._alive else 0.0

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from flatload._signals import ordinary
 from flatload.memory import pages
 
 _WORTH_ASKING = 4 << 20
@@ -41,7 +42,7 @@ def storage_of(tensor: torch.Tensor) -> Any:
     """Return a tensor's storage, or None if it isn't in CPU memory. The object lives as long as the storage does."""
     try:
         return tensor.untyped_storage() if tensor.is_cpu else None
-    except (RuntimeError, NotImplementedError):  # Sparse tensors, and wrappers with no data of their own.
+    except (ordinary(RuntimeError), NotImplementedError):  # Sparse tensors, and wrappers with no data of their own.
         return None
 
 
@@ -53,7 +54,7 @@ def buffer_of(value: Any) -> ArrayBuffer | None:
             return ArrayBuffer(value.__array_interface__["data"][0], value.nbytes) if value.base is None else None
         if issubclass(kind, torch.UntypedStorage):
             return ArrayBuffer(value.data_ptr(), value.nbytes(), value.is_shared())
-    except RuntimeError:  # A traced tensor's storage has no address.
+    except ordinary(RuntimeError):  # A traced tensor's storage has no address.
         return None
     if kind.__name__ == "ImagingCore":  # Pillow's pixels, padded to four bytes if there are several bands.
         return ArrayBuffer(0, value.size[0] * value.size[1] * (1 if value.mode in ("1", "L", "P") else 4))

@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from flatload._signals import ordinary
+
 # The probe's share of the process's lifetime. With the recorder's, it keeps the doctor well under a tenth of the run.
 _TIME_SHARE = 0.02
 _MOST_SAVED_SECONDS = 1.0
@@ -38,7 +40,7 @@ class RecorderClient:
                 sender.send(note.encode(errors="replace"))
         except ConnectionRefusedError:
             self.close()
-        except OSError:
+        except ordinary(OSError):
             pass
 
     def credit(self) -> float:
@@ -55,7 +57,7 @@ class RecorderClient:
         gc.disable()
         try:
             yield
-        except Exception as error:
+        except ordinary(Exception) as error:
             self.send("fault", text=f"{type(error).__name__}: {error}"[:200])
         finally:
             self._credit = self.credit() - (time.thread_time() - started)

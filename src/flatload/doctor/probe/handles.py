@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from flatload._signals import ordinary
 from flatload.objects.code import package_of
 
 _LEAST_STEP = 48
@@ -40,7 +41,7 @@ _READERS = {
 def open_count() -> int:
     try:
         return os.stat("/proc/self/fd").st_size or len(os.listdir("/proc/self/fd"))  # Linux 6.2 added the first.
-    except OSError:  # There is no descriptor left to list them with.
+    except ordinary(OSError):  # There is no descriptor left to list them with.
         return 0
 
 

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from flatload import _torch
+from flatload._signals import ordinary
 from flatload.doctor.probe.batch_tracker import BatchTracker
 from flatload.doctor.probe.buffers import buffer_of, covered_bytes, fingerprint, spread, storage_of
 from flatload.doctor.probe.handles import holds_descriptor, reader_package
@@ -184,7 +185,7 @@ def _shallow_size(value: Any) -> int:
         return kind.__basicsize__
     try:
         return sys.getsizeof(value)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ordinary(ValueError), ordinary(RuntimeError)):
         return kind.__basicsize__
 
 

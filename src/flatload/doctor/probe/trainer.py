@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import os
@@ -15,6 +16,8 @@ from typing import Any
 from torch.utils.data import BatchSampler, IterableDataset
 
 from flatload import _torch
+from flatload._lifetime import WeakKeys
+from flatload._signals import ordinary
 from flatload.doctor.probe import handles, heap_snapshot, roots, totals
 from flatload.doctor.probe.batch_tracker import BatchTracker
 from flatload.doctor.probe.client import RecorderClient
@@ -84,9 +87,10 @@ class TrainerProbe:
     def __init__(self, client: RecorderClient) -> None:
         self._client = client
         self.loading = False
-        self._sites: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self._starts: weakref.WeakKeyDictionary[Any, IteratorStart] = weakref.WeakKeyDictionary()
+        self._sites = WeakKeys[str]()
+        self._starts = WeakKeys[IteratorStart]()
         self._dataset_holdings: dict[int, list[dict[str, Any]]] = {}
+        self._datasets: dict[int, weakref.ref[Any]] = {}
         self._numbers = itertools.count()
         self._tracker = BatchTracker()
         self._garbage = GarbageFinder(client)
@@ -163,10 +167,13 @@ class TrainerProbe:
             holdings = builder.holdings()
             builder.add_addresses(holdings)
             if len(self._dataset_holdings) >= _MOST_DATASETS:
-                del self._dataset_holdings[next(iter(self._dataset_holdings))]
+                del self._dataset_holdings[oldest := next(iter(self._dataset_holdings))]
+                self._datasets.pop(oldest, None)
             if key not in self._dataset_holdings:
                 with contextlib.suppress(TypeError):  # A plain list can't be weakly referenced.
-                    weakref.finalize(loader.dataset, self._dataset_holdings.pop, key, None)
+                    self._datasets[key] = weakref.ref(
+                        loader.dataset, functools.partial(self._dataset_holdings.pop, key)
+                    )
             self._dataset_holdings[key] = holdings
         return self._dataset_holdings.get(key)
 
@@ -212,7 +219,7 @@ class TrainerProbe:
         try:
             size = self._tracker.mark(batch)
             start = self._starts.get(iterator)
-        except Exception:  # The batch and the iterator may be of any type.
+        except ordinary(Exception):  # The batch and the iterator may be of any type.
             size, start = 0, None
         if start and size > start.batch_bytes * 1.1:
             with self._client.inspecting():

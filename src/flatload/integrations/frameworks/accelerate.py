@@ -1,20 +1,28 @@
-"""Exact resume through Accelerate's `save_state`, `load_state` and `skip_first_batches`.
+"""Keeping our loader through Accelerate's `prepare`, and resuming exactly through its checkpoints.
 
 `skip_first_batches` builds a new loader that reads past the first batches. If the loader that it was made from has a
 loaded state at that very place, it gives that one's batches instead.
 """
 
+import contextlib
 import functools
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from flatload._errors import FlatloadError, warn
-from flatload.integrations import patches, wrappers
-from flatload.integrations.frameworks import checkpoints
+from flatload._lifetime import WeakKeys
+from flatload._signals import ordinary
+from flatload.integrations import serving, wrappers
+from flatload.integrations.frameworks import ACCELERATE, TORCHDATA, checkpoints
+from flatload.loader.checkpoint import damage
+from flatload.loader.data_loader import DataLoader
 from flatload.loader.engine import Engine
+from flatload.loader.settings import LoaderOptions, own_options
+from flatload.objects.code import package_of
+from flatload.objects.walk import instance_dict
 
 
 @dataclass
@@ -55,11 +63,14 @@ class WrapperRecord:
     """Whether its caller may give wrong numbers of epochs and batches, as the Trainer does for a stream."""
 
 
-_records: "weakref.WeakKeyDictionary[Any, WrapperRecord]" = weakref.WeakKeyDictionary()
+_records = WeakKeys[WrapperRecord]()
+_SUMMARY = {"epoch": int, "taken": int, "over": bool, "left": bool, "next epoch": int}
 
 
 def _record_of(wrapper: Any) -> WrapperRecord:
-    return _records.setdefault(wrapper, WrapperRecord())
+    if (record := _records.get(wrapper)) is None:
+        record = _records[wrapper] = WrapperRecord()
+    return record
 
 
 def is_wrapper(value: Any) -> bool:
@@ -67,17 +78,42 @@ def is_wrapper(value: Any) -> bool:
 
 
 def patch_loaders(module: Any) -> None:
-    for kind in (module.DataLoaderShard, module.DataLoaderDispatcher):
-        patches.wrap(kind, "__init__", _construct)
-        patches.wrap(kind, "__iter__", _iterate)
+    for holder, name, wrapper in (
+        (module.DataLoaderAdapter, "__init__", _construct),
+        (module.DataLoaderAdapter, "state_dict", _for_our_class(state_of)),
+        (module.DataLoaderAdapter, "load_state_dict", _for_our_class(load_into)),
+        # It would take our loader's state at every batch, though `state_of` can take it when it is wanted.
+        (module.DataLoaderAdapter, "_update_state_dict", _for_our_class(lambda wrapper: None)),
+        (module.DataLoaderShard, "__iter__", _iterate),
+        (module.DataLoaderDispatcher, "__iter__", _iterate),
+    ):
+        ACCELERATE.wrap(holder, name, wrapper, lasting=True)
 
 
 def patch_accelerator(module: Any) -> None:
-    patches.wrap(module.Accelerator, "save_state", _save_state)
-    patches.wrap(module.Accelerator, "load_state", _load_state)
+    ACCELERATE.wrap(module.Accelerator, "save_state", _save_state)
+    ACCELERATE.wrap(module.Accelerator, "load_state", _load_state)
+
+
+def _for_our_class(function: Callable[..., Any]) -> Callable[..., Any]:
+    def method(original: Callable[..., Any], wrapper: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if wrappers.is_our_class(getattr(wrapper, "base_dataloader", None)):
+            return function(wrapper, *arguments, *keywords.values())
+        return original(wrapper, *arguments, **keywords)
+
+    return method
+
+
+def _require_on() -> None:
+    if ACCELERATE.is_off:
+        raise FlatloadError(
+            f"A loader's place can't be saved or loaded through this Accelerate's wrappers. flatload serves "
+            f"accelerate{ACCELERATE.versions}, so install one of those."
+        )
 
 
 def state_of(wrapper: Any) -> dict[str, Any]:
+    _require_on()
     if (record := _record_of(wrapper)).loaded:
         return dict(record.loaded.state)
     latest, loader = record.latest or Pass(), wrapper.base_dataloader
@@ -104,11 +140,13 @@ def state_of(wrapper: Any) -> dict[str, Any]:
 
 def load_into(wrapper: Any, state: Mapping[str, Any], *, asked: bool = True, miscounts: bool = False) -> None:
     """Load a result of `state_of`. Unless the user `asked` for it, a restore that fails its check only warns."""
+    _require_on()
     loader, engine, record = wrapper.base_dataloader, Engine.of(wrapper.base_dataloader), _record_of(wrapper)
     record.latest = record.loaded = record.failure = None
     if "accelerate" not in state:
         engine.load_state_dict(loader, state)
         return
+    damage.require_shape(state, {"accelerate": (_SUMMARY,)})
     (saved,) = state["accelerate"]
     if saved["over"]:
         checkpoints.load_for_next_epoch(loader, state)
@@ -119,14 +157,64 @@ def load_into(wrapper: Any, state: Mapping[str, Any], *, asked: bool = True, mis
     record.miscounts |= miscounts
 
 
-def _construct(original: Callable[..., None], wrapper: Any, /, *arguments: Any, **keywords: Any) -> None:
-    original(wrapper, *arguments, **keywords)
-    caller = sys._getframe(2)
-    if caller.f_code.co_name == "skip_first_batches":
-        _record_of(wrapper).skipping = caller.f_locals["dataloader"], caller.f_locals["num_batches"]
+def _construct(original: Callable[..., None], wrapper: Any, dataset: Any, /, *more: Any, **keywords: Any) -> None:
+    """Build a wrapper's inner loader. If the wrapper is being made from a loader of ours, that is ours too."""
+    ours = None
+    with ACCELERATE.guard():
+        caller = _rebuilding_call()
+        if caller and caller.f_code.co_name == "skip_first_batches":
+            _record_of(wrapper).skipping = caller.f_locals["dataloader"], caller.f_locals["num_batches"]
+        source = caller and caller.f_locals["dataloader"]
+        source = source.base_dataloader if source is not None and is_wrapper(source) else source
+        ours = source if wrappers.has_our_options(source) else None
+    if ours is None:
+        return original(wrapper, dataset, *more, **keywords)
+    is_stateful, keywords["use_stateful_dataloader"] = keywords.get("use_stateful_dataloader", False), False
+    original(wrapper, dataset, *more, **keywords)
+    del keywords["use_stateful_dataloader"]
+    wrapper.use_stateful_dataloader, options = is_stateful, LoaderOptions.of(ours)
+    if is_stateful and not (options.seeded or options.threaded or (options.asked_by_name() and not ours.num_workers)):
+        # torchdata draws its seeds at other moments, and the program's checkpoints have its format, so keep both.
+        wrapper.base_dataloader = _stateful_loader(dataset, keywords, own_options(ours))
+        wrapper.dl_state_dict = wrapper.base_dataloader.state_dict()
+    else:
+        wrapper.base_dataloader = DataLoader(dataset, **keywords, **own_options(ours))
+    return None
+
+
+def _rebuilding_call() -> FrameType | None:
+    """Return the frame of Accelerate's function that is making a wrapper from another loader, which it doesn't pass."""
+    frame = sys._getframe().f_back
+    while frame and (frame.f_code.co_name == "__init__" or package_of(frame.f_globals.get("__name__")) == "flatload"):
+        frame = frame.f_back
+    is_accelerates = frame and frame.f_globals.get("__name__") == "accelerate.data_loader"
+    return frame if frame and is_accelerates and "dataloader" in frame.f_code.co_varnames else None
+
+
+def _stateful_loader(dataset: Any, arguments: dict[str, Any], options: dict[str, Any]) -> Any:
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    from flatload.integrations.frameworks.torchdata import StatefulLoader
+
+    if cause := TORCHDATA.why_unknown("torchdata"):
+        TORCHDATA.switch_off(cause)
+    if cause or not arguments.get("num_workers"):
+        return StatefulDataLoader(dataset, **arguments)
+    loader = StatefulLoader(dataset, **arguments)
+    instance_dict(loader).update(options)
+    return loader
 
 
 def _iterate(original: Callable[[Any], Iterator[Any]], wrapper: Any) -> Iterator[Any]:
+    with ACCELERATE.guard():
+        if serving.is_on() or wrappers.is_our_class(wrapper.base_dataloader):
+            _ = wrapper.base_dataloader, wrapper.iteration, wrapper.end_of_dataloader  # All that `_follow` reads.
+            return _follow(original, wrapper)
+    return original(wrapper)
+
+
+def _follow(original: Callable[[Any], Iterator[Any]], wrapper: Any) -> Iterator[Any]:
+    """Yield a wrapper's batches, from a loaded place if there is one, and count those that the loop has had."""
     source, skipped = _record_of(wrapper).skipping or (wrapper, 0)
     record = _record_of(source)
     saved = record.loaded.state["accelerate"][0] if record.loaded else None
@@ -155,7 +243,7 @@ def _iterate(original: Callable[[Any], Iterator[Any]], wrapper: Any) -> Iterator
                 record.latest.is_lost = True
             yield batch
         current.is_over, current.outer = True, None
-    finally:
+    finally:  # This runs as an unfinished iterator dies. It makes no call, so no signal handler can run in it.
         current.is_open = False
         wrapper.iteration = source.iteration
 
@@ -178,21 +266,26 @@ def _take_up(loaded: Loaded, loader: Any, skipped: int, *, miscounts: bool) -> P
 
 
 def _loaders_of(accelerator: Any) -> dict[int, Any]:
-    numbered = enumerate(accelerator._dataloaders)
-    return {number: loader for number, loader in numbered if is_wrapper(loader) and checkpoints.is_ours(loader)}
+    """Return those whose places are for us to save. Accelerate itself saves those that it was told are stateful."""
+    numbered = ((number, one) for number, one in enumerate(accelerator._dataloaders) if is_wrapper(one))
+    return {number: one for number, one in numbered if checkpoints.is_ours(one) and not one.use_stateful_dataloader}
 
 
 def _save_state(original: Callable[..., Any], accelerator: Any, *arguments: Any, **keywords: Any) -> Any:
+    @ACCELERATE.hook
     def save(models: Any, weights: Any, folder: str) -> None:
         if loaders := _loaders_of(accelerator):
             with checkpoints.saving():
                 checkpoints.write(folder, {"loaders": {number: state_of(one) for number, one in loaders.items()}})
 
-    with accelerator.register_save_state_pre_hook(save):
+    with contextlib.ExitStack() as hooks:
+        with ACCELERATE.guard():
+            hooks.enter_context(accelerator.register_save_state_pre_hook(save))
         return original(accelerator, *arguments, **keywords)
 
 
 def _load_state(original: Callable[..., Any], accelerator: Any, *arguments: Any, **keywords: Any) -> Any:
+    @ACCELERATE.hook
     def load(models: Any, folder: str) -> None:
         states = functools.cache(lambda: checkpoints.read(folder)["loaders"])
         for number, wrapper in _loaders_of(accelerator).items():
@@ -200,8 +293,10 @@ def _load_state(original: Callable[..., Any], accelerator: Any, *arguments: Any,
                 load_into(wrapper, {})
             try:
                 load_into(wrapper, states()[number], asked=False)
-            except Exception as error:
+            except ordinary(Exception) as error:
                 _record_of(wrapper).failure = checkpoints.describe(error)
 
-    with accelerator.register_load_state_pre_hook(load):
+    with contextlib.ExitStack() as hooks:
+        with ACCELERATE.guard():
+            hooks.enter_context(accelerator.register_load_state_pre_hook(load))
         return original(accelerator, *arguments, **keywords)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from flatload._errors import warn
+from flatload._signals import ordinary
 from flatload.distributed import ranks
 from flatload.integrations import patches, wrappers
 from flatload.loader.checkpoint import saved_state
@@ -33,7 +34,7 @@ def is_ours(value: Any) -> bool:
 def saving() -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except ordinary(Exception) as error:
         warn(f"The checkpoint lacks the loader's place, so a resume from it won't be exact. {describe(error)}")
 
 
@@ -41,7 +42,7 @@ def saving() -> Iterator[None]:
 def loading() -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except ordinary(Exception) as error:
         warn_unrestored(describe(error))
 
 
@@ -95,8 +96,8 @@ def set_rngs(saved: Mapping[str, Any]) -> None:
 def load_for_next_epoch(loader: Any, state: Mapping[str, Any]) -> None:
     """Load the state of an epoch that the framework has left, perhaps before the loader's end."""
     Engine.of(loader).load_state_dict(loader, state, otherwise="afresh")
-    if not state["finished"]:
+    if not (content := saved_state.unwrap(state))["finished"]:
         with rngs.globals_preserved():
             batches = iter(loader)
-            for _ in saved_state.unwrap(state).get("read ahead", ()):
+            for _ in content.get("read ahead", ()):
                 next(batches, None)

@@ -13,9 +13,10 @@ from typing import Any
 
 from flatload import _torch
 from flatload._errors import FlatloadError, warn
+from flatload._signals import ordinary
 from flatload.distributed import ranks
 from flatload.integrations import patches, wrappers
-from flatload.integrations.frameworks import checkpoints
+from flatload.integrations.frameworks import LIGHTNING, PYTORCH_LIGHTNING, Integration, checkpoints
 from flatload.loader.engine import Engine
 
 _KEY = "flatload"
@@ -23,18 +24,26 @@ _KEY = "flatload"
 
 def patch(module: Any) -> None:
     package = module.__name__.removesuffix(".trainer.trainer")
+    integration = _integration(package)
 
     def with_callback(original: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any) -> Any:
-        if any(isinstance(callback, _Resume) for callback in trainer.callbacks):
-            return original(trainer, *arguments, **keywords)
-        trainer.callbacks.insert(0, _callback(package))
+        is_added = False
+        with integration.guard():
+            if not any(isinstance(callback, _Resume) for callback in trainer.callbacks):
+                trainer.callbacks.insert(0, _callback(package))
+                is_added = True
         try:
             return original(trainer, *arguments, **keywords)
-        finally:  # Scripts look up their own callbacks by position.
-            trainer.callbacks[:] = [callback for callback in trainer.callbacks if not isinstance(callback, _Resume)]
+        finally:
+            if is_added:  # Scripts look up their own callbacks by position.
+                trainer.callbacks[:] = [callback for callback in trainer.callbacks if not isinstance(callback, _Resume)]
 
-    patches.wrap(module.Trainer, "fit", with_callback)
-    patches.wrap(module.Trainer, "save_checkpoint", with_callback)
+    integration.wrap(module.Trainer, "fit", with_callback)
+    integration.wrap(module.Trainer, "save_checkpoint", with_callback)
+
+
+def _integration(package: str) -> Integration:
+    return PYTORCH_LIGHTNING if package == PYTORCH_LIGHTNING.name else LIGHTNING
 
 
 def _callback(package: str) -> Any:
@@ -44,7 +53,9 @@ def _callback(package: str) -> Any:
 @functools.cache
 def _callback_class(package: str) -> type[Any]:
     base = importlib.import_module(f"{package}.callbacks").Callback
-    return type("FlatloadResume", (_Resume, base), {"__reduce__": lambda _: (_callback, (package,))})
+    integration = _integration(package)
+    own = {"__reduce__": lambda _: (_callback, (package,)), "_integration": integration}
+    return type("FlatloadResume", (_Resume, base), own | integration.hooks(_Resume))
 
 
 def _loaders(loop: Any) -> list[Any]:
@@ -65,6 +76,7 @@ def _lasting_loaders(trainer: Any) -> dict[int, Any]:
 
 
 class _Resume:
+    _integration: Integration
     _saved: dict[str, Any] | None = None
     _rngs: Any = None
     _patience = 30.0
@@ -99,7 +111,7 @@ class _Resume:
             return []
         try:
             store.wait(keys[1:], datetime.timedelta(seconds=self._patience if sys.exception() is None else 1))
-        except RuntimeError:
+        except ordinary(RuntimeError):
             self._patience = 1.0
             raise FlatloadError("The other ranks didn't save this checkpoint too. Save it in every rank.") from None
         others = [store.get(key) or None for key in keys[1:]]
@@ -131,7 +143,8 @@ class _Resume:
                     checkpoints.load_for_next_epoch(loader, state)
                 else:
                     Engine.of(loader).load_state_dict(loader, state, otherwise="afresh")
-            if saved["over"] and trainer.fit_loop.epoch_loop.restarted_on_train_batch_end:
+            # Lightning tells this from 2.5 on.
+            if saved["over"] and getattr(trainer.fit_loop.epoch_loop, "restarted_on_train_batch_end", False):
                 _warn_of_last_step(trainer)
             self._rngs = saved["rngs"]
             self._iterate_again(trainer)
@@ -151,24 +164,33 @@ class _Resume:
         loop = trainer.fit_loop.epoch_loop
         original = loop.on_run_start
 
-        def on_run_start(fetcher: Any) -> None:
+        def on_run_start(fetcher: Any, *arguments: Any, **keywords: Any) -> None:
             self.on_train_epoch_start()
-            stale = fetcher.combined_loader._iterator
-            original(fetcher)
-            if fetcher.combined_loader._iterator is stale:
-                if loop._num_ready_batches_reached():
-                    if not loop.done and not trainer.enable_validation:
-                        warn(
-                            "With max_steps and no validation, Lightning adds a step to the epoch that the checkpoint "
-                            "had finished, so this run differs from an unbroken one. Use max_epochs, or resume from a "
-                            "checkpoint in the middle of an epoch."
-                        )
+            stale, is_stale = None, False
+            with self._integration.guard():
+                stale = fetcher.combined_loader._iterator
+            original(fetcher, *arguments, **keywords)
+            with self._integration.guard():
+                if fetcher.combined_loader._iterator is stale and loop._num_ready_batches_reached():
+                    _warn_of_extra_step(trainer)
                     return
-                iter(fetcher)
-                fetcher.fetched += loop.batch_progress.current.ready
+                is_stale, ready = fetcher.combined_loader._iterator is stale, loop.batch_progress.current.ready
             del loop.on_run_start
+            if is_stale:
+                iter(fetcher)  # An error here is the loader's, so it isn't guarded.
+                with self._integration.guard():
+                    fetcher.fetched += ready
 
         loop.on_run_start = on_run_start
+
+
+def _warn_of_extra_step(trainer: Any) -> None:
+    if not trainer.fit_loop.epoch_loop.done and not trainer.enable_validation:
+        warn(
+            "With max_steps and no validation, Lightning adds a step to the epoch that the checkpoint had finished, "
+            "so this run differs from an unbroken one. Use max_epochs, or resume from a checkpoint in the middle of an "
+            "epoch."
+        )
 
 
 def _warn_of_last_step(trainer: Any) -> None:

@@ -4,30 +4,37 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from flatload.integrations import patches
-from flatload.integrations.frameworks import accelerate, checkpoints
+from flatload.integrations.frameworks import ACCELERATE, TRANSFORMERS, accelerate, checkpoints
 
 
 def patch(module: Any) -> None:
-    patches.wrap(module.Trainer, "train", _train)
+    TRANSFORMERS.wrap(module.Trainer, "train", _train)
 
 
 def _train(original: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any) -> Any:
-    from transformers import TrainerCallback
-    from transformers.trainer_utils import get_last_checkpoint
-
-    folder = arguments[0] if arguments else keywords.get("resume_from_checkpoint")
-    if folder is True:
-        folder = os.path.isdir(trainer.args.output_dir) and get_last_checkpoint(trainer.args.output_dir)  # type: ignore[no-untyped-call]
-    callback = type("FlatloadResume", (_Resume, TrainerCallback), {})(trainer, folder)
-    # It goes first, so that a callback which uploads the checkpoint finds our file in it.
-    trainer.callback_handler.callbacks.insert(0, callback)
+    callback = None
+    with TRANSFORMERS.guard():
+        callback = _add_callback(trainer, arguments[0] if arguments else keywords.get("resume_from_checkpoint"))
     try:
         return original(trainer, *arguments, **keywords)
     finally:
-        if callback.is_waiting:
-            del trainer.get_batch_samples
-        trainer.remove_callback(callback)
+        if callback is not None:
+            with TRANSFORMERS.guard():
+                if callback.is_waiting:
+                    del trainer.get_batch_samples
+                trainer.remove_callback(callback)
+
+
+def _add_callback(trainer: Any, folder: Any) -> Any:
+    from transformers import TrainerCallback
+    from transformers.trainer_utils import get_last_checkpoint
+
+    if folder is True:
+        folder = os.path.isdir(trainer.args.output_dir) and get_last_checkpoint(trainer.args.output_dir)  # type: ignore[no-untyped-call]
+    callback = type("FlatloadResume", (_Resume, TrainerCallback), TRANSFORMERS.hooks(_Resume))(trainer, folder)
+    # It goes first, so that a callback which uploads the checkpoint finds our file in it.
+    trainer.callback_handler.callbacks.insert(0, callback)
+    return callback
 
 
 class _Resume:
@@ -39,7 +46,7 @@ class _Resume:
 
     @staticmethod
     def _is_ours(loader: Any) -> bool:
-        return accelerate.is_wrapper(loader) and checkpoints.is_ours(loader)
+        return not ACCELERATE.is_off and accelerate.is_wrapper(loader) and checkpoints.is_ours(loader)
 
     def on_save(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         folder = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
@@ -69,7 +76,8 @@ class _Resume:
             self.is_waiting = False
             checkpoints.set_rngs(rngs)
             fetched = self._trainer.get_batch_samples(*arguments, **keywords)
-            self._rngs = checkpoints.get_rngs() if fetched[0] else None
+            with TRANSFORMERS.guard():
+                self._rngs = checkpoints.get_rngs() if fetched[0] else None
             return fetched
 
         self._trainer.get_batch_samples, self.is_waiting = get_batch_samples, True

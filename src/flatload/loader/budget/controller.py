@@ -22,8 +22,8 @@ _MOST_READINGS = 256
 
 
 class MemoryController:
-    def __init__(self, settings: LoaderSettings, history: LoaderHistory, *, workers: int) -> None:
-        """`workers` is the number that will really run, which may be 0 whatever `num_workers` says."""
+    def __init__(self, settings: LoaderSettings, history: LoaderHistory) -> None:
+        workers = settings.num_workers
         self.batch = 0
         """The expected size of a batch in bytes: the largest recent one."""
         self.depth = max(settings.depth, 1)

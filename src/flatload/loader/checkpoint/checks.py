@@ -70,7 +70,12 @@ class Comparison:
 
     def add(self, position: int, expected: Digest, outcome: Any) -> None:
         made = self.made[position] = digest_outcome(outcome)
-        first, again = dict(expected), dict(made)
+        again = dict(made)
+        # A state of an earlier release has checksums of tensors on a device too.
+        first = dict(
+            (name + UNREADABLE, 0) if name + UNREADABLE in again and name not in again else (name, value)
+            for name, value in expected
+        )
         if made == expected and first.keys() & {_END, _ERROR}:
             return
         if isinstance(outcome, BaseException):
@@ -175,8 +180,8 @@ def conclude(
     if comparison.is_blind:
         history.warn_once(
             "unchecked",
-            f"{event} Its batches hold nothing that can be pickled, so they couldn't be checked, and may differ from "
-            f"an unbroken run's. Add an id to each sample.",
+            f"{event} All that its batches hold is on a device or can't be pickled, so they couldn't be checked, and "
+            f"may differ from an unbroken run's. Add an id to each sample.",
         )
     if comparison.exact:
         return

@@ -6,10 +6,10 @@ from a snapshot as of the last batch, since its augmentations draw from RNGs tha
 trials tell whether such snapshots are complete.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from flatload._signals import ordinary, suppress
 from flatload.loader.checkpoint import checks, snapshots
 from flatload.loader.checkpoint.checks import Checks, Comparison
 from flatload.loader.checkpoint.snapshots import Snapshotter
@@ -51,7 +51,7 @@ class InlineProgress:
         if self._spec.iterable:
             try:
                 self._origin = self._take(begun=False)
-            except Exception:  # It may have no state before its first pass.
+            except ordinary(Exception):  # It may have no state before its first pass.
                 self._origin = self._take(begun=False, with_state=False)
         self._snapshots.begin_pass()
 
@@ -84,7 +84,7 @@ class InlineProgress:
     def _note(self, index: Any, before: Any, outcome: Any) -> None:
         digest = checks.digest_outcome(outcome)
         if before is not None:
-            with contextlib.suppress(Exception):  # The indices may be a generator.
+            with suppress(Exception):  # The indices may be a generator.
                 self._trials.add(self.position, before, to_portable(index), digest)
         if self._spec.iterable:
             self._index, self._checks[self.position] = index, digest
@@ -138,7 +138,7 @@ class InlineProgress:
     def _fetch_again(self, index: Any) -> Any:
         try:
             return self.fetcher.fetch(from_portable(index))
-        except Exception as error:
+        except ordinary(Exception) as error:
             return error
 
     def _run_trials(self) -> Comparison:

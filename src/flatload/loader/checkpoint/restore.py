@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from flatload._signals import ordinary
 from flatload.loader.checkpoint.checks import Comparison, compare, has_batches
 from flatload.loader.checkpoint.progress import Replay
 from flatload.loader.checkpoint.snapshots import Snapshotter, unsaved_by
@@ -56,7 +57,7 @@ def replay(
     try:
         snapshots.restore(snapshot)
         comparison = compare(way.checks, outcomes(), give_up=way.give_up)
-    except Exception as error:  # It came from load_state_dict() or iter().
+    except ordinary(Exception) as error:  # It came from load_state_dict() or iter().
         (comparison := Comparison()).fail(error)
         return comparison
     if iterable and not way.checks:

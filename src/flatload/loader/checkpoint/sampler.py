@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from flatload._errors import FlatloadError
+from flatload._signals import ordinary
 from flatload.loader.checkpoint import checks
 from flatload.loader.checkpoint.checks import Comparison
 from flatload.loader.checkpoint.sampler_record import RecordedSchedule, comparable, holds_a_state
@@ -106,7 +107,7 @@ class ResumableSchedule(RecordedSchedule):
                 prepare(step)
                 try:
                     index = IndexSchedule.draw(self)
-                except Exception as error:
+                except ordinary(Exception) as error:
                     index = error
                 else:
                     if self.log.is_whole and index is not EXHAUSTED:

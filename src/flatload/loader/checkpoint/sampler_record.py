@@ -8,6 +8,7 @@ import contextlib
 import zlib
 from typing import Any
 
+from flatload._signals import suppress
 from flatload.loader.checkpoint.checks import Checks
 from flatload.loader.checkpoint.trials import TrialLog
 from flatload.loader.history import LoaderHistory
@@ -79,7 +80,7 @@ class RecordedSchedule(IndexSchedule):
         self._tracker.forget_loads()
         self._marks = [to_portable(self._mark())]
         self._origin = {"attributes": self._tracker.save(), "sampler": None}
-        with contextlib.suppress(Exception):  # It may have no state before its first pass.
+        with suppress(Exception):  # It may have no state before its first pass.
             self._origin["sampler"] = to_portable(state_of(self._sampler))
         super().begin()
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from flatload._errors import BadValueError, FlatloadError, is_called_from, warn
 from flatload.distributed import ranks
+from flatload.loader.checkpoint import damage
 from flatload.loader.checkpoint.sampler import ResumableSchedule
 from flatload.loader.history import LoaderHistory
 from flatload.loader.sampling.indices import regrouping, sharded_sampler
@@ -62,6 +63,7 @@ def wrap(content: dict[str, Any]) -> dict[str, Any]:
     rank's value of each. So the content is in a tuple, which it leaves whole, under a key of the rank's own. Where a
     state suits any rank, it is there a second time for ranks that didn't exist when it was saved.
     """
+    content = {**content, "checksum": damage.checksum(content)}
     summary = {name: content[name] for name in ("finished", "delivered")}
     keys = [f"{_RANK}{content['rank']}", *([_ANY_RANK] if _is_sharded(content["loader"]) else [])]
     return {"format": FORMAT, **summary, **dict.fromkeys(keys, (content,))}
@@ -80,21 +82,47 @@ def unwrap(state: Mapping[str, Any]) -> dict[str, Any]:
             f"This state has format {state['format']!r}, and this flatload reads formats up to {FORMAT}. "
             f"Upgrade flatload to load it."
         )
-    content = state
-    if state["format"] == FORMAT:
-        keys = [key for key in state if isinstance(key, str) and key.startswith(_RANK)]
-        mine = f"{_RANK}{ranks.rank()}"
-        content = state[mine if mine in keys else keys[0]][0] if keys else {}
-        # A new rank's own key isn't in the checkpoint, so torch.distributed.checkpoint leaves it as it was.
-        if _ANY_RANK in state and state[_ANY_RANK][0]["loader"]["num_replicas"] != content["loader"]["num_replicas"]:
-            content = state[_ANY_RANK][0]
-    if missing := [key for key in ("loader", "rank", *_POSITION) if key not in content]:
-        raise BadValueError(f"This state has lost its {', '.join(missing)}. Pass all that state_dict() returned.")
-    return dict(content) if state["format"] == FORMAT else _from_format_1(content)
+    content = dict(_own_content(state)) if state["format"] == FORMAT else _from_format_1(state)
+    if _was_gathered_inline(content):
+        content["lanes"] = [slot_at_origin(content["lanes"][0]["snapshot"])] * content["loader"]["num_workers"]
+    damage.require_whole(content)
+    return content
+
+
+def _own_content(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    mine, keys = f"{_RANK}{ranks.rank()}", [key for key in state if isinstance(key, str) and key.startswith(_RANK)]
+    key = mine if mine in keys or not keys else keys[0]
+    shape = ({"loader": {"num_replicas": object}},)
+    damage.require_shape(state, dict.fromkeys([key, *state.keys() & {_ANY_RANK}], shape))
+    content: Mapping[str, Any] = state[key][0]
+    # A new rank's own key isn't in the checkpoint, so torch.distributed.checkpoint leaves it as it was.
+    if _ANY_RANK in state and state[_ANY_RANK][0]["loader"]["num_replicas"] != content["loader"]["num_replicas"]:
+        content = state[_ANY_RANK][0]
+    return content
+
+
+def _was_gathered_inline(content: Mapping[str, Any]) -> bool:
+    """Release 0.1 gathered arrays in the training process even with workers, and saved one slot with no RNGs."""
+    match content:
+        case {
+            "loader": {"dataset kind": "map-style", "worker_method": "multiprocessing", "num_workers": int(workers)},
+            "lanes": [{"snapshot": {"globals": None}}],
+        }:
+            return workers > 0 and "checksum" not in content
+    return False
+
+
+def slot_at_origin(snapshot: dict[str, Any]) -> dict[str, Any]:
+    """Return the state of a worker slot that starts from a snapshot, and has read nothing since."""
+    nothing: dict[str, Any] = {"indices": [], "restarts": [], "checks": [], "snapshot": None}
+    return {"position": 0, "count": 0, "resumable": True, "origin": (0, snapshot), **nothing}
 
 
 def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
     """Format 1 has no digests, so a restore from it has nothing to be checked against."""
+    slots = [{"snapshot": damage.or_none({"begun": bool}), "count": int}]
+    known = {"schedule": {"drawn": int, "exhausted": bool}, "lanes": slots}
+    damage.require_shape(state, dict.fromkeys(("loader", "rank", *_POSITION), object) | known)
     schedule = state["schedule"]
     unchecked: dict[str, Any] = {"origin": None, "end": None, "checks": [], "trials": [], "rngs": None}
     return {

@@ -1,10 +1,10 @@
 """Trials: steps of a sampler or dataset before which its state was saved, so that a restore can make them again."""
 
-import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
 
+from flatload._signals import suppress
 from flatload.loader.checkpoint.checks import Checks, thinned
 from flatload.loader.checkpoint.snapshots import OVERHEAD
 
@@ -26,7 +26,7 @@ class TrialLog:
         """Return the result of `take` if this step is to be a trial, and otherwise None."""
         started, state = time.monotonic(), None
         if position <= 1 + _SAVED or started > self._due:
-            with contextlib.suppress(Exception):  # torch never asks for a state, so an error in that mustn't end a run.
+            with suppress(Exception):  # torch never asks for a state, so an error in that mustn't end a run.
                 state = take()
             now = time.monotonic()
             self._due = now + max(self._seconds_between, (now - started) / OVERHEAD)

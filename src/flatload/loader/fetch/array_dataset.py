@@ -1,6 +1,5 @@
 """A dataset over arrays that are already in memory."""
 
-import mmap
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex
@@ -11,8 +10,10 @@ import torch
 from torch.utils.data import Dataset
 
 from flatload._errors import BadTypeError, BadValueError
+from flatload._signals import suppress
 from flatload._stable import allow_first_path, public
 from flatload.loader.fetch import batches
+from flatload.loader.fetch.batches import ARRAY_DTYPES
 
 Array = npt.NDArray[Any] | torch.Tensor
 Rows = npt.NDArray[np.int64]
@@ -63,8 +64,8 @@ class ArrayDataset(Dataset[Any]):
         sample = _first_row(self._gather(np.array([operator.index(index)])))
         return tuple(sample) if type(sample) is list else sample
 
-    def _gather(self, rows: Rows) -> Any:
-        columns = take_rows(self.arrays, rows)
+    def _gather(self, rows: Rows, allocate: batches.Allocate | None = None) -> Any:
+        columns = take_rows(self.arrays, rows, allocate)
         batch = dict(zip(self.names, columns, strict=True)) if self.names else columns
         return batch if self.batch_transform is None else self.batch_transform(batch)
 
@@ -95,30 +96,33 @@ def why_not_indexable(array: Any) -> str | None:
     return None
 
 
-def is_mapped(array: Any) -> bool:
-    """Whether an array is memory-mapped, so that reading it may wait for a disk."""
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return isinstance(array, mmap.mmap)
-
-
-def take_rows(arrays: Iterable[Array], rows: Rows) -> list[torch.Tensor]:
-    """Gather rows with one vectorised call per array. Plain `array[rows]` is less than half as fast."""
+def take_rows(arrays: Iterable[Array], rows: Rows, allocate: batches.Allocate | None) -> list[torch.Tensor]:
+    """Gather rows with one vectorised call per array, into tensors from `allocate` if it is given."""
     index = torch.from_numpy(rows)
-    taken = []
-    for array in arrays:
-        if isinstance(array, np.ndarray):
-            # take() would first copy the whole of a strided array.
-            part = np.asarray(array.take(rows, 0) if array.flags.c_contiguous and array.flags.aligned else array[rows])
-            taken.append(torch.from_numpy(np.ascontiguousarray(part, part.dtype.newbyteorder("="))))
-        elif not array.is_cpu:
-            taken.append(array[index].contiguous())
-        else:
-            try:
-                taken.append(array.index_select(0, index).contiguous())
-            except (IndexError, RuntimeError):  # Plain indexing accepts negative rows, and has a clearer error.
-                taken.append(array[index].contiguous())
-    return taken
+    return [
+        _from_array(array, rows, allocate) if isinstance(array, np.ndarray) else _from_tensor(array, index, allocate)
+        for array in arrays
+    ]
+
+
+def _from_array(array: npt.NDArray[Any], rows: Rows, allocate: batches.Allocate | None) -> torch.Tensor:
+    is_dense = array.flags.c_contiguous and array.flags.aligned  # take() would first copy the whole of any other.
+    if allocate and is_dense and array.dtype in ARRAY_DTYPES and rows.min() >= 0 and rows.max() < len(array):
+        taken = allocate((len(rows), *array.shape[1:]), ARRAY_DTYPES[array.dtype])
+        array.take(rows, 0, taken.numpy(), "clip")  # If it had to check the rows, it would use a buffer.
+        return taken
+    part = np.asarray(array.take(rows, 0) if is_dense else array[rows])
+    return torch.from_numpy(np.ascontiguousarray(part, part.dtype.newbyteorder("=")))
+
+
+def _from_tensor(tensor: torch.Tensor, index: torch.Tensor, allocate: batches.Allocate | None) -> torch.Tensor:
+    """Plain indexing is less than half as fast, but it accepts negative rows, and has a clearer error."""
+    if tensor.is_cpu:
+        with suppress(IndexError, RuntimeError):
+            if allocate and type(tensor) is torch.Tensor and batches.is_plain(tensor):
+                return torch.index_select(tensor, 0, index, out=allocate((len(index), *tensor.shape[1:]), tensor.dtype))
+            return tensor.index_select(0, index).contiguous()
+    return tensor[index].contiguous()
 
 
 allow_first_path(ArrayDataset, "flatload.loader.array_dataset")

@@ -13,7 +13,7 @@ import torch
 
 from flatload import _torch
 from flatload.ipc.pickler import is_dense
-from flatload.loader.fetch.batches import Allocate
+from flatload.loader.fetch.batches import ARRAY_DTYPES, Allocate
 from flatload.memory.heap import LARGEST_REUSED
 from flatload.memory.segment import use_huge_pages
 
@@ -28,7 +28,6 @@ except ImportError:  # It was installed without a compiler.
 _STREAMED_BATCH = 8 << 20
 _STREAMED_SAMPLE = 32 << 10
 
-_ARRAY_DTYPES = {np.dtype(code): torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhiqefdFD"}
 _form = operator.attrgetter("dtype", "shape", "strides")
 _tensor_form = operator.attrgetter("dtype", "shape", "device", "layout", "requires_grad")
 
@@ -49,10 +48,10 @@ def serve_default_collate(allocate: Allocate) -> None:
     def stack_arrays(batch: Any, **options: Any) -> Any:
         """Stack numpy arrays directly. torch converts each to a tensor first, which is slow for small ones."""
         first = batch[0]
-        ordinary = first.ndim and first.dtype in _ARRAY_DTYPES and first.flags.c_contiguous and not _in_a_mode()
+        ordinary = first.ndim and first.dtype in ARRAY_DTYPES and first.flags.c_contiguous and not _in_a_mode()
         if not ordinary or set(map(type, batch)) != {np.ndarray} or len(set(map(_form, batch))) > 1:
             return _torch.stack_arrays(batch, **options)
-        stacked = allocate((len(batch), *first.shape), _ARRAY_DTYPES[first.dtype])
+        stacked = allocate((len(batch), *first.shape), ARRAY_DTYPES[first.dtype])
         if _worth_streaming(stacked, first) and type(batch) in (list, tuple):
             return _streamed(stacked, (sample.ctypes.data for sample in batch))
         np.concatenate(batch, out=stacked.numpy().reshape(len(batch) * len(first), *first.shape[1:]))

@@ -10,8 +10,8 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from flatload import _torch
 from flatload.loader.fetch import batches
-from flatload.loader.fetch.array_dataset import ArrayDataset, Rows, is_mapped, take_rows, why_not_indexable
-from flatload.loader.settings import FetchSpec, LoaderSettings
+from flatload.loader.fetch.array_dataset import ArrayDataset, Rows, take_rows, why_not_indexable
+from flatload.loader.settings import FetchSpec
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,10 @@ class DirectIndexer:
             return None
         return cls(dataset, tuple(subsets))
 
-    def needs_workers(self, spec: FetchSpec) -> bool:
-        if spec.worker_init_fn is not None:
-            return True
-        return isinstance(self.base, ArrayDataset) and (
-            self.base.batch_transform is not None or any(map(is_mapped, self.base.arrays))
-        )
-
-    def private_tensors(self) -> list[torch.Tensor]:
-        """The tensors whose later changes a forked worker wouldn't see."""
-        arrays = self.base.tensors if isinstance(self.base, TensorDataset) else self.base.arrays
-        return [one for one in arrays if isinstance(one, torch.Tensor) and not (one.is_shared() or one.is_inference())]
+    @property
+    def is_pure(self) -> bool:
+        """Whether gathering runs none of the user's code."""
+        return not isinstance(self.base, ArrayDataset) or self.base.batch_transform is None
 
     def rows(self, index: Any) -> Rows | None:
         """Map a batch's indices to rows of the base arrays. Return None if they aren't all integers."""
@@ -65,17 +58,11 @@ class DirectIndexer:
                 rows = _as_rows(list(map(chosen.__getitem__, rows.tolist())))
         return rows
 
-    def gather(self, rows: Rows) -> Any:
+    def gather(self, rows: Rows, allocate: batches.Allocate | None) -> Any:
         if isinstance(self.base, TensorDataset):
-            return take_rows(self.base.tensors, rows)
-        batch = self.base._gather(rows)
-        return batch if self.base.batch_transform is None else _as_collated(batch)
-
-
-def is_inline(settings: LoaderSettings) -> bool:
-    """Whether the training process makes the batches itself."""
-    direct = DirectIndexer.of(settings.spec)
-    return not settings.num_workers or (direct is not None and not direct.needs_workers(settings.spec))
+            return take_rows(self.base.tensors, rows, allocate)
+        batch = self.base._gather(rows, allocate if self.is_pure else None)
+        return batch if self.is_pure else _as_collated(batch)
 
 
 def reads_as(dataset: Any, kind: type[Any]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
+from flatload._signals import ordinary
 from flatload.loader import events
 from flatload.loader.fetch import batches
 from flatload.loader.fetch.direct import DirectIndexer
@@ -97,7 +98,7 @@ class BatchFetcher:
             if self._check is not None and plan is not None and plan.is_trial:
                 self._check.compare(batch, gather)
             return batch
-        except Exception:
+        except ordinary(Exception):
             if self._reading.options.on_error == "raise":
                 self.reader.blame_all(index)
                 raise
@@ -106,7 +107,7 @@ class BatchFetcher:
     def _gather_rows(self, rows: Any) -> Any:
         assert self._direct is not None
         self.reader.start(ALL_SAMPLES)
-        return self._direct.gather(rows)
+        return self._direct.gather(rows, self._allocate)
 
     def _read(self, index: Any, plan: ReadPlan | None, read: Callable[[], Any]) -> Any:
         self.reader.begin(index, plan)

@@ -3,7 +3,6 @@
 A sample's *position* is its place in the batch. Replacements take the positions beyond the batch's length.
 """
 
-import contextlib
 import math
 import pickle
 import reprlib
@@ -18,6 +17,7 @@ import numpy as np
 from torch.utils.data import Subset
 
 from flatload._errors import FlatloadError, WorkerCrashError, printable
+from flatload._signals import ordinary, suppress
 from flatload.loader.fetch.direct import reads_as
 from flatload.loader.sampling.indices import dealing
 from flatload.loader.sampling.population import population
@@ -111,7 +111,7 @@ class SampleReader:
             self._index = index = list(index)
         self._keys = [index] if not self._spec.batched else index if type(index) is np.ndarray else list(index)
         for part in plan.given:
-            with contextlib.suppress(Exception):  # What can't be unpickled is read again.
+            with suppress(Exception):  # What can't be unpickled is read again.
                 self.samples.update(pickle.loads(part))
 
     def read(self) -> Any:
@@ -133,7 +133,7 @@ class SampleReader:
     def read_part(self, positions: range) -> None:
         """Add to `samples`. A bad one is left out, for the worker that collates the batch to deal with."""
         for position in positions:
-            with contextlib.suppress(Exception):
+            with suppress(Exception):
                 self._read_sample(position, self._keys[position])
 
     def read_again(self, position: int) -> Any:
@@ -178,14 +178,14 @@ class SampleReader:
         if not self._fatal:
             try:
                 return self._get_items(self._index)
-            except Exception as error:
+            except ordinary(Exception) as error:
                 if self._on_error == "raise" or not self.is_skippable(error):
                     raise
         with rngs.globals_preserved():
             probed = self._survivors(self._probe)
         try:
             return self._get_items([key for key, _ in probed] if self.failures else self._index)
-        except Exception as error:
+        except ordinary(Exception) as error:
             # It may fail by chance, and by the same chance if it is seeded as before.
             are_lists = all(type(items) is list and len(items) == 1 for _, items in probed)
             if self._on_error == "raise" or not self.is_skippable(error) or not are_lists:
@@ -214,7 +214,7 @@ class SampleReader:
         for position, key in enumerate(self._keys):
             try:
                 results.append(read(position, key))
-            except Exception as error:
+            except ordinary(Exception) as error:
                 self._fail(position, key, error)
                 if self._on_error == "replace":
                     results.append(self._replacement(position, read))
@@ -238,7 +238,7 @@ class SampleReader:
             if show_index(key := candidates[seed % len(candidates)]) not in bad:
                 try:
                     return read(other, key)
-                except Exception as error:
+                except ordinary(Exception) as error:
                     self._fail(other, key, error)
         raise FlatloadError(
             f"The sample at index {show_index(self._keys[position])} can't be read, and neither can any that was "

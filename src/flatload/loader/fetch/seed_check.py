@@ -1,10 +1,10 @@
 """Checking that seeding fixes a dataset's samples, so that they don't depend on the worker that reads them."""
 
-import contextlib
 import time
 from typing import Any
 
 from flatload._errors import printable
+from flatload._signals import suppress
 from flatload.loader.fetch.samples import SampleReader
 from flatload.objects.digests import digest
 
@@ -44,7 +44,7 @@ class SeedCheck:
 
     def compare(self, first: Any, read_again: Any) -> None:
         """Warn if `read_again()` doesn't give `first`."""
-        with contextlib.suppress(Exception):  # The first reading succeeded, and stands.
+        with suppress(Exception):  # The first reading succeeded, and stands.
             before, after = dict(digest(first)), dict(digest(read_again()))
             if differing := [name for name in before | after if before.get(name) != after.get(name)]:
                 self._reader.warnings["unseeded"] = (

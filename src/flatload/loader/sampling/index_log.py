@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from flatload._signals import ordinary
 from flatload.ipc.pickler import compact_dumps
 
 # About two million indices. Reading more samples than that again would take too long to be a remedy.
@@ -34,7 +35,7 @@ class IndexLog:
     def add(self, index: Any) -> None:
         try:
             self._data += self._dumps(index)
-        except Exception:  # Sending it to a worker will raise too, with the better traceback.
+        except ordinary(Exception):  # Sending it to a worker will raise too, with the better traceback.
             self.drop()
         if len(self._data) > _MOST_BYTES:
             self.drop()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from flatload._signals import ordinary
 from flatload.loader.sampling.shuffle_sampler import ShuffleSampler
 from flatload.objects.code import instructions
 from flatload.objects.walk import instance_dict
@@ -23,7 +24,7 @@ _DEEPEST = 6
 def safe_length(sampler: Any, dataset: Any) -> int | None:
     try:
         return len(sampler) if _is_harmless(sampler, dataset, _DEEPEST) else None
-    except Exception:
+    except ordinary(Exception):
         return None
 
 

@@ -45,6 +45,10 @@ class IndexSchedule:
             self.drawn += 1
         return index
 
+    def iterator(self) -> Iterator[Any] | None:
+        """Return the iterator of the user's sampler, if the pass has one."""
+        return self._indices.iterator() if self._indices else None
+
     def close(self) -> None:
         """Release the permutation, or whatever the user's iterator holds."""
         self._indices, self._batches = None, iter(())

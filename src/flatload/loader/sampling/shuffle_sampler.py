@@ -1,5 +1,6 @@
 """A shuffle that needs no list of indices."""
 
+import numbers
 import operator
 from collections.abc import Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any, SupportsIndex
@@ -213,6 +214,8 @@ class ShuffleSampler(Sampler[int]):
                     f"This state doesn't fit the sampler: its {name} is {state.get(name)!r}, not {mine!r}. "
                     f"Build the ShuffleSampler as it was when the state was saved."
                 )
+        if not all(isinstance(state.get(name), numbers.Integral) for name in ("epoch", "position")):
+            raise BadValueError("This state is damaged: it has lost its epoch or position. Load an earlier one.")
         self.epoch, self._resume_at, self._pass = state["epoch"], state["position"], None
 
     def _identity(self) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """Reusable shared memory for batches. Each block is a segment of its own, so keeping labels doesn't keep images.
 
-A worker makes a block, fills it and lends it to the training process, where a `BlockLease` lives as long as any view
-of it. The block then waits there, to be handed back with a later task, or freed if memory is short.
+A worker makes a block, fills it and lends it to the training process, where a *lease* lives as long as any view of
+it. Once that is found dead, the block waits there, to be handed back with a later task, or freed if memory is short.
 
 A worker never waits for a block: if none is free it makes another. Either side may forget a block, and tells the other.
 A forgotten block's memory goes with its last mapping, so a batch outlives its worker and its loader.
@@ -21,6 +21,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from flatload import _torch
+from flatload._lifetime import WeakKeys
 from flatload.loader.transport.layout import CPU, LARGE
 from flatload.memory.segment import Segment, SegmentMapping, array_interface, round_up
 
@@ -51,6 +53,8 @@ class SharedBlock:
     used_in: int
     view: "weakref.ref[_BlockView] | None" = None
     """The owner of the worker's own tensors over this block, which its dataset or collate function may keep."""
+    storage: int = 0
+    """The identity of the storage that `allocate` has put over it."""
     sent: bool = False
 
     def is_viewed(self) -> bool:
@@ -78,7 +82,18 @@ class BlockPool:
         memory = self.take(size) if size >= LARGE and threading.get_ident() == self._thread else None
         if memory is None:
             return torch.empty(shape, dtype=dtype, device=CPU)
-        return torch.empty(0, dtype=dtype, device=CPU).set_(torch.from_numpy(memory).untyped_storage()).resize_(shape)
+        storage = torch.from_numpy(memory).untyped_storage()
+        self._not_lent[storage.data_ptr()].storage = _torch.storage_identity(storage)
+        return torch.empty(0, dtype=dtype, device=CPU).set_(storage).resize_(shape)
+
+    def has_allocated(self, storage: torch.UntypedStorage) -> bool:
+        """Whether `allocate` made this very storage, which torch too would have made in shared memory.
+
+        Only such a storage is sent in place. torch copies an array or another storage over the same memory, so the
+        consumer's writes must not reach those.
+        """
+        block = self._not_lent.get(storage.data_ptr())
+        return block is not None and block.storage == _torch.storage_identity(storage)
 
     def take(self, size: int) -> Bytes | None:
         """Return block memory, reserved while any view of it lives, or None if too many blocks are still unsent."""
@@ -98,14 +113,12 @@ class BlockPool:
             self._not_lent[block.mapping.address] = block
             self._unsent += 1
         view = _BlockView(block.mapping, size)
-        block.view, block.used_in = weakref.ref(view), self._batch
+        block.view, block.used_in, block.storage = weakref.ref(view), self._batch, 0
         return np.asarray(view)
 
-    def lend(self, address: int, new: dict[int, Segment]) -> int | None:
-        """Lend the block at an address, if there is one, and return its number. One never sent is added to `new`."""
-        block = self._not_lent.pop(address, None)
-        if block is None:
-            return None
+    def lend(self, address: int, new: dict[int, Segment]) -> int:
+        """Lend the block at an address, and return its number. One that was never sent is added to `new`."""
+        block = self._not_lent.pop(address)
         self._lent[block.number] = block
         self._just_lent.append(block)
         if not block.sent:
@@ -155,7 +168,9 @@ class BlockPool:
         return numbers
 
 
-_leases: "weakref.WeakSet[BlockLease]" = weakref.WeakSet()
+_leases = WeakKeys[tuple[int, int]]()
+"""For each lease in this process: the number of its `BorrowedBlocks`, and its block's size."""
+_lenders = itertools.count()
 _forks = 0
 
 
@@ -167,30 +182,19 @@ def _count_fork() -> None:
 os.register_at_fork(before=_count_fork)
 
 
-class BlockLease(_BlockView):
-    def __init__(self, borrowed: "BorrowedBlocks", number: int, mapping: SegmentMapping, size: int) -> None:
-        super().__init__(mapping, size)
-        self._borrowed, self._number, self._forks = borrowed, number, _forks
-        _leases.add(self)
-
-    def __del__(self) -> None:
-        # The consumer may hold a view of this block anywhere, so only this finalizer may release it. A process that was
-        # forked during the lease may hold views too, and then the block can't be reused.
-        self._borrowed.release(self._number, reusable=self._forks == _forks)
-
-
 class BorrowedBlocks:
-    """The blocks that one worker has lent. `release` may run in any thread, or in the middle of another method."""
+    """The blocks that one worker has lent. Nothing runs when a lease dies: the next call finds that it has."""
 
     def __init__(self) -> None:
-        self.leased: dict[int, int] = {}
-        """The sizes of the blocks that the consumer has views of, by block number."""
         self.kept: set[int] = set()
         """The numbers of the blocks that the worker also has views of."""
+        self._lender = next(_lenders)
         self._mappings: dict[int, SegmentMapping] = {}
+        self._leased: dict[int, tuple[weakref.ref[_BlockView], int]] = {}
+        """By block number, oldest first: the lease, and how many forks had come before it."""
         self._idle: deque[tuple[int, SegmentMapping]] = deque()
         self._forgotten: deque[int] = deque()
-        self._most_idle = _IDLE_BATCHES
+        self._most_blocks = _IDLE_BATCHES
 
     def add(self, number: int, segment: Segment) -> None:
         self._mappings[number] = segment.map()
@@ -198,22 +202,28 @@ class BorrowedBlocks:
 
     def lease(self, number: int, size: int) -> Bytes:
         mapping = self._mappings[number]
-        self.leased[number] = mapping.size
-        array = np.asarray(BlockLease(self, number, mapping, size))
-        return array.copy() if len(_leases) > _MOST_LEASES else array
+        lease = _BlockView(mapping, size)
+        _leases[lease] = self._lender, mapping.size
+        self._leased[number] = weakref.ref(lease), _forks
+        return np.array(lease) if len(_leases) > _MOST_LEASES else np.asarray(lease)
 
     def expect(self, blocks_per_batch: int) -> None:
-        self._most_idle = _IDLE_BATCHES * max(blocks_per_batch, 1)
+        self._most_blocks = _IDLE_BATCHES * max(blocks_per_batch, 1)
 
-    def release(self, number: int, *, reusable: bool) -> None:
-        self.leased.pop(number, None)
-        mapping = self._mappings.get(number)
-        if mapping is None:
-            return
-        if reusable and len(self._idle) < self._most_idle:
-            self._idle.append((number, mapping))
-            return
-        self._forget(number, wipe=reusable)
+    def _collect(self) -> None:
+        """Take back the blocks whose leases have died."""
+        for number, (lease, forks) in list(self._leased.items()):
+            if lease() is None:
+                del self._leased[number]
+                # A process that was forked during the lease may hold views too, and then the block can't be reused.
+                if forks == _forks and len(self._idle) < self._most_blocks:
+                    self._idle.append((number, self._mappings[number]))
+                else:
+                    self._forget(number, wipe=forks == _forks)
+        # The consumer is keeping batches. It gets the oldest for good, so that their memory goes as it drops them.
+        while len(self._leased) > self._most_blocks:
+            del self._leased[oldest := next(iter(self._leased))]
+            self._forget(oldest, wipe=False)
 
     def _forget(self, number: int, *, wipe: bool) -> None:
         mapping = self._mappings.pop(number, None)
@@ -224,6 +234,7 @@ class BorrowedBlocks:
 
     def hand_back(self, size: int) -> tuple[list[int], list[int]]:
         """Return the numbers of idle blocks for a batch of about this size, and of those the worker should forget."""
+        self._collect()
         returned = []
         while size > 0 and self._idle:
             number, mapping = self._idle.popleft()
@@ -232,11 +243,18 @@ class BorrowedBlocks:
             size -= mapping.size
         return returned, [self._forgotten.popleft() for _ in range(len(self._forgotten))]
 
+    def leased_bytes(self) -> int:
+        return sum(size for _, (lender, size) in _leases.items() if lender == self._lender)
+
     def idle_bytes(self) -> int:
-        return sum(mapping.size for _, mapping in self._idle.copy())
+        """It changes nothing, since `stats()` may be called from another thread or a signal handler."""
+        mappings = self._mappings.copy()
+        ended = [mappings.get(number) for number, (lease, _) in self._leased.copy().items() if lease() is None]
+        return sum(mapping.size for mapping in [*ended, *dict(self._idle.copy()).values()] if mapping)
 
     def free_idle(self) -> None:
         """Free the idle blocks now. The worker is told with its next task."""
+        self._collect()
         while self._idle:
             self._forget(self._idle.popleft()[0], wipe=True)
 
@@ -246,4 +264,5 @@ class BorrowedBlocks:
 
     def close(self) -> None:
         self._mappings.clear()
+        self._leased.clear()
         self._idle.clear()

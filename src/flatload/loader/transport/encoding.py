@@ -20,7 +20,7 @@ from flatload.ipc.pickler import reusing_dumps
 from flatload.loader.fetch.batches import is_plain
 from flatload.loader.transport import small
 from flatload.loader.transport.blocks import BlockPool, BorrowedBlocks
-from flatload.loader.transport.layout import ARRAY, CPU, DTYPES, LARGE, SMALL_TENSOR, STORAGE, lay_out
+from flatload.loader.transport.layout import ARRAY, CPU, DTYPES, LARGE, SMALL_TENSOR, STORAGE, Span, lay_out
 from flatload.memory.segment import Segment
 
 _MOST_COPIED = 150  # Parts copied to new blocks. A packet holds 253 descriptors, and collating adds some.
@@ -54,13 +54,15 @@ class BatchEncoder:
     """Turns a worker's batches into messages."""
 
     def __init__(self, pool: BlockPool) -> None:
+        self.has_lent_device_memory = False
         self._pool = pool
         self._found: list[Any] = []
         # torch's reducers still handle sparse, CUDA and other special tensors, and pass their storages to ours.
         table = dict(ForkingPickler(io.BytesIO()).dispatch_table)
-        self._reduce_other_tensor = table[torch.Tensor]
+        self._reduce_by_torch = table[torch.Tensor]
         self._table: dict[type, Any] = table | {
             torch.Tensor: self._reduce_tensor,
+            torch.nn.Parameter: self._reduce_other_tensor,
             torch.UntypedStorage: self._reduce_storage,
             np.ndarray: self._reduce_array,
         }
@@ -72,6 +74,10 @@ class BatchEncoder:
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         return self._leave_out(tensor) if is_plain(tensor) else self._reduce_other_tensor(tensor)
+
+    def _reduce_other_tensor(self, tensor: torch.Tensor) -> Any:
+        self.has_lent_device_memory |= not tensor.is_cpu
+        return self._reduce_by_torch(tensor)
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         return self._leave_out(storage if storage.device.type == "cpu" else storage.cpu())
@@ -102,12 +108,13 @@ class BatchEncoder:
         finally:
             self._found = []
 
-    def _fill(self, body: bytes, spans: list[tuple[int, int]], leaves: list[Any]) -> EncodedBatch:
+    def _fill(self, body: bytes, spans: list[Span], leaves: list[Any]) -> EncodedBatch:
         new: dict[int, Segment] = {}
         parts: list[tuple[int | None, int, int]] = []
         rest_size = len(body)
-        for address, size in spans:
-            block = self._pool.lend(address, new) if size >= LARGE else None
+        for address, size, storage in spans:
+            in_place = size >= LARGE and storage is not None and self._pool.has_allocated(storage)
+            block = self._pool.lend(address, new) if in_place else None
             worth_a_block = block is None and size >= LARGE and len(new) < _MOST_COPIED
             if worth_a_block and (memory := self._pool.take(size)) is not None:
                 ctypes.memmove(memory.ctypes.data, address, size)
@@ -119,7 +126,7 @@ class BatchEncoder:
         rest: Any = bytearray(rest_size) if memory is None else memory
         start = ctypes.addressof(ctypes.c_char.from_buffer(rest))
         ctypes.memmove(start, body, len(body))
-        for (address, size), (block, offset, _) in zip(spans, parts, strict=True):
+        for (address, size, _), (block, offset, _) in zip(spans, parts, strict=True):
             if block is None:
                 ctypes.memmove(start + offset, address, size)
         carrier = rest if memory is None else self._pool.lend(start, new)

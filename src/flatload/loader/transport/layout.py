@@ -11,16 +11,19 @@ TENSOR, SMALL_TENSOR, STORAGE, ARRAY = range(4)
 CPU = torch.device("cpu")
 DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
 
+Span = tuple[int, int, torch.UntypedStorage | None]
+"""A part's address and size, and the storage that starts there if the part is of one."""
 
-def lay_out(found: list[Any]) -> tuple[list[tuple[int, int]], list[Any]]:
-    """Return each part's address and size, and each leaf's layout. The addresses are valid while `found` lives."""
-    spans: list[tuple[int, int]] = []
+
+def lay_out(found: list[Any]) -> tuple[list[Span], list[Any]]:
+    """Return each part's span, and each leaf's layout. The addresses are valid while `found` lives."""
+    spans: list[Span] = []
     leaves: list[Any] = [None] * len(found)
     sharing: dict[int, tuple[Any, list[int]]] = {}
     for position, value in enumerate(found):
         if type(value) is np.ndarray:
             leaves[position] = ARRAY, len(spans), value.dtype, value.shape, value.strides
-            spans.append((value.ctypes.data, value.nbytes))
+            spans.append((value.ctypes.data, value.nbytes, None))
         else:
             storage = value.untyped_storage() if type(value) is torch.Tensor else value
             sharing.setdefault(id(storage), (storage, []))[1].append(position)
@@ -36,7 +39,7 @@ def lay_out(found: list[Any]) -> tuple[list[tuple[int, int]], list[Any]]:
             and only.is_contiguous()
         ):
             leaves[positions[0]] = SMALL_TENSOR, len(spans), str(only.dtype), tuple(only.shape), only.stride()
-            spans.append((storage.data_ptr(), size))
+            spans.append((storage.data_ptr(), size, None))
             continue
         whole = size < 4096 or size <= 2 * sum(_size(found[position]) for position in positions)
         for start, stop, views in [(0, size, positions)] if whole else _runs(found, positions):
@@ -52,7 +55,7 @@ def lay_out(found: list[Any]) -> tuple[list[tuple[int, int]], list[Any]]:
                     leaves[position] = TENSOR, len(spans), str(view.dtype), offset, tuple(view.shape), view.stride()
                 else:
                     leaves[position] = STORAGE, len(spans)
-            spans.append((address, stop - start))
+            spans.append((address, stop - start, storage if address == storage.data_ptr() else None))
     return spans, leaves
 
 

@@ -1,15 +1,20 @@
 """Copying batches to page-locked memory, as `pin_memory=True` asks."""
 
+import queue
+import threading
 from collections import Counter
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 import torch
 
 from flatload import _torch
+from flatload._signals import ordinary
 from flatload.loader.fetch.batches import arrays_in
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask
+
+Outcome = queue.SimpleQueue[tuple[Any, Any]]
+"""Where the thread puts a pinned batch, and the error that it captured if there is none."""
 
 
 class BatchPinner:
@@ -19,15 +24,12 @@ class BatchPinner:
     because torch's pinned allocator never gives memory back.
     """
 
-    def __init__(self, *, in_thread: bool) -> None:
+    def __init__(self) -> None:
         self.batch_bytes = 0
         """What the allocator must hold to pin any one of the batches so far."""
         self._blocks: Counter[int] = Counter()
-        self._started: dict[BatchTask, Future[tuple[Any, Any]]] = {}
-        self._thread = None
-        if in_thread:
-            self._device = torch.accelerator.current_device_index()
-            self._thread = ThreadPoolExecutor(1, "flatload-pin", _set_up_thread, (self._device,))
+        self._jobs: queue.SimpleQueue[tuple[list[Any], Outcome] | None] | None = None
+        self._started: dict[BatchTask, Outcome] = {}
 
     @classmethod
     def for_loader(cls, settings: LoaderSettings) -> Self | None:
@@ -44,36 +46,36 @@ class BatchPinner:
             why = "no accelerator is found, then" if accelerator is None else "not supported on MPS now,"
             _torch.warn(f"'pin_memory' argument is set as true but {why} device pinned memory won't be used.")
             return None
-        return cls(in_thread=settings.num_workers > 0)
+        return cls()
+
+    def start_thread(self, device: int) -> None:
+        # Unlike an executor's thread, this one goes on working after the main thread has ended.
+        self._jobs = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=(self._jobs, device), name="flatload-pin", daemon=True).start()
 
     def start(self, task: BatchTask) -> None:
         """Start pinning a task's batch, if there is a thread to do it."""
         if task.error is not None or task.ended or task in self._started:
             return
         # The allocator rounds each size up to a power of two, and reuses a block only for that same size.
-        sizes = (array.nbytes for array in arrays_in(task.batch) if isinstance(array, torch.Tensor))
+        sizes = (array.nbytes for array in arrays_in(task.batch, _pins_itself) if isinstance(array, torch.Tensor))
         self._blocks |= Counter(1 << (size - 1).bit_length() for size in sizes if size)
         self.batch_bytes = sum(size * count for size, count in self._blocks.items())
-        if self._thread:
-            self._started[task] = self._thread.submit(self._pin, [task.batch])
+        if self._jobs:
+            outcome = self._started[task] = Outcome()
+            self._jobs.put(([task.batch], outcome))
             task.batch = None
-
-    def _pin(self, batch: list[Any]) -> tuple[Any, Any]:
-        try:
-            return _torch.pin(batch.pop()), None
-        except Exception:
-            return None, _torch.capture_error(f"in pin memory thread for device {self._device}")
 
     def finish(self, task: BatchTask) -> None:
         """Give a task that has no error its pinned batch, or the error that pinning raised."""
         self.start(task)
-        if self._thread:
-            task.batch, failure = self._started.pop(task).result()
+        if self._jobs:
+            task.batch, failure = self._started.pop(task).get()
             task.error = failure and _torch.rebuild_error(failure)
             return
         try:
             task.batch = _torch.pin(task.batch)
-        except Exception as error:
+        except ordinary(Exception) as error:
             task.batch, task.error = None, error
 
     def forget(self) -> None:
@@ -81,10 +83,25 @@ class BatchPinner:
 
     def close(self) -> None:
         self.forget()
-        if self._thread:
-            self._thread.shutdown(wait=False, cancel_futures=True)
+        if jobs := self._jobs:
+            self._jobs = None
+            jobs.put(None)
 
 
-def _set_up_thread(device: int) -> None:
+def _pins_itself(value: Any) -> bool:
+    """torch leaves any other object as it is."""
+    return hasattr(type(value), "pin_memory")
+
+
+def _serve(jobs: queue.SimpleQueue[tuple[list[Any], Outcome] | None], device: int) -> None:
     torch.set_num_threads(1)  # This affects only this thread, and keeps the copies from taking every core.
-    torch.accelerator.set_device_index(device)
+    is_set_up = False
+    while job := jobs.get():
+        try:
+            if not is_set_up:
+                torch.accelerator.set_device_index(device)
+                is_set_up = True
+            job[1].put((_torch.pin(job[0].pop()), None))
+        except BaseException:
+            job[1].put((None, _torch.capture_error(f"in pin memory thread for device {device}")))
+        del job

@@ -7,6 +7,10 @@ import select
 import threading
 from collections.abc import Callable
 
+import torch
+
+from flatload._signals import ordinary
+
 _LONGEST_WAIT_MS = 100
 _BLIND_WAIT_MS = 2
 _CLOSING_SECONDS = 0.5
@@ -24,14 +28,20 @@ class BackgroundReceiver:
         self._pid, self._turn = os.getpid(), 0
         self._error: Exception | None = None
         self._cleanups: list[Callable[[], None]] = []
-        # An executor's thread would keep the interpreter from exiting until the next batch came.
-        self._thread = threading.Thread(target=self._serve, name="flatload-receive", daemon=True)
-        self._thread.start()
+        self.device = 0
+        """The thread's current device. A batch is unpickled there, which may run the user's code."""
+        self._thread: int | None = None
 
     def start(self, step: Step) -> None:
+        if self._thread is None:
+            # An executor's thread would keep the interpreter from exiting until the next batch came.
+            (thread := threading.Thread(target=self._serve, name="flatload-receive", daemon=True)).start()
+            self._thread = thread.ident  # The death of a Thread runs Python code, so it isn't kept.
         self._requests.put((step, self._turn))
 
     def _serve(self) -> None:
+        if self.device:
+            torch.accelerator.set_device_index(self.device)
         while request := self._requests.get():
             self._run(*request)
         with self.lock:
@@ -44,7 +54,7 @@ class BackgroundReceiver:
                 try:
                     if turn != self._turn or (descriptors := step()) is None:
                         return
-                except Exception as error:
+                except ordinary(Exception) as error:
                     self._error = error
                     return
             # Without the lock these may be closed and reused, which only makes the wait longer or shorter.
@@ -64,14 +74,14 @@ class BackgroundReceiver:
     def close(self, cleanup: Callable[[], None]) -> None:
         """End the thread, and call `cleanup` when no step is running.
 
-        The thread calls it if a step is slow, or if this call comes from within one, as a finalizer's may.
+        The thread calls it if a step is slow, or if this call comes from within one.
         """
         if self._pid != os.getpid():  # The fork may have come in the middle of a step.
             return
         self._turn += 1
         self._cleanups.append(cleanup)
         try:
-            if threading.current_thread() is not self._thread and self.lock.acquire(timeout=_CLOSING_SECONDS):
+            if threading.get_ident() != self._thread and self.lock.acquire(timeout=_CLOSING_SECONDS):
                 try:
                     self._clean_up()
                 finally:

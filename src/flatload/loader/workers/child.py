@@ -5,9 +5,11 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import wait
 from typing import Any
 
+from flatload import _signals
 from flatload.ipc.channel import Channel
 from flatload.ipc.lifeline import die_with, new_lifeline
 from flatload.memory.segment import FileDescriptor
@@ -16,6 +18,51 @@ GRACE_SECONDS = 1.0
 """How long a worker gets to finish its batch and exit by itself."""
 UNWIND_SECONDS = 0.5
 _UNWIND = signal.SIGRTMIN + 9  # Programs and schedulers have their own uses for the named signals.
+
+
+class ChildProcess:
+    """A process of multiprocessing's, behind the part of its interface that doesn't lose signals.
+
+    multiprocessing's check for an exit and its finalizers swallow a handler's exception. So handlers wait while those
+    run, and the inner object is freed here as soon as its process has ended. Python's fork hooks do the same, so
+    whoever forks one must do that under `deferred`.
+    """
+
+    def __init__(self, context: Any, target: Callable[..., None], *arguments: Any) -> None:
+        self.exitcode: int | None = None
+        self._process = context.Process(target=target, args=arguments, daemon=True)
+        self._process.start()
+        self.pid: int = self._process.pid
+        self.name: str = self._process.name
+
+    def join(self, timeout: float | None = None) -> None:
+        sentinel = self._process and self._process.sentinel
+        if sentinel is not None and wait([sentinel], timeout):
+            self._look(wait_for_exit=True)
+
+    def is_alive(self) -> bool:
+        self._look(wait_for_exit=False)
+        return self.exitcode is None
+
+    def _look(self, *, wait_for_exit: bool) -> None:
+        with _signals.deferred():
+            if process := self._process:
+                process.join(GRACE_SECONDS if wait_for_exit else 0)
+                if not process.is_alive():
+                    self.exitcode, self._process = process.exitcode, None
+            del process
+
+    def terminate(self) -> None:
+        send_signal(self, signal.SIGTERM)
+
+    def kill(self) -> None:
+        send_signal(self, signal.SIGKILL)
+
+
+def send_signal(child: Any, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        if child.is_alive():
+            os.kill(child.pid, number)
 
 
 class ChildHandle:
@@ -42,6 +89,7 @@ class ChildHandle:
 def connect(ends: Sequence[FileDescriptor]) -> Channel:
     """In the child: arrange to die with the training process, and return the channel to it."""
     die_with(ends[1])
+    _signals.in_worker = True
     # The training process decides what Ctrl-C means. Unlike SIG_IGN, a handler isn't passed on to programs that we run.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -67,7 +115,6 @@ def wind_down(children: Sequence[Any]) -> None:
             child.join(max(deadline - time.monotonic(), 0))
         children = [child for child in children if child.is_alive()]
         for child in children:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(child.pid, sent)
+            send_signal(child, sent)
     for child in children:
         child.join(GRACE_SECONDS)

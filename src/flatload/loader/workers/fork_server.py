@@ -5,15 +5,17 @@ The training process may change the dataset at any time, so replacement workers 
 
 import contextlib
 import multiprocessing
-import os
 import signal
 from collections.abc import Sequence
 from typing import Any
 
+from flatload._signals import ordinary, suppress
 from flatload.ipc.channel import ChannelClosedError
 from flatload.loader.workers import worker
-from flatload.loader.workers.child import GRACE_SECONDS, ChildHandle, connect, wind_down
+from flatload.loader.workers.child import GRACE_SECONDS, ChildHandle, ChildProcess, connect, send_signal, wind_down
+from flatload.loader.workers.group import timed_out
 from flatload.memory.segment import FileDescriptor
+from flatload.memory.usage import is_stopped
 from flatload.sharing.source import DatasetSource
 
 _FORK, _EXIT_CODE, _MAKE_UPDATE = range(3)
@@ -22,16 +24,22 @@ _FORK, _EXIT_CODE, _MAKE_UPDATE = range(3)
 class ForkServer(ChildHandle):
     """The training process's handle. Its methods raise ChannelClosedError if the server has been killed."""
 
-    def __init__(self, context: Any, source: DatasetSource) -> None:
+    def __init__(self, context: Any, source: DatasetSource, timeout: float) -> None:
+        """`timeout` is the loader's."""
         super().__init__()
-        self.process = context.Process(target=_serve, args=(context, source, self.far_ends), daemon=True)
+        self._timeout = timeout
         try:
-            self.process.start()
+            self.process = ChildProcess(context, _serve, context, source, self.far_ends)
         finally:
             self.close_far_ends()
 
-    def _ask(self, *request: Any) -> Any:
+    def _ask(self, *request: Any, takes: float | None = 0) -> Any:
+        """`takes` is the longest that the answer should take, or None if only a stopped server is too slow."""
         self.channel.send(request)
+        while self._timeout and not self.channel.readable(self._timeout + (takes or 0)):
+            if takes is not None or is_stopped(self.process.pid):
+                self.kill()  # Its answer would be taken for that to the next request.
+                raise timed_out(self._timeout, waiting_for=f"the fork server (pid {self.process.pid})")
         return self.channel.receive()
 
     def fork(self, ends: Sequence[FileDescriptor]) -> "ForkServerChild":
@@ -41,11 +49,11 @@ class ForkServer(ChildHandle):
         return ForkServerChild(self, pid)
 
     def exit_code(self, pid: int, seconds: float) -> int | None:
-        return self._ask(_EXIT_CODE, pid, seconds)  # type: ignore[no-any-return]
+        return self._ask(_EXIT_CODE, pid, seconds, takes=seconds)  # type: ignore[no-any-return]
 
     def make_update(self) -> Any:
         """Call `DatasetSource.make_update` in the server, on the dataset as the workers first saw it."""
-        return self._ask(_MAKE_UPDATE)
+        return self._ask(_MAKE_UPDATE, takes=None)
 
 
 class ForkServerChild:
@@ -58,7 +66,7 @@ class ForkServerChild:
 
     def join(self, timeout: float = GRACE_SECONDS) -> None:
         if self.exitcode is None:
-            with contextlib.suppress(ChannelClosedError, OSError):
+            with suppress(ChannelClosedError, OSError):
                 self.exitcode = self._server.exit_code(self.pid, timeout)
 
     def is_alive(self) -> bool:
@@ -67,8 +75,7 @@ class ForkServerChild:
         return self.exitcode is None and not self._server.channel.closed
 
     def terminate(self) -> None:
-        if self.is_alive():
-            os.kill(self.pid, signal.SIGTERM)
+        send_signal(self, signal.SIGTERM)
 
 
 def _serve(context: Any, source: DatasetSource, ends: Sequence[FileDescriptor]) -> None:
@@ -81,7 +88,7 @@ def _serve(context: Any, source: DatasetSource, ends: Sequence[FileDescriptor]) 
         child = context.Process(target=worker.run, args=(source, worker_ends), daemon=True)
         try:
             child.start()
-        except OSError as error:
+        except ordinary(OSError) as error:
             return error
         finally:
             for end in worker_ends:

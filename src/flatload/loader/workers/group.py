@@ -54,6 +54,10 @@ class WorkerGroup:
     def processes(self) -> list[Any]:
         return []
 
+    def stream(self) -> Any:
+        """Return the iterable dataset's iterator, if that is in this process."""
+        return None
+
     def packed_bytes(self) -> int:
         return 0
 
@@ -73,5 +77,6 @@ def closed_early() -> FlatloadError:
     return FlatloadError("This iterator was closed before its epoch ended. Call iter(loader) for a new one.")
 
 
-def timed_out(seconds: float) -> RuntimeError:
-    return RuntimeError(f"DataLoader timed out after {seconds} seconds")
+def timed_out(seconds: float, waiting_for: str = "") -> RuntimeError:
+    cause = waiting_for and f", waiting for {waiting_for}. See what has stopped it, or raise timeout."
+    return RuntimeError(f"DataLoader timed out after {seconds} seconds{cause}")

@@ -1,18 +1,23 @@
 """Starting and ending worker processes, each of which sees the dataset as it was when the first ones started."""
 
+import contextlib
 import os
 import time
+from multiprocessing import forkserver
 from typing import Any
 
 from flatload._errors import WorkerCrashError, warn
+from flatload._signals import deferred
 from flatload.ipc.channel import ChannelClosedError, close_on_fork
 from flatload.loader.transport.blocks import BorrowedBlocks
 from flatload.loader.workers import protocol, worker
-from flatload.loader.workers.child import GRACE_SECONDS, UNWIND_SECONDS, ChildHandle, wind_down
+from flatload.loader.workers.child import GRACE_SECONDS, UNWIND_SECONDS, ChildHandle, ChildProcess, wind_down
 from flatload.loader.workers.fork_server import ForkServer, ForkServerChild
+from flatload.loader.workers.group import timed_out
 from flatload.loader.workers.protocol import WorkerSetup
 from flatload.loader.workers.stuck import STACK_BYTES
 from flatload.memory.segment import Segment
+from flatload.memory.usage import is_stopped
 from flatload.sharing.source import DatasetSource
 
 _ATTEMPTS = 5
@@ -45,25 +50,31 @@ class WorkerHandle(ChildHandle):
 class WorkerLauncher:
     """Owns a group's processes: its workers, and under fork the server that forks their replacements."""
 
-    def __init__(self, context: Any, source: DatasetSource) -> None:
-        self._context, self._source = context, source
+    def __init__(self, context: Any, source: DatasetSource, timeout: float) -> None:
+        self._context, self._source, self._timeout = context, source, timeout
         self._handles: list[WorkerHandle] = []
         self._pid = os.getpid()
-        # Start the server first, so that memory which the training process frees later is never one worker's alone.
-        self.fork_server = ForkServer(context, source) if source.forked else None
+        self.fork_server: ForkServer | None = None
+
+    def start_fork_server(self) -> None:
+        """Call it before any worker starts, so that memory which this process frees later is never one worker's."""
+        if self._source.forked:
+            with deferred():
+                self.fork_server = ForkServer(self._context, self._source, self._timeout)
 
     def start(self, setup: WorkerSetup, *, replacement: bool) -> WorkerHandle:
         """Start a worker. If whatever forks it is killed meanwhile, it may or may not exist, so start another."""
         for _ in range(_ATTEMPTS):
             handle = WorkerHandle(setup)
             try:
-                handle.process = self._start_process(handle, replacement=replacement)
-            except (ChannelClosedError, EOFError, ConnectionError):
-                handle.kill()
-                handle.close()
-            else:
-                self._handles.append(handle)
+                self._start_process(handle, setup.id, replacement=replacement)
                 return handle
+            except BaseException as error:
+                if handle not in self._handles:
+                    handle.kill()
+                    handle.close()
+                if not isinstance(error, ChannelClosedError | EOFError | ConnectionError):
+                    raise
             finally:
                 handle.close_far_ends()
             if replacement and self.fork_server:
@@ -73,18 +84,30 @@ class WorkerLauncher:
             f"times. See any output above. If there is none, memory has probably run out: lower num_workers."
         )
 
-    def _start_process(self, handle: WorkerHandle, *, replacement: bool) -> Any:
+    def _start_process(self, handle: WorkerHandle, slot: int, *, replacement: bool) -> None:
         if replacement and self.fork_server:
-            return self.fork_server.fork(handle.far_ends)
-        process = self._context.Process(target=worker.run, args=(self._source, handle.far_ends), daemon=True)
-        process.start()
-        return process
+            handle.process = self.fork_server.fork(handle.far_ends)
+            self._handles.append(handle)
+            return
+        self._wait_for_forkserver()
+        # Another start method runs no fork hooks, and may wait long for its server.
+        with deferred() if self._source.forked else contextlib.nullcontext():
+            handle.process = ChildProcess(self._context, worker.run, self._source.for_worker(slot), handle.far_ends)
+            self._handles.append(handle)
+
+    def _wait_for_forkserver(self) -> None:
+        """Apply `timeout` to multiprocessing's own server, which it would wait for without end."""
+        pid, deadline = forkserver._forkserver._forkserver_pid, time.monotonic() + self._timeout  # type: ignore[attr-defined]
+        while self._timeout and pid and self._context.get_start_method() == "forkserver" and is_stopped(pid):
+            if time.monotonic() > deadline:
+                raise timed_out(self._timeout, waiting_for=f"multiprocessing's fork server (pid {pid})")
+            time.sleep(0.01)
 
     def _replace_fork_server(self) -> None:
         assert self.fork_server is not None
         self.fork_server.kill()
         self.fork_server.process.join()
-        self.fork_server = ForkServer(self._context, self._source)
+        self.start_fork_server()
         warn(
             "The fork server, which keeps the dataset as the workers first saw it, was killed. Replacement workers "
             "see the dataset as it is now, so if you changed it during this epoch, their batches show that."
@@ -93,6 +116,7 @@ class WorkerLauncher:
     def dismiss(self, handle: WorkerHandle) -> None:
         """Wait for a worker to end. Its replacement may need what it holds, such as a file's lock, and its memory."""
         handle.close()
+        self._wait_for_forkserver()
         wind_down([handle.process])
         handle.kill()
         handle.process.join(_DYING_SECONDS)

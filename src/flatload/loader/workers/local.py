@@ -1,25 +1,27 @@
 """Fetching without worker processes: in the consumer's own thread, or in a thread for each worker slot."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import math
 import queue
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from flatload import _torch
+from flatload._signals import ordinary
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint import snapshots
 from flatload.loader.checkpoint.inline import InlineProgress
 from flatload.loader.checkpoint.snapshots import Snapshotter
 from flatload.loader.fetch import batches
 from flatload.loader.fetch.collate import collate_in_huge_pages
-from flatload.loader.fetch.direct import DirectIndexer
 from flatload.loader.fetch.fetcher import ENDED, BatchFetcher
 from flatload.loader.fetch.samples import ReadOptions, SampleReader
 from flatload.loader.history import LoaderHistory
@@ -30,7 +32,8 @@ from flatload.memory import heap
 from flatload.objects.state import from_portable, to_portable
 
 _EXIT_SECONDS = 5.0
-_thread_groups: "weakref.WeakSet[ThreadWorkers]" = weakref.WeakSet()
+_running: "dict[int | None, ThreadWorkers]" = {}
+"""Each worker thread's group, by the thread's id. Nothing keeps a Thread, whose death would run Python code."""
 
 
 def _run(task: BatchTask, fetch: Callable[[], Any], reader: SampleReader, where: str | None) -> None:
@@ -38,7 +41,7 @@ def _run(task: BatchTask, fetch: Callable[[], Any], reader: SampleReader, where:
     try:
         task.batch = fetch()
         task.ended = task.batch is ENDED
-    except Exception as error:
+    except ordinary(Exception) as error:
         task.error = noted(error if where is None else _torch.rebuild_error(_torch.capture_error(where)), reader.note)
     except BaseException as error:  # Ctrl-C, or SystemExit, which in a thread would leave the consumer waiting.
         task.error = error
@@ -58,12 +61,7 @@ class InlineWorkers(WorkerGroup):
         afresh: bool,
     ) -> None:
         """With `afresh`, the saved epoch is over, and only the state that outlasts it is restored."""
-        super().__init__(max(settings.num_workers, 1))
-        self._as_worker = settings.num_workers > 0
-        self._history = history
-        direct = DirectIndexer.of(settings.spec) if self._as_worker and settings.forks else None
-        self._tensors = direct.private_tensors() if direct else []
-        self._versions = list(map(_torch.version, self._tensors))
+        super().__init__(1)
         self._waiting: deque[BatchTask] = deque()
         self._fetcher = BatchFetcher(settings.spec, reading)
         self._is_seeded = settings.options.seeded
@@ -82,17 +80,8 @@ class InlineWorkers(WorkerGroup):
     def collect(self, seconds: float | None) -> list[BatchTask]:
         if seconds == 0:
             return []
-        if self._tensors and list(map(_torch.version, self._tensors)) != self._versions:
-            self._tensors = []
-            self._history.warn_once(
-                "written",
-                "A tensor of the dataset was changed after iter(loader). torch's forked workers would go on reading "
-                "the old values, but this loader indexes the tensor directly, so its batches show the change. To keep "
-                "the old values, give the dataset a clone of the tensor.",
-            )
         task = self._waiting.popleft()
-        where = f"in DataLoader worker process {task.slot}" if self._as_worker else None
-        _run(task, functools.partial(self._fetch, task), self._fetcher.reader, where)
+        _run(task, functools.partial(self._fetch, task), self._fetcher.reader, None)
         task.done = True
         return [task]
 
@@ -107,6 +96,9 @@ class InlineWorkers(WorkerGroup):
 
     def save(self, positions: tuple[int, ...]) -> list[dict[str, Any]]:
         return [] if self._is_seeded else [self._progress.save(sum(positions))]
+
+    def stream(self) -> Any:
+        return self._fetcher.iterator
 
     def close(self) -> None:
         self._waiting.clear()
@@ -128,23 +120,34 @@ class ThreadWorkers(WorkerGroup):
         self._controller = controller
         self._untrimmed, self._trim_after = 0, (settings.options.budget_bytes() or math.inf) / 32
         self._closed = False
-        self._done: queue.SimpleQueue[BatchTask] = queue.SimpleQueue()
+        self._done: deque[BatchTask] = deque()
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        """Apart from `_done`, so that an interrupt at the end of a wait loses no task."""
         self._queues: list[queue.SimpleQueue[BatchTask | None]] = [
             queue.SimpleQueue() for _ in range(settings.num_workers)
         ]
-        self.threads = [
-            threading.Thread(target=self._serve, args=(slot,), name=f"flatload-worker-{slot}", daemon=True)
-            for slot in range(settings.num_workers)
-        ]
-        _thread_groups.add(self)
-        for thread in self.threads:
+        # Each thread has a current device of its own, which is the first unless it is set.
+        device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else 0
+        for slot in range(settings.num_workers):
+            thread = threading.Thread(
+                target=self._work, args=(slot, device), name=f"flatload-worker-{slot}", daemon=True
+            )
             thread.start()
+            _running[thread.ident] = self
 
-    def _serve(self, slot: int) -> None:
+    def _work(self, slot: int, device: int) -> None:
+        try:
+            self._serve(slot, device)
+        finally:
+            _running.pop(threading.get_ident(), None)
+
+    def _serve(self, slot: int, device: int) -> None:
         where, failure = f"in DataLoader worker thread {slot}", None
         fetcher = BatchFetcher(self._spec, self._reading)
         fetcher.default_collate = collate_in_huge_pages
         try:
+            if device:
+                torch.accelerator.set_device_index(device)
             if self._spec.worker_init_fn is not None:
                 self._spec.worker_init_fn(slot)
             fetcher.begin()
@@ -155,7 +158,9 @@ class ThreadWorkers(WorkerGroup):
                 _run(task, functools.partial(fetcher.fetch, task.index), fetcher.reader, where)
             else:
                 task.error = _torch.rebuild_error(failure)
-            self._done.put(task)
+            if not self._closed:
+                self._done.append(task)
+                self._wake.put(None)
             del task
 
     def submit(self, task: BatchTask) -> None:
@@ -163,14 +168,15 @@ class ThreadWorkers(WorkerGroup):
 
     def collect(self, seconds: float | None) -> list[BatchTask]:
         self.waiting = True
-        try:
-            task = self._done.get(timeout=seconds)
-        except queue.Empty:
-            self.waiting = False
-            return []
+        with contextlib.suppress(queue.Empty):
+            while not self._wake.empty() or not (self._done or self._closed):
+                self._wake.get(timeout=seconds)
         self.waiting = False
         if self._closed:
             raise closed_early()
+        if not self._done:
+            return []
+        task = self._done.popleft()
         task.done, task.size = True, sum(array.nbytes for array in batches.arrays_in(task.batch))
         # While it collates, a thread holds the samples as well as the batch.
         self._controller.note(task, memory=task.size, first=True)
@@ -188,17 +194,17 @@ class ThreadWorkers(WorkerGroup):
         self._closed = True
         for tasks in self._queues:
             tasks.put(None)
-        self._done.put(BatchTask(0, None))  # It wakes a consumer that is waiting.
-        self._done = queue.SimpleQueue()
+        self._done = deque()
+        self._wake.put(None)
 
 
 @atexit.register
 def _end_threads() -> None:
     """Stop the threads that are still making a batch. One that left torch any later would abort the process."""
-    groups, deadline = list(_thread_groups), time.monotonic() + _EXIT_SECONDS
-    for group in groups:
+    groups, deadline = _running.copy(), time.monotonic() + _EXIT_SECONDS
+    for group in groups.values():
         group.close()
-    running = [thread for group in groups for thread in group.threads if thread.is_alive()]
+    running = [thread for thread in threading.enumerate() if thread.ident in groups]
     for thread in running:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
     for thread in running:

@@ -1,6 +1,5 @@
 """Noticing that a worker has died holding a lock, for which the others would wait for ever."""
 
-import contextlib
 import time
 from collections.abc import Sequence
 from multiprocessing import managers, synchronize, util
@@ -9,9 +8,11 @@ from typing import Any
 import psutil
 
 from flatload._errors import WorkerCrashError, printable
+from flatload._signals import ordinary, suppress
 from flatload.loader.settings import FetchSpec
 from flatload.memory.usage import read_text
 from flatload.objects import rngs
+from flatload.objects.code import package_of
 
 _SECONDS = 10.0
 _LOCKS = (synchronize.Lock, synchronize.RLock)
@@ -33,14 +34,14 @@ class LockWatch:
         for node in rngs.OwnedRngs({"loader": spec}).nodes.values():
             kind, holders = type(node.value), [type(reference.holder.value) for reference in node.references]
             # Events and queues are built of semaphores that are meant to stay at zero.
-            is_inner = any(holder.__module__.startswith("multiprocessing") for holder in holders)
+            is_inner = any(package_of(holder.__module__) == "multiprocessing" for holder in holders)
             if issubclass(kind, _LOCKS) or (issubclass(kind, _COUNTED) and not is_inner):
                 self._held[node.value] = node.path
         self._drop_free()
 
     def _drop_free(self) -> None:
         for lock in list(self._held):
-            with contextlib.suppress(Exception):  # A manager may have ended.
+            with suppress(Exception):  # A manager may have ended.
                 if not lock.acquire(False):
                     continue
                 lock.release()
@@ -69,6 +70,6 @@ def _waits_in(pid: int, places: tuple[str, ...]) -> bool:
     """Whether a process is asleep in one of these kernel functions, or in one that the kernel doesn't name."""
     try:
         place, is_asleep = read_text(f"/proc/{pid}/wchan"), psutil.Process(pid).status() == psutil.STATUS_SLEEPING
-    except (OSError, psutil.Error):
+    except (ordinary(OSError), psutil.Error):
         return True
     return is_asleep and (place in ("", "0") or any(name in place for name in places))

@@ -70,7 +70,7 @@ class WorkerPool(ProcessWorkers):
     def _resize(self, wanted: int, *, late: bool) -> None:
         """Add workers now. Those that are no longer wanted go once they have answered their jobs."""
         self._wanted, count = wanted, len(self._slots)
-        while len(self._slots) > wanted and not self._slots[-1].unanswered and self._slots[-1].attempts is None:
+        while len(self._slots) > wanted and _may_go(self._slots[-1]):
             self._supervisor.retire(self._slots.pop())
         if count != max(wanted, len(self._slots)):
             self._controller.resize(max(wanted, len(self._slots)))
@@ -205,6 +205,10 @@ class WorkerPool(ProcessWorkers):
     def close(self) -> None:
         self.draw_ahead = None
         super().close()
+
+
+def _may_go(slot: WorkerSlot) -> bool:
+    return not slot.unanswered and slot.attempts is None and not slot.handle.status[protocol.LENT_DEVICE_MEMORY]
 
 
 def _wanted_jobs(slot: WorkerSlot) -> list[_Job]:

@@ -21,6 +21,7 @@ from typing import Any
 
 from flatload import _torch
 from flatload._errors import FlatloadError
+from flatload._signals import ordinary
 from flatload.ipc.channel import ChannelClosedError
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint.progress import WorkerProgress
@@ -78,11 +79,12 @@ class ProcessWorkers(WorkerGroup):
             expected_samples=expected_samples,
         )
         self._poller = SlotPoller(controller)
-        self._launcher = WorkerLauncher(settings.context, self._source)
+        self._launcher = WorkerLauncher(settings.context, self._source, settings.timeout)
         self._supervisor = WorkerSupervisor(
             settings, reading, base_seed, self._launcher, self._poller, controller, history, index_log
         )
         try:
+            self._launcher.start_fork_server()
             self._start_slots(saved)
         except BaseException:
             self._launcher.close()
@@ -129,7 +131,7 @@ class ProcessWorkers(WorkerGroup):
         slot.unanswered.append(task)
         self._poller.send(slot, task)
         spare = self._controller.limits.spare
-        if spare < 16 * len(self._slots) * self._controller.batch and self.block_bytes()[1] > spare:
+        if spare < 16 * len(self._slots) * self._controller.batch and self._idle_bytes() > spare:
             for other in self._slots:
                 other.handle.borrowed.free_idle()
 
@@ -217,7 +219,7 @@ class ProcessWorkers(WorkerGroup):
                 task.batch = encoding.decode(encoded, borrowed)
             elif not task.ended:
                 task.error = _error_in(reply.content)
-        except Exception as error:  # Unpickling runs the user's code.
+        except ordinary(Exception) as error:  # Unpickling runs the user's code.
             task.error = error.with_traceback(None)
         borrowed.forget(reply.forgotten)
         first, slot.is_new = slot.is_new, False
@@ -276,8 +278,10 @@ class ProcessWorkers(WorkerGroup):
         return self._source.packed_bytes()
 
     def block_bytes(self) -> tuple[int, int]:
-        borrowed = [slot.handle.borrowed for slot in self._slots]
-        return sum(sum(blocks.leased.copy().values()) for blocks in borrowed), sum(b.idle_bytes() for b in borrowed)
+        return sum(slot.handle.borrowed.leased_bytes() for slot in self._slots), self._idle_bytes()
+
+    def _idle_bytes(self) -> int:
+        return sum(slot.handle.borrowed.idle_bytes() for slot in self._slots)
 
     def close(self) -> None:
         self._closed = True

@@ -16,6 +16,9 @@ _SAMPLE_STRIKES = 2
 # A worker that is killed while it starts or waits is probably not at fault, so allow it more deaths.
 _INNOCENT_STRIKES = 20
 
+ON_DEVICE = "its batches hold tensors on a device, which are valid only while it lives"
+USE_HOST = "Return tensors on the CPU and move them in the training loop"
+
 
 def forgets(settings: LoaderSettings) -> str:
     if settings.options.seeded:
@@ -89,6 +92,10 @@ def refuse_after_queue(death: WorkerDeath) -> WorkerCrashError:
         f"{death} It can't be replaced without losing samples, because the iterable dataset takes them from a "
         f"queue, and those that it had taken are gone. Neither can state_dict() bring them back. {death.advice}"
     )
+
+
+def refuse_after_lending(death: WorkerDeath) -> WorkerCrashError:
+    return WorkerCrashError(f"{death} It can't be replaced, because {ON_DEVICE}. {USE_HOST}. {death.advice}")
 
 
 def judge_idle(death: WorkerDeath, strikes: Counter[int]) -> None:

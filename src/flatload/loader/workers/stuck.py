@@ -1,6 +1,5 @@
 """Ending a worker that has spent longer than `sample_timeout` on a sample, and finding out where it was."""
 
-import contextlib
 import faulthandler
 import os
 import signal
@@ -8,6 +7,7 @@ import time
 from dataclasses import dataclass
 
 from flatload._errors import printable
+from flatload._signals import suppress
 from flatload.loader.workers.protocol import DOING, READER, STATUS_BYTES
 from flatload.memory.segment import Segment
 from flatload.memory.usage import process_tree
@@ -36,11 +36,11 @@ def dump_on_request(status: Segment) -> None:
 def end(pid: int, status: memoryview) -> StuckWorker:
     """Kill a worker, with any program that it is waiting for."""
     doing, position = status[DOING], status[READER]
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         os.kill(pid, _DUMP)
         _wait_for_dump(status)
     for process in process_tree(pid):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.kill(process, signal.SIGKILL)
     return StuckWorker(doing, position, _users_part(_dump(status)))
 

@@ -28,7 +28,15 @@ from flatload.loader.workers import protocol, recovery, stuck
 from flatload.loader.workers.child import GRACE_SECONDS
 from flatload.loader.workers.launcher import WorkerLauncher
 from flatload.loader.workers.locks import LockWatch
-from flatload.loader.workers.protocol import DOING, READER, RECYCLING, TOOK_FROM_QUEUE, WorkerReply, WorkerSetup
+from flatload.loader.workers.protocol import (
+    DOING,
+    LENT_DEVICE_MEMORY,
+    READER,
+    RECYCLING,
+    TOOK_FROM_QUEUE,
+    WorkerReply,
+    WorkerSetup,
+)
 from flatload.loader.workers.slots import Errand, SlotPoller, WorkerSlot
 from flatload.memory.sizes import format_size
 from flatload.sharing.source import SHARING_STOPPED
@@ -149,7 +157,8 @@ class WorkerSupervisor:
                 f"samples lost. Make it one that can be read again from the start."
             )
         slot.unproven = False
-        self._replace(slot, slot.event)
+        if not slot.handle.status[LENT_DEVICE_MEMORY]:
+            self._replace(slot, slot.event)
 
     def _consider_recycling(self, slot: WorkerSlot, reply: WorkerReply) -> None:
         status = slot.handle.status
@@ -161,7 +170,7 @@ class WorkerSupervisor:
             return
         size = format_size(reply.memory or 0)
         grown = f"DataLoader worker {slot.id} has grown to {size}, the most that memory_budget allows it"
-        if status[RECYCLING] == protocol.EXIT:
+        if protocol.is_to_be_recycled(status):
             slot.crashed = False
             self._replace(slot, f"{grown}, and was replaced.", briefly=True)
             self._history.replacements += 1
@@ -175,14 +184,18 @@ class WorkerSupervisor:
         )
         if status[TOOK_FROM_QUEUE]:
             why = "the iterable dataset takes its samples from a queue"
+        remedy = "Give the dataset a state_dict() and load_state_dict() that include its buffers and counters"
+        if status[LENT_DEVICE_MEMORY]:
+            why, remedy = recovery.ON_DEVICE, recovery.USE_HOST
         self._history.warn_once(
             "irreplaceable",
-            f"{grown}, but can't be replaced, because {why}. So it goes on growing. Give the dataset a state_dict() "
-            f"and load_state_dict() that include its buffers and counters, or find what it keeps.",
+            f"{grown}, but can't be replaced, because {why}. So it goes on growing. {remedy}, or find what it keeps.",
         )
 
     def _is_recyclable(self, slot: WorkerSlot) -> bool | None:
         """Whether a replacement would go on as the worker does. None if it is too early to tell."""
+        if slot.handle.status[LENT_DEVICE_MEMORY]:
+            return False
         if self._settings.options.seeded:
             return True
         if not slot.progress.resumable or slot.handle.status[TOOK_FROM_QUEUE]:
@@ -223,7 +236,8 @@ class WorkerSupervisor:
 
     def stop_sharing(self, slot: WorkerSlot) -> bool:
         """Replace the worker with one whose dataset isn't shared, which makes the batch again. False if it can't be."""
-        if slot.handle.status[TOOK_FROM_QUEUE] and slot.attempts is None:
+        status = slot.handle.status
+        if (status[TOOK_FROM_QUEUE] and slot.attempts is None) or status[LENT_DEVICE_MEMORY]:
             return False
         self._history.may_share, self._history.sharing = False, None
         self._replace(slot, f"DataLoader worker {slot.id} was replaced by one whose dataset isn't shared.")
@@ -271,6 +285,8 @@ class WorkerSupervisor:
             death = dataclasses.replace(death, timeout=self._settings.options.sample_timeout, stack=was_stuck.stack)
         if handle.status[TOOK_FROM_QUEUE]:
             raise recovery.refuse_after_queue(death)
+        if handle.status[LENT_DEVICE_MEMORY]:
+            raise recovery.refuse_after_lending(death)
         if task is None:
             recovery.judge_idle(death, slot.strikes)
         elif was_stuck is None or (was_stuck.doing, was_stuck.position) == (doing, position):

@@ -167,7 +167,7 @@ class _WorkerLoop:
         self._status[DOING] = protocol.IDLE
         while self._status[protocol.RECYCLING] == protocol.UNDECIDED:
             time.sleep(0.002)
-        return self._status[protocol.RECYCLING] == protocol.EXIT
+        return protocol.is_to_be_recycled(self._status)
 
     def _restart(self) -> None:
         snapshot, self._failure = self._snapshot(begun=False, search=True), None
@@ -306,6 +306,7 @@ class _WorkerLoop:
                 return protocol.FINISHED, None, digest, []
             self._note_memory()
             encoded = self._encoder.encode(batch)
+            self._status[protocol.LENT_DEVICE_MEMORY] = self._encoder.has_lent_device_memory
         except BatchCut:
             return protocol.PART, self._hand_over(), None, []
         except Exception as error:

@@ -1,0 +1,188 @@
+"""Acting on an object's death without running Python code in the thread where it dies.
+
+Python runs a pending signal handler in the next Python frame, and a finalizer swallows what that raises. So flatload
+has no `__del__` that is written in Python, and doesn't use `weakref.finalize` or the weak containers, whose callbacks
+are. What runs here at a death is put together from callables that are written in C and never look for signals.
+"""
+
+import _thread
+import atexit
+import ctypes
+import functools
+import itertools
+import operator
+import os
+import queue
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+Step = Callable[[], object]
+
+
+def _in_turn(*steps: Step) -> Callable[[Any], object]:
+    """Return a callable that makes each call once, and returns the last result. It takes one unused argument."""
+    return functools.partial(next, itertools.islice(map(operator.call, steps), len(steps) - 1, None))
+
+
+class Resource:
+    """An object that gives something back to the system when it dies, or earlier through `_release`."""
+
+    _release: Step = tuple
+    __del__ = property(operator.attrgetter("_release"))
+
+    def _release_with(self, release: Step, **afterwards: Any) -> None:
+        """`release` must be written in C. `afterwards` has the attributes that say that it has been called."""
+        mark = functools.partial(vars(self).update, _release=tuple, **afterwards)
+        self._release = functools.partial(_in_turn(mark, release), None)
+
+
+class WeakValues(Generic[K, V]):
+    """A mapping that drops an entry when its value dies."""
+
+    def __init__(self) -> None:
+        self._references: dict[K, weakref.ref[V]] = {}
+
+    def __setitem__(self, key: K, value: V) -> None:
+        # The callback's argument becomes the default of `pop`.
+        self._references[key] = weakref.ref(value, functools.partial(self._references.pop, key))
+
+    def get(self, key: K) -> V | None:
+        reference = self._references.get(key)
+        return None if reference is None else reference()
+
+    def setdefault(self, key: K, value: V) -> V:
+        if (known := self.get(key)) is None:
+            self[key] = known = value
+        return known
+
+    def items(self) -> list[tuple[K, V]]:
+        return [
+            (key, value) for key, reference in self._references.copy().items() if (value := reference()) is not None
+        ]
+
+    def __len__(self) -> int:
+        return len(self._references)
+
+    def clear(self) -> None:
+        self._references.clear()
+
+
+class WeakKeys(Generic[V]):
+    """A mapping that tells keys apart by identity, and drops an entry when its key dies. With `add` it is a set."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], V]] = {}
+
+    def __setitem__(self, key: Any, value: V) -> None:
+        self._entries[id(key)] = weakref.ref(key, functools.partial(self._entries.pop, id(key))), value
+
+    def add(self: "WeakKeys[None]", key: Any) -> None:
+        self[key] = None
+
+    def get(self, key: Any) -> V | None:
+        entry = self._entries.get(id(key))
+        return entry and entry[1]
+
+    def __contains__(self, key: Any) -> bool:
+        return id(key) in self._entries
+
+    def items(self) -> list[tuple[Any, V]]:
+        entries = self._entries.copy().values()
+        return [(key, value) for reference, value in entries if (key := reference()) is not None]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([key for key, _ in self.items()])
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+
+# The wait for a cleanup has an end, since a collection may have struck while its thread held a lock that is needed.
+_PAUSE_MICROSECONDS, _MOST_PAUSES = 100, 25_000
+
+
+class _Cleaner:
+    """One process's cleanup thread. No signal handler runs in it, so it may run Python code."""
+
+    def __init__(self) -> None:
+        self.watched: dict[object, tuple[weakref.ref[Any], Step | None]] = {}
+        self.due: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self.thread = threading.local()
+        self.pause: Step = tuple
+        if os.name == "posix":  # Every wait of Python's own runs signal handlers.
+            usleep = ctypes.CDLL(None).usleep
+            usleep.restype = None
+            self.pause = functools.partial(usleep, _PAUSE_MICROSECONDS)
+        # The program didn't ask for a thread, so `threading` doesn't list it.
+        _thread.start_new_thread(self._serve, ())
+        atexit.register(self._finish)
+
+    def _serve(self) -> None:
+        self.thread.is_cleaner = True
+        while True:
+            self._run(self.due.get())
+
+    def _run(self, job: Any) -> None:
+        actions, results = job
+        result = None
+        try:
+            result = actions.pop()()
+        except Exception:
+            traceback.print_exc()
+        results.append(result)
+
+    def _finish(self) -> None:
+        """At exit, after which the thread can't run."""
+        while self.watched:
+            _, (_, at_exit) = self.watched.popitem()
+            if at_exit:
+                at_exit()
+
+
+_cleaners: list[_Cleaner] = []
+
+
+def clean_up_after(owner: object, action: Step, *, at_exit: bool = False) -> None:
+    """Call `action` in the cleanup thread when `owner` dies in this process.
+
+    The thread that dropped the owner waits for that, and then frees what the action returned. Objects of the user's
+    can be handed back that way, such as a generator whose `finally` belongs in the user's thread.
+    """
+    if sys.is_finalizing():
+        return
+    if not _cleaners:
+        _cleaners.append(_Cleaner())
+    cleaner, key, results = _cleaners[0], object(), list[Any]()
+    looks: tuple[Step, ...] = (
+        results.__len__,
+        functools.partial(getattr, cleaner.thread, "is_cleaner", False),
+        cleaner.pause,
+    )
+    waiting: Iterator[object] = map(operator.call, itertools.chain.from_iterable(itertools.repeat(looks, _MOST_PAUSES)))
+    callback = _in_turn(
+        functools.partial(cleaner.due.put, ([action], results)),
+        functools.partial(any, waiting),
+        results.clear,
+        # This goes last, since Python only borrows the weak reference that it passes to the callback.
+        functools.partial(cleaner.watched.pop, key, None),
+    )
+    cleaner.watched[key] = weakref.ref(owner, callback), action if at_exit else None
+
+
+def _forget_cleanups() -> None:
+    """A forked child has no cleanup thread, and what it inherited is its parent's to clean up."""
+    while _cleaners:
+        _cleaners.pop().watched.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_cleanups)

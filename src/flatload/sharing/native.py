@@ -1,0 +1,43 @@
+"""Finding what `share()` must leave alone because a library's compiled code may read it.
+
+Such code accepts only real lists, dicts and arrays, and nothing tells which attributes it reads. So all that an object
+of such a library holds stays as it is, unless the object is a dataset or sampler, which torch reads through Python.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from importlib.machinery import EXTENSION_SUFFIXES
+
+from torch.utils.data import Dataset, Sampler
+
+from flatload._stable import defining_module
+from flatload.objects.code import package_of
+from flatload.objects.walk import ObjectNode
+
+# Their compiled code reads none of the containers that their objects hold.
+_HARMLESS = sys.stdlib_module_names | {"flatload", "numpy", "pycocotools", "torch", "torchvision"}
+
+
+def held_by_native_code(nodes: Iterable[ObjectNode]) -> dict[ObjectNode, str]:
+    """Return why each object inside one of a compiled library's can't be converted."""
+    compiled, children, reasons = _compiled_packages(), defaultdict(list), {}
+    for node in nodes:
+        for reference in node.references:
+            children[reference.holder].append(node)
+    for owner in children:
+        kind = type(owner.value)
+        packages = compiled.intersection(package_of(defining_module(base)) for base in kind.__mro__)
+        if packages and not issubclass(kind, Dataset | Sampler):
+            reason = f"it is inside a {kind.__name__}, and {min(packages)}'s compiled code may need it as it is"
+            inside = list(children[owner])
+            for node in inside:
+                if node not in reasons and not issubclass(type(node.value), Dataset | Sampler):
+                    reasons[node] = reason
+                    inside += children.get(node, ())
+    return reasons
+
+
+def _compiled_packages() -> set[str]:
+    files = ((name, getattr(module, "__dict__", {}).get("__file__")) for name, module in sys.modules.copy().items())
+    return {package_of(name) for name, file in files if str(file).endswith(tuple(EXTENSION_SUFFIXES))} - _HARMLESS
