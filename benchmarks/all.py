@@ -19,7 +19,7 @@ from flatload.memory.sizes import format_size
 
 SCRIPTS = [
     *("containers", "loader", "tuned", "cache", "peers", "shapes", "budget", "seeding", "ranks", "doctor"),
-    *("restores kills resumes cost", "stacks", "doctor_cases", "soak"),
+    *("restores kills resumes cost", "signals", "stacks", "doctor_cases", "soak"),
 ]
 PEERS = "torch", "torchvision", "numpy", "torchdata", "grain", "spdl", "cstl", "pyarrow", "tensordict", "zarr"
 

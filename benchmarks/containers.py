@@ -6,7 +6,7 @@ import pickle
 import time
 
 import numpy as np
-from harness import MIB, case, main, medians, own_footprint, run, table
+from harness import MIB, case, loader_class, main, medians, own_footprint, run, table
 from workloads import generate_records
 
 import flatload
@@ -170,6 +170,35 @@ def direct_indexing():
     for (name, least), theirs in zip(peers.items(), results, strict=True):
         target, met = (f"at least {least}x", ours >= least * theirs) if least else ("", None)
         yield name, f"{theirs:.2f}", f"{ours:.2f}, {ours / theirs:.2f}x", target, met
+
+
+@case
+def tensor_rows_with_workers(name, rows, split):
+    import torch
+
+    dataset = torch.utils.data.TensorDataset(*(torch.ones(rows, width, dtype=torch.uint8) for width in (142, 3)))
+    dataset = torch.utils.data.random_split(dataset, [0.9, 0.1])[0] if split else dataset
+    loader = loader_class(name)(dataset, 2048, shuffle=True, num_workers=2)
+    next(iter(loader_class(name)(range(1), num_workers=1)))  # Imports.
+    before, started = own_footprint(), time.perf_counter()
+    count = sum(len(batch) for batch, _ in loader)
+    rate, steps = count / (time.perf_counter() - started) / 1e6, enumerate(loader if name == "flatload" else ())
+    added = max((own_footprint() - before for step, _ in steps if step % (len(loader) // 8) == 1), default=0)
+    return {"rate": rate, "added": added / MIB}
+
+
+@table
+def direct_indexing_with_workers():
+    """TensorDataset, rows of 142 + 3 bytes, batch 2048, shuffled, 2 workers"""
+    for split in (False, True):
+        setups = ("torch", 5_000_000, split), ("flatload", 5_000_000, split), ("flatload", 20_000_000, split)
+        theirs, ours, larger = medians(tensor_rows_with_workers, *setups)
+        label, ratio = "after random_split, " * split, ours["rate"] / theirs["rate"]
+        figures = f"{theirs['rate']:.2f}", f"{ours['rate']:.2f}, {ratio:.1f}x"
+        yield f"{label}5M rows: million rows/s", *figures, "at least 15x", ratio >= 15
+        slope = (larger["added"] - ours["added"]) * MIB / (15_000_000 * (0.9 if split else 1))
+        figure = f"{ours['added']:.0f} MiB; {larger['added']:.0f} MiB: {slope:.1f} bytes a row"
+        yield f"{label}memory added at 5M rows; 20M", "", figure, "the shuffle's 4 bytes a row", slope < 4.5
 
 
 @case

@@ -136,7 +136,7 @@ class _Cleaner:
         result = None
         try:
             result = actions.pop()()
-        except Exception:
+        except BaseException:  # Nothing may end this thread.
             traceback.print_exc()
         results.append(result)
 

@@ -133,7 +133,6 @@ def test_a_value_that_is_removed_at_any_line_of_a_read_comes_whole(key):
 @no_collections()
 def test_keyboard_interrupts_leave_the_cache_usable_and_unlocked(monkeypatch):
     cached, armed = shared_cache(MIB)(expected), False
-    # Each repair replaces the table. Python drops an interrupt that lands in the finalizer of the old one's mapping.
     dropped = set()
     monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: dropped.add(unraisable.exc_type))
 
@@ -160,7 +159,7 @@ def test_keyboard_interrupts_leave_the_cache_usable_and_unlocked(monkeypatch):
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, earlier)
-    assert dropped <= {KeyboardInterrupt}
+    assert not dropped
     finish(start("fork", assert_sound, cached, range(200), MIB))
 
 

@@ -67,6 +67,23 @@ def test_options_reach_every_loader_that_has_none_of_its_own():
     assert next(iter(flatload.DataLoader(Computed(1, image), cast={0: torch.uint8})))[0].dtype == torch.uint8
 
 
+def test_a_loaders_own_argument_outranks_installs_even_if_it_is_the_default():
+    flatload.install(cast={0: torch.float16})
+    given, assigned = flatload.DataLoader(Computed(1, image), cast=None), flatload.DataLoader(Computed(1, image))
+    assigned.cast = None
+    loaders = given, assigned, pickle.loads(pickle.dumps(given))
+    assert [next(iter(loader))[0].dtype for loader in loaders] == [torch.float32] * 3
+
+
+@pytest.mark.slow
+def test_lightning_rebuilds_a_loader_with_just_the_options_that_it_was_given():
+    data = pytest.importorskip("lightning.pytorch.utilities.data")
+    flatload.install(cast={0: torch.float16})
+    loaders = [flatload.DataLoader(Computed(1, image), **given) for given in ({}, {"cast": None})]
+    rebuilt = [data._update_dataloader(loader, [0]) for loader in loaders]
+    assert [next(iter(loader))[0].dtype for loader in rebuilt] == [torch.float16, torch.float32]
+
+
 def test_a_budget_that_is_too_small_suggests_cast_only_where_it_can_be_passed():
     floats = Computed(1, lambda i: torch.ones(4))
     flatload.install(memory_budget="1MiB")

@@ -11,7 +11,7 @@ import pytest
 import torch
 from support.datasets import Computed, OwnGenerators, Stream
 from support.oracle import assert_same, global_draws, seed_all
-from support.processes import eventually, running
+from support.processes import eventually, output_of, python, running
 from torch.utils.data import DataLoader, dataloader
 
 import flatload
@@ -215,3 +215,19 @@ def test_warnings_and_errors_begin_with_torchs_words(options):
     assert theirs and [kind for kind, _ in ours] == [kind for kind, _ in theirs]
     for (_, our_text), (_, their_text) in zip(ours, theirs, strict=True):
         assert our_text.startswith(their_text.partition(", this could be caused")[0])
+
+
+UNFINISHED = """
+import torch, flatload
+from support.processes import output_of, python
+flatload.install()
+class Mine(torch.utils.data.DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+print(int(next(batches := iter(Mine(range(8), num_workers=1)))))
+"""
+
+
+@pytest.mark.slow
+def test_an_unfinished_generator_is_silent_at_exit():
+    assert output_of(python("-c", UNFINISHED)) == ("0\n", "")

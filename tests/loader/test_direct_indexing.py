@@ -133,3 +133,16 @@ def test_a_row_out_of_range(name):
 def test_bad_arrays_are_named(make, message):
     with pytest.raises(flatload.FlatloadError, match=message):
         make()
+
+
+def workers_memory_after_a_split(rows):
+    dataset = torch.utils.data.random_split(TensorDataset(torch.zeros(rows)), [0.9, 0.1])[0]
+    loader = flatload.DataLoader(dataset, 4096, True, num_workers=2, persistent_workers=True)
+    assert sum(len(batch) for (batch,) in loader) == len(dataset)
+    return loader.stats().worker_bytes
+
+
+@pytest.mark.slow
+def test_workers_copy_nothing_of_a_splits_indices():
+    small, large = map(workers_memory_after_a_split, (100_000, 2_000_000))
+    assert large - small < 12 << 20  # The list's slots alone take 14 MiB in each worker.

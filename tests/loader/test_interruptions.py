@@ -1,5 +1,6 @@
 """Ctrl-C loses no batch, and a death at an awkward moment ends in a recovery or an error, never a hang."""
 
+import contextlib
 import functools
 import itertools
 import multiprocessing
@@ -7,6 +8,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -21,7 +23,6 @@ from flatload import FlatloadWarning, WorkerCrashError
 from flatload.loader.workers import locks
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     ("stream", "workers", "stride"), [(False, 0, 1), (True, 0, 9), pytest.param(False, 1, 5, marks=pytest.mark.slow)]
 )
@@ -150,3 +151,30 @@ def test_a_spawned_worker_is_killed_as_it_starts():
     threading.Thread(target=kill_the_next_spawned, daemon=True).start()
     with pytest.warns(FlatloadWarning, match="SIGKILL"):
         assert list(second) == list(batches)
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_timeout_holds_while_the_fork_server_is_stopped(method):
+    loader = flatload.DataLoader(range(99), num_workers=1, multiprocessing_context=method)
+    next(iter(loader))  # A server's first start may be slow.
+    loader.timeout = 2
+    next(batches := iter(loader))
+    (worker,) = batches._workers
+    server = batches.prefetcher.workers._launcher.fork_server
+    server = psutil.Process(server.process.pid if server else psutil.Process(worker.pid).ppid())
+    server.suspend()
+    try:
+        worker.kill()
+        with pytest.raises(RuntimeError, match=r"timed out after 2 seconds, waiting for .*fork server"):
+            list(batches)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            server.resume()
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "worker_method": "thread"}], ids=str)
+def test_threads_may_share_an_iterator(options):
+    dataset = Holder(200, lambda _, index: time.sleep(0.001) or index)
+    batches = iter(flatload.DataLoader(dataset, None, **options))
+    with ThreadPoolExecutor(3) as threads:
+        assert sorted(itertools.chain(*threads.map(list, [batches] * 3))) == list(range(200))

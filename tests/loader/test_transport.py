@@ -371,6 +371,28 @@ def test_what_a_worker_keeps_survives_the_consumer_dropping_it():
     )
 
 
+@pytest.mark.parametrize("view", [np.asarray, torch.from_numpy], ids=["an array", "another storage"])
+def test_a_write_to_a_batch_does_not_reach_what_the_worker_keeps_of_a_collated_tensor(view):
+    kept = {}
+
+    def collate(samples):
+        return view(kept.setdefault(samples[0][1], default_collate(samples)[0].numpy()))
+
+    def consume(loader):
+        return [(float(batch.sum()), batch.__imul__(0).shape) for _ in range(2) for batch in loader]
+
+    options = {"num_workers": 1, "collate_fn": collate, "persistent_workers": True}
+    same_as_torch(Computed(8, image), consume=consume, batch_size=2, **options)
+
+
+def test_kept_batches_are_freed_as_they_are_dropped_while_the_workers_live():
+    loader = flatload.DataLoader(Computed(100, lambda _: torch.ones(MIB // 4)), num_workers=1, persistent_workers=True)
+    before, kept = footprint().shared, list(loader)
+    assert footprint().shared - before >= 100 * MIB
+    kept.clear()
+    assert footprint().shared - before < 24 * MIB
+
+
 def as_another_user():
     """Root may have any number of descriptors in transit."""
     loader = flatload.DataLoader(

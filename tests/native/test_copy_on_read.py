@@ -415,3 +415,20 @@ def test_the_container_passes_for_its_own_type(name):
         lending = CONTAINERS[name]()
         copy_on_read.start(lending)
         assert lending[0] and outcome(use, lending) == outcome(use, CONTAINERS[name]()), USES.index(use)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "places", "expected"),
+    [
+        ([7, -(2**63), 2**40], [2, 1, 0, 0], [2**40, -(2**63), 7, 7]),
+        ([7], [1], None),
+        ([7], [-1], None),
+        ([2**63], [0], None),
+        ([7, True], [0, 1], None),
+        ([7.0], [0], None),
+        ((7,), [0], None),
+    ],
+)
+def test_taking_ints_from_a_list(numbers, places, expected):
+    out = np.empty(len(places), np.int64)
+    assert (out.tolist() if native.take_ints(numbers, np.array(places), out) else None) == expected

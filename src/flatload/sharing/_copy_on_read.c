@@ -591,7 +591,30 @@ static PyObject *can_copy(PyObject *module, PyObject *object) {
     return PyBool_FromLong(is_copyable(Py_TYPE(object)) && !is_weakly_held(object) && is_short(object));
 }
 
+/* The two loops each miss the cache at every step, and apart the processor can overlap their misses. */
+static PyObject *take_ints(PyObject *module, PyObject *arguments) {
+    PyObject *list;
+    Py_buffer places, out;
+    if (!PyArg_ParseTuple(arguments, "Oy*w*", &list, &places, &out)) return NULL;
+    Py_ssize_t count = places.len / 8, found = 0, done = 0;
+    const int64_t *from = places.buf;
+    int64_t *to = out.buf;
+    for (; PyList_Check(list) && out.len == places.len && found < count; found++) {
+        if (from[found] < 0 || from[found] >= PyList_GET_SIZE(list)) break;
+        to[found] = (intptr_t)PyList_GET_ITEM(list, from[found]);
+        __builtin_prefetch((void *)(intptr_t)to[found]);
+    }
+    for (int overflow = 0; done < found && PyLong_CheckExact((PyObject *)(intptr_t)to[done]); done++) {
+        to[done] = PyLong_AsLongLongAndOverflow((PyObject *)(intptr_t)to[done], &overflow);
+        if (overflow) break;
+    }
+    PyBuffer_Release(&places);
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(done == count);
+}
+
 static PyMethodDef functions[] = {
+    {"take_ints", take_ints, METH_VARARGS, NULL},
     {"methods_for", methods_for, METH_O, NULL},
     {"start_lending", start_lending, METH_VARARGS, NULL},
     {"end_loans", end_loans, METH_NOARGS, NULL},

@@ -11,3 +11,9 @@ def end_loans() -> int:
 
 def can_copy(value: object, /) -> bool:
     """Whether an object is of a kind that is copied, provided that only one place refers to it."""
+
+def take_ints(numbers: object, places: Any, out: Any, /) -> bool:
+    """Put a list's ints at these places in `out`, without writing to the list or to them. Both arrays are of int64.
+
+    Returns False if it is no real list, a place is negative or beyond it, or an item is no int that fits.
+    """

@@ -7,6 +7,9 @@ import functools
 from collections import Counter, OrderedDict, defaultdict
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+
 try:
     from flatload.sharing import _copy_on_read
 
@@ -37,6 +40,14 @@ def obstacle(container: Any) -> str | None:
 def can_copy(part: Any) -> bool:
     """Whether a part of a record is of a kind that is copied, if nothing else refers to it."""
     return _copy_on_read.can_copy(part)
+
+
+def take_ints(numbers: Any, places: npt.NDArray[np.int64]) -> npt.NDArray[np.int64] | None:
+    """Read a plain list's ints at these places, and copy none of its pages. None if they must be read one by one."""
+    taken = np.empty_like(places)
+    return (
+        taken if AVAILABLE and numbers.__class__ is list and _copy_on_read.take_ints(numbers, places, taken) else None
+    )
 
 
 def start(container: Any) -> None:

@@ -131,6 +131,7 @@ def require_whole(content: Mapping[str, Any]) -> None:
 
 def _require_consistent(content: Mapping[str, Any]) -> None:
     loader, schedule, pending = content["loader"], content["schedule"], content["pending"]
+    require_shape({"dataset rngs": {}, "read ahead": [], **content}, {"dataset rngs": dict, "read ahead": [_GLOBALS]})
     if content["base_seed"] is None and content["finished"]:  # It was saved before the first epoch.
         return
     require_shape(content["base_seed"], int, "its base seed")

@@ -12,6 +12,7 @@ from flatload import _torch
 from flatload.loader.fetch import batches
 from flatload.loader.fetch.array_dataset import ArrayDataset, Rows, take_rows, why_not_indexable
 from flatload.loader.settings import FetchSpec
+from flatload.sharing.copy_on_read import take_ints
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class DirectIndexer:
                 rows = _as_rows(chosen[rows])
             elif isinstance(chosen, range) and rows.min() >= 0 and rows.max() < len(chosen):
                 rows = chosen.start + rows * chosen.step
+            elif (taken := take_ints(chosen, rows)) is not None:
+                rows = taken
             else:
                 rows = _as_rows(list(map(chosen.__getitem__, rows.tolist())))
         return rows
