@@ -12,11 +12,12 @@ import sys
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from support.datasets import Computed, Stream, image
 from support.interrupting import WORKLOADS, Preempted, lost_signals
-from support.processes import descendants, in_fresh_process, running
+from support.processes import descendants, eventually, in_fresh_process, running
 from torch.utils.data import IterableDataset
 
 import flatload
@@ -161,6 +162,16 @@ def test_workers_have_ended_by_the_time_that_their_iterator_has_been_dropped():
     pids = [worker.pid for worker in held[0]._workers]
     held.clear()
     assert pids and not running(pids)
+
+
+def threads_after_an_inner_loader(index):
+    begun(range(9))
+    return eventually(lambda: psutil.Process().num_threads() == 1)
+
+
+def test_cleaning_up_leaves_no_thread():
+    """One would keep a worker from giving pages back."""
+    assert list(flatload.DataLoader(Computed(1, threads_after_an_inner_loader), None, num_workers=1)) == [True]
 
 
 def test_the_users_generators_end_at_once_and_in_the_users_thread():

@@ -12,10 +12,7 @@ import functools
 import itertools
 import operator
 import os
-import queue
 import sys
-import threading
-import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, TypeVar
@@ -106,83 +103,62 @@ class WeakKeys(Generic[V]):
         self._entries.clear()
 
 
+_watched: dict[object, tuple[weakref.ref[Any], Step | None]] = {}
+"""For each cleanup that is to come: the reference to its owner, and what to call at exit if that still lives."""
+
 # The wait for a cleanup has an end, since a collection may have struck while its thread held a lock that is needed.
 _PAUSE_MICROSECONDS, _MOST_PAUSES = 100, 25_000
-
-
-class _Cleaner:
-    """One process's cleanup thread. No signal handler runs in it, so it may run Python code."""
-
-    def __init__(self) -> None:
-        self.watched: dict[object, tuple[weakref.ref[Any], Step | None]] = {}
-        self.due: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self.thread = threading.local()
-        self.pause: Step = tuple
-        if os.name == "posix":  # Every wait of Python's own runs signal handlers.
-            usleep = ctypes.CDLL(None).usleep
-            usleep.restype = None
-            self.pause = functools.partial(usleep, _PAUSE_MICROSECONDS)
-        # The program didn't ask for a thread, so `threading` doesn't list it.
-        _thread.start_new_thread(self._serve, ())
-        atexit.register(self._finish)
-
-    def _serve(self) -> None:
-        self.thread.is_cleaner = True
-        while True:
-            self._run(self.due.get())
-
-    def _run(self, job: Any) -> None:
-        actions, results = job
-        result = None
-        try:
-            result = actions.pop()()
-        except BaseException:  # Nothing may end this thread.
-            traceback.print_exc()
-        results.append(result)
-
-    def _finish(self) -> None:
-        """At exit, after which the thread can't run."""
-        while self.watched:
-            _, (_, at_exit) = self.watched.popitem()
-            if at_exit:
-                at_exit()
-
-
-_cleaners: list[_Cleaner] = []
+_pause: Step = tuple
+if os.name == "posix":  # Every wait of Python's own runs signal handlers.
+    _usleep = ctypes.CDLL(None).usleep
+    _usleep.restype = None
+    _pause = functools.partial(_usleep, _PAUSE_MICROSECONDS)
 
 
 def clean_up_after(owner: object, action: Step, *, at_exit: bool = False) -> None:
-    """Call `action` in the cleanup thread when `owner` dies in this process.
+    """When `owner` dies in this process, call `action` in a new thread, where no signal handler can run.
 
     The thread that dropped the owner waits for that, and then frees what the action returned. Objects of the user's
     can be handed back that way, such as a generator whose `finally` belongs in the user's thread.
     """
-    if sys.is_finalizing():
-        return
-    if not _cleaners:
-        _cleaners.append(_Cleaner())
-    cleaner, key, results = _cleaners[0], object(), list[Any]()
-    looks: tuple[Step, ...] = (
-        results.__len__,
-        functools.partial(getattr, cleaner.thread, "is_cleaner", False),
-        cleaner.pause,
-    )
-    waiting: Iterator[object] = map(operator.call, itertools.chain.from_iterable(itertools.repeat(looks, _MOST_PAUSES)))
+    key, results = object(), list[Any]()
+    is_forked = map(os.getpid().__ne__, iter(os.getpid, None)).__next__
+    fails_to_start = map(
+        operator.not_, itertools.starmap(_thread.start_new_thread, [(_run, ([action], results))])
+    ).__next__
+    # These are called in turn until one gives a true result.
+    waits = itertools.chain.from_iterable(itertools.repeat((_pause, results.__len__), _MOST_PAUSES))
+    steps: Iterator[Step] = itertools.chain((sys.is_finalizing, is_forked, fails_to_start), waits)
     callback = _in_turn(
-        functools.partial(cleaner.due.put, ([action], results)),
-        functools.partial(any, waiting),
+        functools.partial(any, map(operator.call, steps)),
         results.clear,
         # This goes last, since Python only borrows the weak reference that it passes to the callback.
-        functools.partial(cleaner.watched.pop, key, None),
+        functools.partial(_watched.pop, key, None),
     )
-    cleaner.watched[key] = weakref.ref(owner, callback), action if at_exit else None
+    _watched[key] = weakref.ref(owner, callback), action if at_exit else None
+    if at_exit:
+        _finish_at_exit()
 
 
-def _forget_cleanups() -> None:
-    """A forked child has no cleanup thread, and what it inherited is its parent's to clean up."""
-    while _cleaners:
-        _cleaners.pop().watched.clear()
+def _run(actions: list[Step], results: list[Any]) -> None:
+    try:
+        results.append(actions.pop()())
+    except BaseException:
+        results.append(None)
+        raise
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_cleanups)
+@functools.cache
+def _finish_at_exit() -> None:
+    """It is registered late, so that it runs before multiprocessing's own hook terminates the workers."""
+    atexit.register(_finish)
+
+
+def _finish() -> None:
+    while _watched:
+        if at_exit := _watched.popitem()[1][1]:
+            at_exit()
+
+
+if hasattr(os, "register_at_fork"):  # What a child inherits is its parent's to clean up.
+    os.register_at_fork(after_in_child=_watched.clear)

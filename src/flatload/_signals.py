@@ -89,7 +89,7 @@ def deferred() -> Iterator[None]:
     handler's exception. A signal that comes again after a second is handled at once, in case the block is stuck.
     """
     global _holding_in
-    if _holding_in == os.getpid() or threading.current_thread() is not threading.main_thread():
+    if _holding_in == os.getpid() or threading.get_ident() != threading.main_thread().ident:
         yield
         return
     handlers, arrived = _handlers(), dict[int, float]()

@@ -58,18 +58,24 @@ def test_threads_work_on_the_loops_device(accelerator):
 
 
 IN_A_THREAD = """
-import threading, torch, flatload
+import threading, time, torch, flatload
 torch.accelerator.is_available, torch.accelerator.current_accelerator = lambda: True, lambda: torch.device("cuda")
 torch.accelerator.current_device_index = torch.accelerator.set_device_index = lambda *_: 0
 torch.Tensor.pin_memory = lambda tensor: tensor.clone()
 batches = iter(flatload.DataLoader(range(9), num_workers=1, pin_memory=True))
 next(batches)
-threading.Thread(target=lambda: threading.main_thread().join() or print(len(list(batches)))).start()
+def go_on():
+    threading.main_thread().join()
+    print(len(list(batches)))
+    torch.Tensor.pin_memory = lambda tensor: [torch.rand(500, 500).sort() for _ in range(20)]
+    next(left := iter(flatload.DataLoader(range(9), num_workers=1, pin_memory=True, prefetch_factor=4)))
+    time.sleep(0.05)
+threading.Thread(target=go_on).start()
 """
 
 
 @pytest.mark.slow
-def test_pinning_goes_on_after_the_main_thread_has_ended():
+def test_pinning_goes_on_after_the_main_thread_has_ended_and_is_stopped_at_exit():
     assert output_of(python("-c", IN_A_THREAD)) == ("8\n", "")
 
 
@@ -171,6 +177,19 @@ class SeedsEachCopy(Computed):
 
 def test_a_dataset_that_pickles_itself_differently_for_each_worker():
     same_as_torch(SeedsEachCopy(), num_workers=3, multiprocessing_context="forkserver")
+
+
+class DrawsATensor(Computed):
+    def __getstate__(self):
+        return {**vars(self), "seed": torch.randint(1 << 30, ())}
+
+    def __getitem__(self, index):
+        return int(self.seed)
+
+
+def test_also_if_only_a_tensor_differs():
+    loader = flatload.DataLoader(DrawsATensor(2, None), None, num_workers=2, multiprocessing_context="forkserver")
+    assert len(set(loader)) == 2
 
 
 def leaking_on_device(dataset, index):

@@ -178,3 +178,26 @@ def test_threads_may_share_an_iterator(options):
     batches = iter(flatload.DataLoader(dataset, None, **options))
     with ThreadPoolExecutor(3) as threads:
         assert sorted(itertools.chain(*threads.map(list, [batches] * 3))) == list(range(200))
+
+
+@pytest.mark.filterwarnings("ignore::flatload.FlatloadWarning")
+def test_the_fork_server_is_killed_while_a_worker_that_it_forked_lives():
+    batches = iter(flatload.DataLoader(range(60), None, num_workers=2))
+    seen = []
+    for victim in (0, "server", 1):
+        seen += itertools.islice(batches, 15)
+        server = batches.prefetcher.workers._launcher.fork_server
+        (server.process if victim == "server" else batches._workers[victim]).kill()
+    assert seen + list(batches) == list(range(60))
+
+
+def test_an_iterator_that_goes_on_after_ctrl_c_has_skipped_no_batch():
+    for place in itertools.count(1):
+        batches = iter(flatload.DataLoader(range(4), None, num_workers=1, worker_method="thread"))
+        seen, fetch = [next(batches)], functools.partial(next, batches)
+        with contextlib.suppress(KeyboardInterrupt), ctrl_c_at(place):
+            fetch()
+            break
+        with contextlib.suppress(flatload.FlatloadError):
+            assert seen + list(batches) == [0, 1, 2, 3], place
+    assert place > 20

@@ -280,10 +280,11 @@ def file_behind(tensor):
     return 0
 
 
-def test_blocks_are_reused():
-    loader = flatload.DataLoader(Computed(400, image), batch_size=4, num_workers=1)
-    files = {file_behind(pictures) for pictures, _ in loader}
-    assert 0 not in files and len(files) <= 8
+@pytest.mark.parametrize(("held", "most"), [(0, 8), (24, 60)])
+def test_blocks_are_reused_while_the_loop_holds_its_last_few_batches(held, most):
+    loader, window = flatload.DataLoader(Computed(800, image), 4, num_workers=1), collections.deque(maxlen=held)
+    files = {window.append(pictures) or file_behind(pictures) for pictures, _ in loader}
+    assert 0 not in files and len(files) <= most
 
 
 def test_saving_a_batch_writes_only_its_own_bytes():
@@ -387,10 +388,12 @@ def test_a_write_to_a_batch_does_not_reach_what_the_worker_keeps_of_a_collated_t
 
 def test_kept_batches_are_freed_as_they_are_dropped_while_the_workers_live():
     loader = flatload.DataLoader(Computed(100, lambda _: torch.ones(MIB // 4)), num_workers=1, persistent_workers=True)
-    before, kept = footprint().shared, list(loader)
-    assert footprint().shared - before >= 100 * MIB
-    kept.clear()
-    assert footprint().shared - before < 24 * MIB
+    before = footprint().shared
+    for _ in range(2):
+        kept = list(loader)
+        assert footprint().shared - before >= 100 * MIB
+        kept.clear()
+        assert footprint().shared - before < 24 * MIB
 
 
 def as_another_user():

@@ -70,7 +70,11 @@ class SharedPickle:
         return cls([*collector.descriptors, body])
 
     def digest(self) -> bytes:
-        return hashlib.file_digest(io.BufferedReader(_SegmentReader(self.descriptors[-1])), "sha256").digest()
+        """It is the same for two pickles that have the same bytes and refer to the same files."""
+        *files, body = self.descriptors
+        digest = hashlib.file_digest(io.BufferedReader(_SegmentReader(body)), "sha256")
+        digest.update(repr([(stat.st_dev, stat.st_ino) for stat in (os.fstat(file.fd) for file in files)]).encode())
+        return digest.digest()
 
     def load(self, unpickler: Callable[[io.BufferedReader], pickle.Unpickler] = pickle.Unpickler) -> Any:
         outer = getattr(_opening, "descriptors", None)

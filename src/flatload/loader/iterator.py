@@ -58,7 +58,7 @@ class BatchIterator:
         return self
 
     def __next__(self) -> Any:
-        prefetcher = self.prefetcher
+        prefetcher, task = self.prefetcher, None
         try:
             with self._turn:
                 if prefetcher.closed:
@@ -77,6 +77,10 @@ class BatchIterator:
                         prefetcher.close()
                     prefetcher.workers.waiting = False
                     raise
+        except BaseException:
+            if task is not None:  # It came as the lock was released. Going on would skip this batch.
+                prefetcher.close()
+            raise
         finally:
             del self  # A traceback keeps its frames' variables, and must not keep the workers alive through them.
         # Python runs signal handlers only at calls and loops, so a batch is counted only if it is returned.

@@ -108,7 +108,7 @@ class Prefetcher:
         """Call it once the workers have been forked, since asking for the current device starts CUDA."""
         if self._pinner and self._receiver:
             self._receiver.device = torch.accelerator.current_device_index()
-            self._pinner.start_thread(self._receiver.device)
+            self._pinner.pin_in_thread(self._receiver.device)
 
     def _start_afresh(self, slots: list[dict[str, Any]]) -> None:
         if self._depth:

@@ -168,9 +168,7 @@ class BlockPool:
         return numbers
 
 
-_leases = WeakKeys[tuple[int, int]]()
-"""For each lease in this process: the number of its `BorrowedBlocks`, and its block's size."""
-_lenders = itertools.count()
+_leases = WeakKeys[None]()
 _forks = 0
 
 
@@ -183,18 +181,21 @@ os.register_at_fork(before=_count_fork)
 
 
 class BorrowedBlocks:
-    """The blocks that one worker has lent. Nothing runs when a lease dies: the next call finds that it has."""
+    """The blocks that one worker has lent. No Python code runs when a lease dies: the next call finds that it has."""
 
     def __init__(self) -> None:
         self.kept: set[int] = set()
         """The numbers of the blocks that the worker also has views of."""
-        self._lender = next(_lenders)
         self._mappings: dict[int, SegmentMapping] = {}
-        self._leased: dict[int, tuple[weakref.ref[_BlockView], int]] = {}
-        """By block number, oldest first: the lease, and how many forks had come before it."""
+        self._leased: dict[weakref.ref[_BlockView], tuple[int, int]] = {}
+        """For each lease: its block's number and size."""
+        self._ended: deque[weakref.ref[_BlockView]] = deque()
+        self._expected_back: dict[int, int] = {}
+        """The leased blocks that are to be reused, oldest first: each one's number, and the forks before its lease."""
         self._idle: deque[tuple[int, SegmentMapping]] = deque()
         self._forgotten: deque[int] = deque()
         self._most_blocks = _IDLE_BATCHES
+        self._recent_peak = 0
 
     def add(self, number: int, segment: Segment) -> None:
         self._mappings[number] = segment.map()
@@ -203,8 +204,9 @@ class BorrowedBlocks:
     def lease(self, number: int, size: int) -> Bytes:
         mapping = self._mappings[number]
         lease = _BlockView(mapping, size)
-        _leases[lease] = self._lender, mapping.size
-        self._leased[number] = weakref.ref(lease), _forks
+        _leases.add(lease)
+        self._leased[weakref.ref(lease, self._ended.append)] = number, mapping.size
+        self._expected_back[number] = _forks
         return np.array(lease) if len(_leases) > _MOST_LEASES else np.asarray(lease)
 
     def expect(self, blocks_per_batch: int) -> None:
@@ -212,18 +214,24 @@ class BorrowedBlocks:
 
     def _collect(self) -> None:
         """Take back the blocks whose leases have died."""
-        for number, (lease, forks) in list(self._leased.items()):
-            if lease() is None:
-                del self._leased[number]
-                # A process that was forked during the lease may hold views too, and then the block can't be reused.
-                if forks == _forks and len(self._idle) < self._most_blocks:
-                    self._idle.append((number, self._mappings[number]))
-                else:
-                    self._forget(number, wipe=forks == _forks)
-        # The consumer is keeping batches. It gets the oldest for good, so that their memory goes as it drops them.
-        while len(self._leased) > self._most_blocks:
-            del self._leased[oldest := next(iter(self._leased))]
+        while self._ended:
+            number, _ = self._leased.pop(self._ended.popleft(), (-1, 0))
+            if (forks := self._expected_back.pop(number, None)) is None:
+                continue
+            # A process that was forked during the lease may hold views too, and then the block can't be reused.
+            if forks == _forks and len(self._idle) < self._most_blocks:
+                self._idle.append((number, self._mappings[number]))
+            else:
+                self._forget(number, wipe=forks == _forks)
+
+    def _give_away(self) -> None:
+        """While the consumer keeps more and more, give it the oldest blocks for good, to be freed as it drops them."""
+        held = len(self._leased)
+        while held > self._recent_peak and len(self._expected_back) > self._most_blocks:
+            del self._expected_back[oldest := next(iter(self._expected_back))]
             self._forget(oldest, wipe=False)
+        if not self._recent_peak // 2 < held < self._recent_peak:
+            self._recent_peak = held
 
     def _forget(self, number: int, *, wipe: bool) -> None:
         mapping = self._mappings.pop(number, None)
@@ -235,6 +243,7 @@ class BorrowedBlocks:
     def hand_back(self, size: int) -> tuple[list[int], list[int]]:
         """Return the numbers of idle blocks for a batch of about this size, and of those the worker should forget."""
         self._collect()
+        self._give_away()
         returned = []
         while size > 0 and self._idle:
             number, mapping = self._idle.popleft()
@@ -244,13 +253,13 @@ class BorrowedBlocks:
         return returned, [self._forgotten.popleft() for _ in range(len(self._forgotten))]
 
     def leased_bytes(self) -> int:
-        return sum(size for _, (lender, size) in _leases.items() if lender == self._lender)
+        return sum(size for lease, (_, size) in self._leased.copy().items() if lease() is not None)
 
     def idle_bytes(self) -> int:
         """It changes nothing, since `stats()` may be called from another thread or a signal handler."""
-        mappings = self._mappings.copy()
-        ended = [mappings.get(number) for number, (lease, _) in self._leased.copy().items() if lease() is None]
-        return sum(mapping.size for mapping in [*ended, *dict(self._idle.copy()).values()] if mapping)
+        ended = filter(None, map(self._leased.get, self._ended.copy()))
+        waiting = sum(size for number, size in ended if number in self._expected_back)
+        return waiting + sum(mapping.size for _, mapping in self._idle.copy())
 
     def free_idle(self) -> None:
         """Free the idle blocks now. The worker is told with its next task."""
@@ -265,4 +274,6 @@ class BorrowedBlocks:
     def close(self) -> None:
         self._mappings.clear()
         self._leased.clear()
+        self._ended.clear()
+        self._expected_back.clear()
         self._idle.clear()

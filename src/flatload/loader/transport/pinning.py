@@ -1,7 +1,7 @@
 """Copying batches to page-locked memory, as `pin_memory=True` asks."""
 
+import functools
 import queue
-import threading
 from collections import Counter
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from flatload._signals import ordinary
 from flatload.loader.fetch.batches import arrays_in
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask
+from flatload.loader.threads import start_thread
 
 Outcome = queue.SimpleQueue[tuple[Any, Any]]
 """Where the thread puts a pinned batch, and the error that it captured if there is none."""
@@ -48,10 +49,9 @@ class BatchPinner:
             return None
         return cls()
 
-    def start_thread(self, device: int) -> None:
-        # Unlike an executor's thread, this one goes on working after the main thread has ended.
+    def pin_in_thread(self, device: int) -> None:
         self._jobs = queue.SimpleQueue()
-        threading.Thread(target=_serve, args=(self._jobs, device), name="flatload-pin", daemon=True).start()
+        start_thread("pin", functools.partial(_serve, self._jobs, device), functools.partial(self._jobs.put, None))
 
     def start(self, task: BatchTask) -> None:
         """Start pinning a task's batch, if there is a thread to do it."""

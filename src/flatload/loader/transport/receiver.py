@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from flatload._signals import ordinary
+from flatload.loader.threads import start_thread
 
 _LONGEST_WAIT_MS = 100
 _BLIND_WAIT_MS = 2
@@ -30,16 +31,21 @@ class BackgroundReceiver:
         self._cleanups: list[Callable[[], None]] = []
         self.device = 0
         """The thread's current device. A batch is unpickled there, which may run the user's code."""
+        self._has_started = False
         self._thread: int | None = None
 
     def start(self, step: Step) -> None:
-        if self._thread is None:
-            # An executor's thread would keep the interpreter from exiting until the next batch came.
-            (thread := threading.Thread(target=self._serve, name="flatload-receive", daemon=True)).start()
-            self._thread = thread.ident  # The death of a Thread runs Python code, so it isn't kept.
+        if not self._has_started:
+            self._has_started = True
+            start_thread("receive", self._serve, self._end_thread)
         self._requests.put((step, self._turn))
 
+    def _end_thread(self) -> None:
+        self._turn += 1
+        self._requests.put(None)
+
     def _serve(self) -> None:
+        self._thread = threading.get_ident()
         if self.device:
             torch.accelerator.set_device_index(self.device)
         while request := self._requests.get():

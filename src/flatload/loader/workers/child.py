@@ -1,6 +1,7 @@
 """What workers and the fork server have in common: how the training process reaches them, and how they end."""
 
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -17,6 +18,7 @@ from flatload.memory.segment import FileDescriptor
 GRACE_SECONDS = 1.0
 """How long a worker gets to finish its batch and exit by itself."""
 UNWIND_SECONDS = 0.5
+_LOOK_SECONDS = 0.05
 _UNWIND = signal.SIGRTMIN + 9  # Programs and schedulers have their own uses for the named signals.
 
 
@@ -33,12 +35,18 @@ class ChildProcess:
         self._process = context.Process(target=target, args=arguments, daemon=True)
         self._process.start()
         self.pid: int = self._process.pid
-        self.name: str = self._process.name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_process"), name)
 
     def join(self, timeout: float | None = None) -> None:
-        sentinel = self._process and self._process.sentinel
-        if sentinel is not None and wait([sentinel], timeout):
-            self._look(wait_for_exit=True)
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        # Its own children may hold the sentinel open, so that only shortens the wait.
+        while self.is_alive() and (left := deadline - time.monotonic()) > 0:
+            if (sentinel := self._process and self._process.sentinel) is not None and wait(
+                [sentinel], min(left, _LOOK_SECONDS)
+            ):
+                self._look(wait_for_exit=True)
 
     def is_alive(self) -> bool:
         self._look(wait_for_exit=False)

@@ -1,13 +1,9 @@
 """Fetching without worker processes: in the consumer's own thread, or in a thread for each worker slot."""
 
-import atexit
 import contextlib
-import ctypes
 import functools
 import math
 import queue
-import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -27,13 +23,10 @@ from flatload.loader.fetch.samples import ReadOptions, SampleReader
 from flatload.loader.history import LoaderHistory
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask
+from flatload.loader.threads import start_thread
 from flatload.loader.workers.group import WorkerGroup, closed_early, noted
 from flatload.memory import heap
 from flatload.objects.state import from_portable, to_portable
-
-_EXIT_SECONDS = 5.0
-_running: "dict[int | None, ThreadWorkers]" = {}
-"""Each worker thread's group, by the thread's id. Nothing keeps a Thread, whose death would run Python code."""
 
 
 def _run(task: BatchTask, fetch: Callable[[], Any], reader: SampleReader, where: str | None) -> None:
@@ -129,17 +122,7 @@ class ThreadWorkers(WorkerGroup):
         # Each thread has a current device of its own, which is the first unless it is set.
         device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else 0
         for slot in range(settings.num_workers):
-            thread = threading.Thread(
-                target=self._work, args=(slot, device), name=f"flatload-worker-{slot}", daemon=True
-            )
-            thread.start()
-            _running[thread.ident] = self
-
-    def _work(self, slot: int, device: int) -> None:
-        try:
-            self._serve(slot, device)
-        finally:
-            _running.pop(threading.get_ident(), None)
+            start_thread(f"worker-{slot}", functools.partial(self._serve, slot, device), self.close)
 
     def _serve(self, slot: int, device: int) -> None:
         where, failure = f"in DataLoader worker thread {slot}", None
@@ -196,16 +179,3 @@ class ThreadWorkers(WorkerGroup):
             tasks.put(None)
         self._done = deque()
         self._wake.put(None)
-
-
-@atexit.register
-def _end_threads() -> None:
-    """Stop the threads that are still making a batch. One that left torch any later would abort the process."""
-    groups, deadline = _running.copy(), time.monotonic() + _EXIT_SECONDS
-    for group in groups.values():
-        group.close()
-    running = [thread for thread in threading.enumerate() if thread.ident in groups]
-    for thread in running:
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
-    for thread in running:
-        thread.join(max(deadline - time.monotonic(), 0))
