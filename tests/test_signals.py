@@ -103,6 +103,31 @@ def test_deferring_keeps_a_handler_that_c_code_has_set():
     assert not seen
 
 
+def test_a_signal_at_any_moment_of_a_deferral_arrives_and_leaves_every_handler_in_place():
+    def profile(frame, event, _):
+        if event in ("call", "c_return") and next(events) == moment:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGUSR1)
+
+    with handling(preempt):
+        before = _signals._handlers()
+        for moment in itertools.count():
+            events = itertools.count()
+            with contextlib.suppress(Preempted):
+                sys.setprofile(profile)
+                with _signals.deferred():
+                    pass
+                sys.setprofile(None)
+                assert next(events) <= moment
+                break
+            assert _signals._handlers() == before and _signals._holding_in is None
+    assert moment > 100
+
+
+def test_ctrl_c_cannot_strike_while_pickle_looks_up_our_names():
+    assert "restore" in vars(sys.modules[flatload.SharedList([1]).__reduce_ex__(4)[0].__module__])
+
+
 def test_a_signal_that_comes_again_ends_a_deferral_that_is_stuck(monkeypatch):
     monkeypatch.setattr(_signals, "_PATIENCE_SECONDS", 0)
     steps = []
@@ -194,13 +219,15 @@ ELSEWHERE = ("cli/", "doctor/diagnosis/", "doctor/recording/", "doctor/rendering
 BROAD = {"Exception", "OSError", "TimeoutError", "InterruptedError", "RuntimeError", "ValueError"}
 WITH_PYTHON_CALLBACKS = {"finalize", "WeakSet", "WeakKeyDictionary", "WeakValueDictionary", "WeakMethod"}
 
+SWALLOWING = {"os.path.exists", "os.path.isdir", "os.path.isfile", "os.path.islink"}
+
 
 def hazards(node):
     match node:
         case ast.FunctionDef(name="__del__"):
             return True
         case ast.Attribute(attr=name) | ast.alias(name=name):
-            return name in WITH_PYTHON_CALLBACKS
+            return name in WITH_PYTHON_CALLBACKS or ast.unparse(node) in SWALLOWING
         case ast.ExceptHandler(body=[*_, ast.Raise(exc=None)]):
             return False
         case ast.ExceptHandler(type=caught):

@@ -92,31 +92,42 @@ def deferred() -> Iterator[None]:
     if _holding_in == os.getpid() or threading.get_ident() != threading.main_thread().ident:
         yield
         return
-    handlers, arrived = _handlers(), dict[int, float]()
+    handlers, arrived, holder = _handlers(), dict[int, float](), os.getpid()
 
     def hold(number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
-        if _holding_in != os.getpid() or now - arrived.setdefault(number, now) > _PATIENCE_SECONDS:
+        if holder != os.getpid() or now - arrived.setdefault(number, now) > _PATIENCE_SECONDS:
             arrived.pop(number, None)
             handlers[number](number, frame)
 
-    # The stack unwinds to its end whatever is raised. It puts every handler back before it runs any.
-    with contextlib.ExitStack() as afterwards:
+    try:
+        _holding_in = holder
         for number, handler in handlers.items():
-            afterwards.callback(_run_if_held, number, handler, arrived)
+            _swap(number, handler, hold)
+        yield
+    finally:
         try:
-            _holding_in = os.getpid()
-            for number, handler in handlers.items():
-                afterwards.callback(_swap, number, hold, handler)
-                _swap(number, handler, hold)
-            yield
+            _put_back(handlers, hold)
         finally:
-            _holding_in = None
+            _holding_in, holder = None, 0
+            _run(handlers, list(arrived))
 
 
-def _run_if_held(number: int, handler: Handler, arrived: dict[int, float]) -> None:
-    if number in arrived:
-        handler(number, sys._getframe())
+def _put_back(handlers: dict[int, Handler], hold: Handler) -> None:
+    try:
+        for number, handler in handlers.items():
+            _swap(number, hold, handler)
+    except BaseException:  # One that is back already has raised.
+        _put_back(handlers, hold)
+        raise
+
+
+def _run(handlers: dict[int, Handler], numbers: list[int]) -> None:
+    if numbers:
+        try:
+            handlers[numbers[0]](numbers[0], sys._getframe())
+        finally:
+            _run(handlers, numbers[1:])
 
 
 def _swap(number: int, old: Handler, new: Handler) -> None:

@@ -68,6 +68,8 @@ def public(definition: T) -> T:
 
 def stable(definition: T) -> T:
     """Mark a private class or function that users' pickles may refer to. It needs a row in `_DEFINED_IN`."""
+    # If pickle had to call `__getattr__`, it would turn a Ctrl-C there into a PicklingError.
+    globals()[definition.__name__] = definition  # type: ignore[attr-defined]
     return _saved_under(__name__, definition)
 
 

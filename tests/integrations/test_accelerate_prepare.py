@@ -50,6 +50,11 @@ def test_the_batches_are_those_of_torchs_prepared_loader(configuration, workers)
     assert_same(run(flatload.DataLoader), run(torch.utils.data.DataLoader))
 
 
+def test_skipping_batches_of_a_loader_that_was_not_prepared():
+    loader = flatload.DataLoader(Computed(12, corrupt), 4, on_error="skip")
+    assert [len(batch) for batch in accelerator().skip_first_batches(loader, 1)] == [3, 4]
+
+
 def test_torchs_loader_stays_torchs_and_a_stream_stays_ours():
     kinds = torch.utils.data.DataLoader, flatload.DataLoader
     assert [type(accelerator().prepare(kind(Stream(4), 2)).base_dataloader) for kind in kinds] == list(kinds)

@@ -79,9 +79,16 @@ def test_a_loaders_own_argument_outranks_installs_even_if_it_is_the_default():
 def test_lightning_rebuilds_a_loader_with_just_the_options_that_it_was_given():
     data = pytest.importorskip("lightning.pytorch.utilities.data")
     flatload.install(cast={0: torch.float16})
-    loaders = [flatload.DataLoader(Computed(1, image), **given) for given in ({}, {"cast": None})]
+
+    class Passing(flatload.DataLoader):
+        def __init__(self, dataset, **options):
+            super().__init__(dataset, **options)
+
+    loaders = [
+        kind(Computed(1, image), **given) for kind in (flatload.DataLoader, Passing) for given in ({}, {"cast": None})
+    ]
     rebuilt = [data._update_dataloader(loader, [0]) for loader in loaders]
-    assert [next(iter(loader))[0].dtype for loader in rebuilt] == [torch.float16, torch.float32]
+    assert [next(iter(loader))[0].dtype for loader in rebuilt] == [torch.float16, torch.float32] * 2
 
 
 def test_a_budget_that_is_too_small_suggests_cast_only_where_it_can_be_passed():

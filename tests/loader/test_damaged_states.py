@@ -66,7 +66,14 @@ def test_any_change_is_refused_or_makes_no_difference(make):
 def test_a_checksum_outlasts_saving_whatever_the_datasets_state_holds():
     class Odd(OwnGenerators):
         def state_dict(self):
-            return {(1, "a"): {"x", "y", "z"}, "weights": torch.ones(3), "nan": float("nan"), 5: Path("a"), b"": 1j}
+            return {
+                (1, "a"): {"x", "y", "z"},
+                "weights": torch.ones(3),
+                "nan": float("nan"),
+                5: Path("a"),
+                b"": 1j,
+                "bits": [1 << 20_000],
+            }
 
         def load_state_dict(self, state):
             pass

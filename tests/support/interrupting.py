@@ -107,7 +107,7 @@ def lost_signals(names, each, seed=0):
             for number, handler, kind in itertools.islice(itertools.cycle(HANDLERS), each):
                 before = signal.signal(number, handler)
                 counts[name][_trial(make(), sender, number, draw.uniform(0, seconds), kind)] += 1
-                signal.signal(number, before)
+                assert signal.signal(number, before) is handler
         sender.kill()
     return counts
 

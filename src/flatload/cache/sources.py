@@ -10,6 +10,7 @@ import numpy as np
 
 from flatload._errors import BadTypeError, BadValueError
 from flatload._stable import stable
+from flatload.memory.usage import exists
 
 
 @stable
@@ -52,7 +53,7 @@ class Hdf5Source:
             )
         self.array = dataset
         self._path, self._name = os.path.abspath(dataset.file.filename), dataset.name
-        self._can_reopen = dataset.file.mode == "r" and os.path.isfile(self._path)
+        self._can_reopen = dataset.file.mode == "r" and exists(self._path)
 
     @functools.cached_property
     def array(self) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from flatload._errors import FlatloadError
+from flatload._lifetime import clean_up_after
 from flatload._signals import deferred, is_interruption, ordinary, suppress
 from flatload.distributed import ranks
 from flatload.loader import bad_samples
@@ -141,7 +142,10 @@ class Prefetcher:
         if self._inline:
             self.workers = InlineWorkers(settings, reading, slots, self._history, afresh=afresh)
         elif settings.options.threaded:
-            self.workers = ThreadWorkers(settings, reading, slots, self._controller)
+            self.workers = threads = ThreadWorkers(settings, reading, slots, self._controller)
+            # Unlike processes, threads wouldn't end by themselves if an interrupt kept us from getting an iterator.
+            clean_up_after(self, threads.close)
+            threads.start()
         else:
             shared = self._controller, self._history, self._schedule.log
             self.workers = ProcessWorkers(settings, reading, slots, base_seed, *shared, self._expected_samples())

@@ -7,6 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from flatload._signals import deferred
+
 _EXIT_SECONDS = 5.0
 _stops: dict[object, tuple[int, Callable[[], object]]] = {}
 """Each running thread's id, and how to stop it. Nothing keeps a Thread, whose death would run Python code."""
@@ -24,9 +26,10 @@ def start_thread(name: str, work: Callable[[], None], stop: Callable[[], object]
         finally:
             _stops.pop(key, None)
 
-    is_listed.acquire()
-    threading.Thread(target=run, name=f"flatload-{name}", daemon=True).start()
-    is_listed.acquire()
+    with deferred():  # An interrupted `start` raises an error of its own.
+        is_listed.acquire()
+        threading.Thread(target=run, name=f"flatload-{name}", daemon=True).start()
+        is_listed.acquire()
 
 
 @atexit.register

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from flatload.memory.usage import read_text
+from flatload.memory.usage import exists, read_text
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _cgroups(controller: str, pid: int | str, root: str) -> Iterator[str]:
     found = [(f"{mount}/{controller}", path) for _, names, path in entries if controller in names.split(",")]
     for base, path in found or [(mount, path) for _, names, path in entries if not names]:
         parts = [base, *filter(None, path.split("/"))]
-        yield from filter(os.path.isdir, ("/".join(parts[:depth]) for depth in range(len(parts), 0, -1)))
+        yield from filter(exists, ("/".join(parts[:depth]) for depth in range(len(parts), 0, -1)))
 
 
 def _text(folder: str, name: str) -> str:

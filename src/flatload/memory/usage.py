@@ -36,10 +36,15 @@ class Footprint:
         return sum(self.anonymous.values()) + self.shared
 
 
+def exists(path: str | os.PathLike[str]) -> bool:
+    """`os.path.exists` would swallow a signal handler's TimeoutError."""
+    return os.access(path, os.F_OK)
+
+
 @functools.cache
 def shows_sharing() -> bool:
     """Whether the kernel tells which pages are shared. gVisor's calls every page private, and has no pagemap."""
-    return os.path.exists("/proc/self/pagemap")
+    return exists("/proc/self/pagemap")
 
 
 def process_tree(pid: int) -> list[int]:

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, Sampler
 
 from flatload._stable import defining_module
 from flatload.objects.code import package_of
-from flatload.objects.walk import ObjectNode
+from flatload.objects.walk import ObjectNode, instance_dict
 
 # Their compiled code reads none of the containers that their objects hold.
 _HARMLESS = sys.stdlib_module_names | {"flatload", "numpy", "pycocotools", "torch", "torchvision"}
@@ -39,5 +39,5 @@ def held_by_native_code(nodes: Iterable[ObjectNode]) -> dict[ObjectNode, str]:
 
 
 def _compiled_packages() -> set[str]:
-    files = ((name, getattr(module, "__dict__", {}).get("__file__")) for name, module in sys.modules.copy().items())
+    files = ((name, instance_dict(module).get("__file__")) for name, module in sys.modules.copy().items())
     return {package_of(name) for name, file in files if str(file).endswith(tuple(EXTENSION_SUFFIXES))} - _HARMLESS

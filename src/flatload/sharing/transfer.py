@@ -280,6 +280,6 @@ def _in_file(array: npt.NDArray[Any]) -> tuple[Any, ...] | None:
         root = root.base
     if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap) or root.mode == "c":
         return None
-    if root.filename is None or not os.path.exists(root.filename):
+    if root.filename is None or not usage.exists(root.filename):
         return None
     return array.strides, root.offset + array.ctypes.data - root.ctypes.data, os.fspath(root.filename)

@@ -105,6 +105,15 @@ def keep_our_loaders() -> None:
     ACCELERATE.when_imported("accelerate.data_loader", "accelerate:patch_loaders")
     RAY.when_imported("ray.train.torch.train_loop_utils", "ray:patch")
     RAY.when_imported("ray.train.v2.torch.train_loop_utils", "ray:patch")
+    for package in ("lightning.fabric", "lightning_fabric"):
+        when_imported(f"{package}.utilities.data", _keep_options_of_subclasses)
+
+
+def _keep_options_of_subclasses(module: ModuleType) -> None:
+    """Lightning finds a loader's options in its class's signature, where a subclass may have only `**kwargs`."""
+    from flatload.integrations.frameworks.rebuilding import keep_options
+
+    keep_options(module, "_reinstantiate_wrapped_cls")
 
 
 def resume_through_checkpoints() -> None:

@@ -17,6 +17,7 @@ from flatload._lifetime import WeakKeys
 from flatload._signals import ordinary
 from flatload.integrations import serving, wrappers
 from flatload.integrations.frameworks import ACCELERATE, TORCHDATA, checkpoints
+from flatload.integrations.frameworks.rebuilding import keep_options
 from flatload.loader.checkpoint import damage
 from flatload.loader.data_loader import DataLoader
 from flatload.loader.engine import Engine
@@ -88,6 +89,7 @@ def patch_loaders(module: Any) -> None:
         (module.DataLoaderDispatcher, "__iter__", _iterate),
     ):
         ACCELERATE.wrap(holder, name, wrapper, lasting=True)
+    keep_options(module, "skip_first_batches")  # Of a loader that wasn't prepared, it makes one of torch's.
 
 
 def patch_accelerator(module: Any) -> None:

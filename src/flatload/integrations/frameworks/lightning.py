@@ -131,6 +131,8 @@ class _Resume:
                 raise ValueError(f"It has the places of {sum(map(bool, everyones))} of {trainer.world_size} ranks.")
             self._saved = checkpoints.loads(everyones[trainer.global_rank])
             loop.pop("combined_loader", None)
+            if not self._saved["over"] and not hasattr(trainer.fit_loop.epoch_loop, "restarted_on_train_batch_end"):
+                _complete_step(checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"])
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         saved, self._saved = self._saved, None
@@ -168,13 +170,16 @@ class _Resume:
             self.on_train_epoch_start()
             stale, is_stale = None, False
             with self._integration.guard():
-                stale = fetcher.combined_loader._iterator
+                stale = trainer.fit_loop._combined_loader._iterator
             original(fetcher, *arguments, **keywords)
             with self._integration.guard():
-                if fetcher.combined_loader._iterator is stale and loop._num_ready_batches_reached():
+                if trainer.fit_loop._combined_loader._iterator is stale and loop._num_ready_batches_reached():
                     _warn_of_extra_step(trainer)
                     return
-                is_stale, ready = fetcher.combined_loader._iterator is stale, loop.batch_progress.current.ready
+                is_stale, ready = (
+                    trainer.fit_loop._combined_loader._iterator is stale,
+                    loop.batch_progress.current.ready,
+                )
             del loop.on_run_start
             if is_stale:
                 iter(fetcher)  # An error here is the loader's, so it isn't guarded.
@@ -182,6 +187,12 @@ class _Resume:
                     fetcher.fetched += ready
 
         loop.on_run_start = on_run_start
+
+
+def _complete_step(progress: dict[str, Any]) -> None:
+    """Count the step that a checkpoint was saved after, as Lightning does from 2.5. Its batch won't come again."""
+    for counts in (progress["total"], progress["current"]):
+        counts["completed"] = counts["processed"]
 
 
 def _warn_of_extra_step(trainer: Any) -> None:

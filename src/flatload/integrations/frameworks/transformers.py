@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flatload.integrations.frameworks import ACCELERATE, TRANSFORMERS, accelerate, checkpoints
+from flatload.memory.usage import exists
 
 
 def patch(module: Any) -> None:
@@ -30,7 +31,7 @@ def _add_callback(trainer: Any, folder: Any) -> Any:
     from transformers.trainer_utils import get_last_checkpoint
 
     if folder is True:
-        folder = os.path.isdir(trainer.args.output_dir) and get_last_checkpoint(trainer.args.output_dir)  # type: ignore[no-untyped-call]
+        folder = exists(trainer.args.output_dir) and get_last_checkpoint(trainer.args.output_dir)  # type: ignore[no-untyped-call]
     callback = type("FlatloadResume", (_Resume, TrainerCallback), TRANSFORMERS.hooks(_Resume))(trainer, folder)
     # It goes first, so that a callback which uploads the checkpoint finds our file in it.
     trainer.callback_handler.callbacks.insert(0, callback)
@@ -50,7 +51,7 @@ class _Resume:
 
     def on_save(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         folder = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
-        if self._is_ours(train_dataloader) and not args.save_only_model and os.path.isdir(folder):
+        if self._is_ours(train_dataloader) and not args.save_only_model and exists(folder):
             with checkpoints.saving():
                 # The Trainer keeps an evaluation loader only if its workers are persistent.
                 kept = getattr(self._trainer, "_eval_dataloaders", {})

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from flatload._errors import BadValueError, printable
+from flatload._signals import ordinary
 
 _NONE = type(None)
 # A shape is a type, a dict of shapes by key, a list of its items' one shape, a tuple of each item's, or `_Either`.
@@ -88,7 +89,9 @@ _encode = json.JSONEncoder(default=_stand_in, check_circular=False, separators=(
 def _text(value: Any) -> str:
     try:
         return _encode(value)
-    except TypeError:  # Some dict in it has other keys than JSON allows.
+    except (TypeError, ordinary(ValueError)):  # It has a key that JSON doesn't allow, or an int too long to print.
+        if isinstance(value, int):
+            return hex(value)
         parts = value.items() if isinstance(value, dict) else value
         return f"[{','.join(map(_text, parts))}]"
 

@@ -119,9 +119,11 @@ class ThreadWorkers(WorkerGroup):
         self._queues: list[queue.SimpleQueue[BatchTask | None]] = [
             queue.SimpleQueue() for _ in range(settings.num_workers)
         ]
+
+    def start(self) -> None:
         # Each thread has a current device of its own, which is the first unless it is set.
         device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else 0
-        for slot in range(settings.num_workers):
+        for slot in range(len(self._queues)):
             start_thread(f"worker-{slot}", functools.partial(self._serve, slot, device), self.close)
 
     def _serve(self, slot: int, device: int) -> None:
