@@ -46,7 +46,7 @@ class SharedDict(SharedContainer, Mapping[K, V]):
         if isinstance(source, Mapping):
             pairs = source.items()
         else:
-            pairs = ((key, source[key]) for key in source.keys()) if hasattr(source, "keys") else source
+            pairs = ((key, source[key]) for key in source.keys()) if hasattr(source, "keys") else source  # noqa: SIM118
         values = write_column(stream(_divert_keys(pairs, keys)), Arena())
         index, *distinct = index_distinct(keys.finish(), arena, values)
         self._attach(index, by_column(distinct[0]), getattr(source, "default_factory", None))

@@ -66,7 +66,7 @@ class StackSampler:
         options = ["--rate", str(SAMPLES_PER_SECOND), "--duration", str(seconds), "--format", "speedscope"]
         command = _command("record", pid, *options, *(() if only_running else ("--idle",)))
         try:
-            self._output = tempfile.TemporaryFile()
+            self._output = tempfile.TemporaryFile()  # noqa: SIM115 - It is closed by `finish`.
             self._process = subprocess.Popen(
                 [*command, "--output", f"/proc/self/fd/{self._output.fileno()}"],
                 stdin=subprocess.DEVNULL,
