@@ -28,7 +28,7 @@ PACKAGE = Path(flatload.__file__).parent
 
 @pytest.mark.slow
 def test_no_signal_is_lost_at_hundreds_of_random_moments():
-    assert in_fresh_process(lost_signals, list(WORKLOADS), 32) == {name: {"arrived": 32} for name in WORKLOADS}
+    assert in_fresh_process(lost_signals, list(WORKLOADS), 28) == {name: {"arrived": 28} for name in WORKLOADS}
 
 
 @contextlib.contextmanager

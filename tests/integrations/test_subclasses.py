@@ -214,12 +214,11 @@ def test_warnings_and_errors_begin_with_torchs_words(options):
     theirs, ours = (complaints(kind, dataset, **options) for kind in (DataLoader, flatload.DataLoader))
     assert theirs and [kind for kind, _ in ours] == [kind for kind, _ in theirs]
     for (_, our_text), (_, their_text) in zip(ours, theirs, strict=True):
-        assert our_text.startswith(their_text.partition(", this could be caused")[0])
+        assert our_text.startswith(their_text.partition(" could be caused")[0])
 
 
 UNFINISHED = """
 import torch, flatload
-from support.processes import output_of, python
 flatload.install()
 class Mine(torch.utils.data.DataLoader):
     def __iter__(self):

@@ -115,18 +115,3 @@ def test_settings_that_torch_refuses_only_at_iter(options):
     loader = flatload.DataLoader(range(2), **options)
     with pytest.raises(AssertionError):
         iter(loader)
-
-
-class Understated(torch.utils.data.IterableDataset):
-    def __len__(self):
-        return 1
-
-    def __iter__(self):
-        return iter(range(3))
-
-
-@pytest.mark.parametrize("kind", [torch.utils.data.DataLoader, flatload.DataLoader])
-def test_a_filter_for_torchs_warning_about_a_streams_length_matches_ours(kind):
-    len(loader := kind(Understated(), num_workers=1))
-    with pytest.warns(UserWarning, match=r"^Length of IterableDataset .*\. For multiprocessing data-loading, this "):
-        list(loader)

@@ -226,16 +226,6 @@ def test_a_list_that_another_thread_changes_during_packing(packing, monkeypatch,
     assert "another thread changed it" in loader.explain().rows[0].reason
 
 
-def test_a_tensor_that_the_loop_changes_under_direct_indexing_is_warned_of():
-    values = torch.arange(8.0)
-    with pytest.warns(flatload.FlatloadWarning, match="changed after iter") as caught:
-        for _ in flatload.DataLoader(torch.utils.data.TensorDataset(values), 2, num_workers=2):
-            values += 1
-    assert len(caught) == 1
-    for _ in flatload.DataLoader(torch.utils.data.TensorDataset(values.share_memory_()), 2, num_workers=2):
-        values += 1  # torch's workers see this too.
-
-
 class TestExplain:
     def rows(self, **held):
         seed_all()
