@@ -123,9 +123,8 @@ def clean_up_after(owner: object, action: Step, *, at_exit: bool = False) -> Non
     """
     key, results = object(), list[Any]()
     is_forked = map(os.getpid().__ne__, iter(os.getpid, None)).__next__
-    fails_to_start = map(
-        operator.not_, itertools.starmap(_thread.start_new_thread, [(_run, ([action], results))])
-    ).__next__
+    starting = itertools.starmap(_thread.start_new_thread, [(_run, ([action], results))])
+    fails_to_start = map(operator.not_, starting).__next__
     # These are called in turn until one gives a true result.
     waits = itertools.chain.from_iterable(itertools.repeat((_pause, results.__len__), _MOST_PAUSES))
     steps: Iterator[Step] = itertools.chain((sys.is_finalizing, is_forked, fails_to_start), waits)

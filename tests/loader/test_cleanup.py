@@ -161,6 +161,16 @@ def test_a_dropped_cycle_that_owns_a_persistent_loader_is_collected(left_over):
     assert eventually(lambda: not left_over())
 
 
+@pytest.mark.parametrize("method", ["multiprocessing", "thread"])
+def test_a_used_loader_that_its_dataset_refers_to_is_collected(method):
+    dataset = Computed(2, pid)
+    dataset.loader = flatload.DataLoader(dataset, num_workers=1, worker_method=method)
+    assert len(list(dataset.loader)) == 2
+    watched = weakref.ref(dataset)
+    del dataset
+    assert eventually(lambda: gc.collect() >= 0 and watched() is None)
+
+
 def test_a_model_that_is_dropped_during_an_epoch_is_collected():
     model = Holder(0, None)
     model.hook, watched = model, weakref.ref(model)

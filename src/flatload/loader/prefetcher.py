@@ -1,7 +1,9 @@
 """Moving tasks from an epoch to a group of workers and back, as far ahead as the budget allows."""
 
 import contextlib
+import functools
 import time
+import weakref
 from typing import Any
 
 import torch
@@ -144,7 +146,8 @@ class Prefetcher:
         elif settings.options.threaded:
             self.workers = threads = ThreadWorkers(settings, reading, slots, self._controller)
             # Unlike processes, threads wouldn't end by themselves if an interrupt kept us from getting an iterator.
-            clean_up_after(self, threads.close)
+            # The reference is weak because the dataset may lead back to us.
+            clean_up_after(self, functools.partial(_close_if_alive, weakref.ref(threads)))
             threads.start()
         else:
             shared = self._controller, self._history, self._schedule.log
@@ -337,3 +340,8 @@ class Prefetcher:
         if self._pinner:
             self._pinner.close()
         self.workers.close()
+
+
+def _close_if_alive(group: "weakref.ref[ThreadWorkers]") -> None:
+    if threads := group():
+        threads.close()
