@@ -26,6 +26,16 @@ from flatload import _signals
 PACKAGE = Path(flatload.__file__).parent
 
 
+@pytest.fixture(autouse=True)
+def without_hypothesis_gc_callback():
+    """After its first test, Hypothesis times every collection with Python code, in which a signal would be lost."""
+    theirs = [one for one in gc.callbacks if str(getattr(one, "__module__", "")).startswith("hypothesis.")]
+    for callback in theirs:
+        gc.callbacks.remove(callback)
+    yield
+    gc.callbacks.extend(theirs)
+
+
 @pytest.mark.slow
 def test_no_signal_is_lost_at_hundreds_of_random_moments():
     assert in_fresh_process(lost_signals, list(WORKLOADS), 28) == {name: {"arrived": 28} for name in WORKLOADS}
