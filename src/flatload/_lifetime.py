@@ -63,12 +63,6 @@ class WeakValues(Generic[K, V]):
             (key, value) for key, reference in self._references.copy().items() if (value := reference()) is not None
         ]
 
-    def __len__(self) -> int:
-        return len(self._references)
-
-    def clear(self) -> None:
-        self._references.clear()
-
 
 class WeakKeys(Generic[V]):
     """A mapping that tells keys apart by identity, and drops an entry when its key dies. With `add` it is a set."""

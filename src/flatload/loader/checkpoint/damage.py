@@ -1,7 +1,8 @@
 """Telling that a saved state has been damaged, before any of it is used.
 
-A state carries a checksum of its plain data, which finds any change. States of earlier releases have none, so their
-shape is checked, and that their counts agree.
+A state carries a checksum of its plain data. That leaves out the user's own objects, and of a batch's indices it covers
+only their number and the ends. States of earlier releases have none, so their shape is checked, and that their counts
+agree.
 """
 
 import json
