@@ -122,8 +122,7 @@ def keep_32_mib_more(dataset, index):
 def test_stats_follow_what_each_part_holds():
     gc.collect()
     dataset = Holder(7, keep_32_mib_more, records=records(20_000), kept=[])
-    dataset.by_id = dict(enumerate(dataset.records))  # Records with two holders are packed.
-    loader = flatload.DataLoader(dataset, num_workers=2, persistent_workers=True)
+    loader = flatload.DataLoader(dataset, num_workers=2, persistent_workers=True, multiprocessing_context="forkserver")
     idle = loader.stats()
     held = list(loader)[:3]
     lighter = loader.stats()

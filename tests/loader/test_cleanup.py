@@ -50,14 +50,8 @@ def test_exception_in_a_worker(left_over):
     assert eventually(lambda: not left_over())
 
 
-@pytest.mark.slow
-def test_packed_data_ends_with_the_epoch(left_over):
-    assert len(list(flatload.DataLoader(Holder(5000, read_record, records=records(5000)), 100, num_workers=1))) == 50
-    assert eventually(lambda: not left_over())
-
-
-def test_arrays_that_were_sent_to_workers_end_with_the_epoch(left_over):
-    dataset = Holder(2, read_record, records=np.zeros((2, 100_000)))
+def test_what_was_sent_to_workers_ends_with_the_epoch(left_over):
+    dataset = Holder(2, read_record, records=np.zeros((2, 100_000)), packed=records(5000))
     assert sum(flatload.DataLoader(dataset, num_workers=1, collate_fn=len, multiprocessing_context="forkserver")) == 2
     assert eventually(lambda: not [thing for thing in left_over() if isinstance(thing, tuple)])
 

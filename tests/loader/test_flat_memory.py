@@ -13,7 +13,7 @@ from support.processes import MIB, in_fresh_process
 import flatload
 from flatload.memory import mirror
 from flatload.memory.usage import footprint, kernel_fields
-from flatload.sharing import copy_on_read, copy_watch
+from flatload.sharing import copy_watch
 
 pytestmark = pytest.mark.slow
 LOADERS = flatload.DataLoader, torch.utils.data.DataLoader
@@ -50,22 +50,6 @@ def test_records_under_fork():
 def test_records_that_are_sent_to_workers():
     ours, theirs = in_fresh_process(over_records, "forkserver", 200_000, 2)
     assert theirs - ours > 134 * MIB
-
-
-def beside_other_workers():
-    """Packing while a validation loader's workers share the heap must not copy it in the parent."""
-    copy_on_read.AVAILABLE = False
-    dataset, sizes = Holder(400_000, read_box, records=records(400_000)), []
-    for kind in LOADERS:
-        validation = kind(range(4), num_workers=1, persistent_workers=True)
-        list(validation)
-        sizes.append(growth(kind(dataset, 1000, shuffle=True, num_workers=2), 80))
-    return sizes
-
-
-def test_packing_beside_another_loaders_workers():
-    ours, theirs = in_fresh_process(beside_other_workers)
-    assert ours < 120 * MIB < 300 * MIB < theirs
 
 
 def before_and_after_share():

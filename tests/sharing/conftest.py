@@ -3,15 +3,9 @@ import pytest
 from flatload.sharing import copy_on_read
 
 
-@pytest.fixture
-def packing(monkeypatch):
-    """As if flatload had been installed without a compiler."""
-    monkeypatch.setattr(copy_on_read, "AVAILABLE", False)
-
-
-@pytest.fixture(params=["copy on read", "packing"])
+@pytest.fixture(params=["fork", "forkserver"], ids=["copy on read", "packing"])
 def each_means(request):
-    if request.param == "packing":
-        request.getfixturevalue("packing")
-    elif not copy_on_read.AVAILABLE:
+    """The loader's options that lead to each means of sharing."""
+    if request.param == "fork" and not copy_on_read.AVAILABLE:
         pytest.skip("needs the C extension")
+    return {"multiprocessing_context": request.param}

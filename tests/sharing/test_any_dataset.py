@@ -61,7 +61,8 @@ def count_in_a_global(index):
     return ROWS[index]["label"]
 
 
-def test_a_module_global(each_means):
+@needs_the_extension
+def test_a_module_global():
     ROWS[:] = records(N)
     try:
         compare(Computed(N, count_in_a_global), [f"{__name__}.ROWS"])
@@ -69,7 +70,8 @@ def test_a_module_global(each_means):
         ROWS.clear()
 
 
-def test_a_closure(each_means):
+@needs_the_extension
+def test_a_closure():
     rows = records(N)
     compare(Computed(N, lambda index: rows[index]), ["dataset.function.<rows>"])
 
@@ -97,11 +99,7 @@ def with_settings():
 
 
 def test_an_object_that_all_records_hold_stays_one(each_means):
-    compare(with_settings())
-
-
-def test_an_object_that_all_records_hold_stays_one_in_a_worker_that_is_sent_them():
-    compare(with_settings(), **FORKSERVER)
+    compare(with_settings(), **each_means)
 
 
 class ReadsAsItIsLoaded(Holder):
@@ -178,25 +176,23 @@ def test_more_small_tensors_than_torch_could_send():
     assert ours == batches(torch.utils.data.DataLoader)[0] and shared_paths(loader) == ["dataset.records"]
 
 
-def test_nan_is_found_by_identity(each_means):
+@needs_the_extension
+def test_nan_is_found_by_identity():
     items = [one | {"age": np.nan if i % 3 else i / 2} for i, one in enumerate(records(N))]
     compare(Holder(N, lambda self, i: self.records[i]["age"] is np.nan, records=items))
 
 
-def test_a_list_of_floats_with_nan_is_not_packed(packing):
-    ages = [i / 2 if i % 7 else np.nan for i in range(10 * N)]
-    compare(Holder(N, lambda self, i: self.records[i] is np.nan, records=ages), shared=())
+def remember_ids(dataset, index):
+    record = dataset.records[index]
+    return dataset.memo.setdefault(id(record), index), dataset.memo.setdefault(id(record["box"]), index)
 
 
 def test_a_memo_keyed_by_id(each_means):
-    def read(dataset, index):
-        record = dataset.records[index]
-        return dataset.memo.setdefault(id(record), index), dataset.memo.setdefault(id(record["box"]), index)
-
-    compare(Holder(N, read, records=records(N), memo={}))
+    compare(Holder(N, remember_ids, records=records(N), memo={}), **each_means)
 
 
-def test_a_vocabulary_that_numbers_new_words_by_its_own_length(each_means):
+@needs_the_extension
+def test_a_vocabulary_that_numbers_new_words_by_its_own_length():
     def batches(kind):
         vocabulary = collections.defaultdict()
         vocabulary.default_factory = vocabulary.__len__
@@ -212,16 +208,20 @@ def test_code_that_needs_a_real_list_has_one():
     compare(Holder(N, lambda self, i: i == 0 and json.dumps(self.records), records=records(N)))
 
 
+def read_label(dataset, index):
+    return dataset.records[index]["label"]
+
+
 @pytest.mark.parametrize("change", [lambda items: items.insert(0, {"label": -1}), list.pop, list.reverse])
-def test_a_list_that_another_thread_changes_during_packing(packing, monkeypatch, change):
+def test_a_list_that_another_thread_changes_during_packing(monkeypatch, change):
     def scan_and_change(self, source):
         ids = scan(self, source)
         (thread := threading.Thread(target=change, args=(dataset.records,))).start(), thread.join()
         return ids
 
-    scan, dataset = pack.Packer._scan, Holder(N - 1, lambda self, i: self.records[i]["label"], records=records(N))
+    scan, dataset = pack.Packer._scan, Holder(N - 1, read_label, records=records(N))
     monkeypatch.setattr(pack.Packer, "_scan", scan_and_change)
-    loader = flatload.DataLoader(dataset, N, num_workers=1)
+    loader = flatload.DataLoader(dataset, N, num_workers=1, **FORKSERVER)
     assert next(iter(loader)).tolist() == [record["label"] for record in dataset.records[: N - 1]]
     assert "another thread changed it" in loader.explain().rows[0].reason
 
@@ -248,8 +248,8 @@ class TestExplain:
         )
         assert {name: row.how for name, row in rows.items()} == {
             "records": "copied on read",
-            "twice": "packed",
-            "by_id": "packed",
+            "twice": "copied on read",
+            "by_id": "copied on read",
             "tensors": "copied on read",
             "frame": "not shared",
         }
@@ -257,7 +257,8 @@ class TestExplain:
         assert "Tensor" in rows["tensors"].reason and "DataFrame" in rows["frame"].reason
         assert "flatload.share(dataset)" in rows["frame"].advice
 
-    def test_a_missing_extension_is_named(self, packing):
+    def test_a_missing_extension_is_named(self, monkeypatch):
+        monkeypatch.setattr(copy_on_read, "AVAILABLE", False)
         assert "without its C extension" in self.rows(records=list(map(Sample, range(N))))["records"].reason
 
     def test_names_stay_text(self):

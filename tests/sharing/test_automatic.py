@@ -11,7 +11,6 @@ import os
 import pickle
 import pty
 import random
-import signal
 import threading
 from pathlib import Path
 
@@ -20,16 +19,14 @@ import pytest
 import torch
 from sharing_support import N, compare, shared_paths
 from support.datasets import Holder, as_list, read_record, records
-from support.oracle import assert_same, epochs_of, same_as_torch
+from support.oracle import assert_same, epochs_of
 from support.processes import start
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 import flatload
-from flatload.memory import heap
 from flatload.packing import chunk_reader
-from flatload.sharing import copy_on_read
-from flatload.sharing.automatic import AutoShare
 
+FORKSERVER = {"multiprocessing_context": "forkserver"}
 Entry = collections.namedtuple("Entry", "path label")
 
 
@@ -54,7 +51,7 @@ class Annotation:
     ],
 )
 def test_plain_items_come_back_the_same(make, each_means):
-    compare(Holder(N, read_record, records=[make(i) for i in range(N)]))
+    compare(Holder(N, read_record, records=[make(i) for i in range(N)]), **each_means)
 
 
 def test_each_start_method(any_start_method):
@@ -78,13 +75,13 @@ class Slotted(Dataset):
 def test_any_depth(each_means):
     dataset = Subset(ConcatDataset([Slotted(), Holder(N, read_record, records=records(N))]), range(0, 2 * N, 20))
     inner = "dataset.dataset.datasets"
-    compare(dataset, [f"{inner}[0].helpers['train'][0].box", f"{inner}[1].records"])
+    compare(dataset, [f"{inner}[0].helpers['train'][0].box", f"{inner}[1].records"], **each_means)
 
 
 def test_the_users_objects_do_not_change(each_means):
     dataset = Holder(N, count_visits, records=records(N))
     original, first = dataset.records, dataset.records[0]
-    loader = flatload.DataLoader(dataset, 500, num_workers=1, collate_fn=len)
+    loader = flatload.DataLoader(dataset, 500, num_workers=1, collate_fn=len, **each_means)
     assert sum(loader) == N and shared_paths(loader)
     assert dataset.records is original and original[0] is first and original == records(N)
 
@@ -140,12 +137,7 @@ def shuffle_midway(dataset, index):
     "read", [count_visits, retype, flip_box, write_later, attach_unpicklable, replace_record, shuffle_midway]
 )
 def test_writes_stay_in_the_worker(read, persistent, each_means):
-    compare(Holder(N, read, records=records(N)), persistent_workers=persistent)
-
-
-@pytest.mark.parametrize("read", [replace_record, shuffle_midway])
-def test_writes_in_a_worker_that_has_no_original(read):
-    compare(Holder(N, read, records=records(N)), multiprocessing_context="forkserver")
+    compare(Holder(N, read, records=records(N)), persistent_workers=persistent, **each_means)
 
 
 def write_through_aliases(dataset, index):
@@ -179,7 +171,7 @@ OPERATIONS = {
     ],
     collections.defaultdict: lambda c: [c["k1"], c["absent"].append(1), c["absent"], len(c), list(c)[-1]],
     collections.OrderedDict: lambda c: [c["k1"], c.move_to_end("k0"), next(iter(c))],
-    set: lambda c: [f"{7:0200d}" in c, "absent" in c, len(c), list(c)[:5], len(c | {1}), c.add(1), 1 in c],
+    set: lambda c: [f"{7:0200d}" in c, "absent" in c, len(c), sorted(c)[:5], len(c | {1}), c.add(1), 1 in c],
 }
 
 
@@ -192,41 +184,46 @@ def container_of(kind):
     return kind(list, pairs) if kind is collections.defaultdict else kind(pairs)
 
 
-@pytest.mark.parametrize("kind", list(OPERATIONS))
-def test_a_proxy_behaves_as_the_container(kind, packing):
-    def read(dataset, index):
-        return isinstance(dataset.records, kind), OPERATIONS[kind](dataset.records)
+def operate(dataset, index):
+    return isinstance(dataset.records, dataset.kind), OPERATIONS[dataset.kind](dataset.records)
 
-    compare(Holder(N, read, records=container_of(kind)), sampler=[0], persistent_workers=True, consume=list)
+
+@pytest.mark.parametrize("kind", list(OPERATIONS))
+def test_a_proxy_behaves_as_the_container(kind):
+    dataset = Holder(N, operate, records=container_of(kind), kind=kind)
+    compare(dataset, sampler=[0], num_workers=1, consume=list, **FORKSERVER)
 
 
 def dump_midway(dataset, index):
     return random.random(), index == 400 and (len(json.dumps(dataset.records)), list.__len__(dataset.records))
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver"])
-def test_code_that_needs_the_real_type_gets_it(method, packing):
+def test_code_that_needs_the_real_type_gets_it():
     with pytest.warns(flatload.FlatloadWarning, match="needs a real list"):
-        compare(Holder(N, dump_midway, records=records(N)), shared=(), multiprocessing_context=method)
+        compare(Holder(N, dump_midway, records=records(N)), shared=(), **FORKSERVER)
 
 
-def test_the_datasets_own_type_error_is_not_blamed_on_sharing(packing):
-    def add_text(dataset, index):
-        rows = dataset.records
-        return rows[index]["label"] + ""
+def index_by_text(dataset, index):
+    return dataset.records["x"]
 
-    for read in (lambda self, i: self.records["x"], add_text):
-        with pytest.raises(TypeError, match=r"list indices must be integers|unsupported operand"):
-            list(flatload.DataLoader(Holder(N, read, records=records(N)), num_workers=1))
+
+def add_text(dataset, index):
+    rows = dataset.records
+    return rows[index]["label"] + ""
 
 
 class ArrayProxy:
     pass
 
 
-def test_another_librarys_proxy_is_not_taken_for_ours(packing):
-    with pytest.raises(TypeError, match="ArrayProxy"):
-        list(flatload.DataLoader(Holder(N, lambda self, i: ArrayProxy() + 1, records=records(N)), num_workers=1))
+def add_to_another_librarys_proxy(dataset, index):
+    return ArrayProxy() + 1
+
+
+@pytest.mark.parametrize("read", [index_by_text, add_text, add_to_another_librarys_proxy])
+def test_the_datasets_own_type_error_is_not_blamed_on_sharing(read):
+    with pytest.raises(TypeError, match=r"list indices must be integers|unsupported operand"):
+        list(flatload.DataLoader(Holder(N, read, records=records(N)), num_workers=1, **FORKSERVER))
 
 
 def test_changes_between_epochs_are_seen(each_means):
@@ -236,59 +233,13 @@ def test_changes_between_epochs_are_seen(each_means):
         loader.dataset.records.reverse()
         return first, epochs_of(loader, 1)
 
-    compare(Holder(N, read_record, records=records(N)), consume=consume, sampler=range(0, N, 5))
+    compare(Holder(N, read_record, records=records(N)), consume=consume, sampler=range(0, N, 5), **each_means)
 
 
-class Opaque:
-    pass
-
-
-@pytest.mark.parametrize("intruder", [threading.Lock, lambda: lambda: 0, Opaque, lambda: {1, 2}])
-def test_one_unfit_item_leaves_only_its_container_unshared(intruder, packing):
-    items = records(N)
-    items[4321]["extra"] = intruder()
-    dataset = Holder(
-        N, lambda self, i: (self.unfit[i]["label"], self.records[i]["label"]), unfit=items, records=records(N)
-    )
-    loader = flatload.DataLoader(dataset, N, num_workers=1)
-    assert_same(list(loader), [[torch.arange(N) % 1000] * 2])
-    assert shared_paths(loader) == ["dataset.records"]
-
-
-def test_decoded_images_are_left_alone(each_means):
+def test_decoded_images_are_left_alone():
     compare(
         Holder(600, lambda self, i: self.records[i].sum(), records=[np.ones((64, 64)) for _ in range(600)]), shared=()
     )
-
-
-@pytest.mark.parametrize("read", [count_visits, flip_box, write_through_aliases])
-@pytest.mark.slow
-def test_a_short_epoch_is_not_packed_until_it_runs_long(read):
-    def consume(loader):
-        paths = []
-        for stop_after in (0, 0, None):
-            paths.append(epochs_of(loader, 1, stop_after))
-            if isinstance(loader, flatload.DataLoader):
-                packed.append(bool(shared_paths(loader)))
-        return paths
-
-    items, packed = records(N), []
-    groups = [items[i : i + 3] for i in range(0, N, 3)]
-    dataset = Holder(N, read, records=items, same=items, first=items[0], by_id=dict(enumerate(items)), groups=groups)
-    same_as_torch(dataset, consume=consume, sampler=[*range(40)] * 20, batch_size=5, num_workers=2, collate_fn=as_list)
-    assert packed == [True, False, True]
-
-
-def test_packing_beside_live_workers_in_a_program_that_ignores_sigchld(monkeypatch, packing):
-    monkeypatch.setattr(heap, "is_shared", lambda size: True)
-    items = records(N)
-    dataset = Holder(N, read_record, records=items)
-    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    try:
-        pack = AutoShare(dataset, 2, forked=True).make_pack()
-    finally:
-        signal.signal(signal.SIGCHLD, before)
-    assert list(pack.containers[id(items)].values) == items
 
 
 def write_to_array(dataset, index):
@@ -314,8 +265,9 @@ def test_large_arrays_travel_as_shared_memory_and_writes_stay_private(tmp_path):
 
 
 def pack_slowly():
-    chunk_reader._QUIET_SECONDS, copy_on_read.AVAILABLE = 0, False
-    return sum(flatload.DataLoader(Holder(N, read_record, records=records(N)), N, num_workers=1, collate_fn=len))
+    chunk_reader._QUIET_SECONDS = 0
+    dataset = Holder(N, read_record, records=records(N))
+    return sum(flatload.DataLoader(dataset, N, num_workers=1, collate_fn=len, **FORKSERVER))
 
 
 @pytest.mark.slow
@@ -330,7 +282,7 @@ def test_slow_packing_shows_progress_on_a_terminal():
     os.close(screen)
 
 
-def test_rows_of_shared_memory_stay_live(each_means):
+def test_rows_of_shared_memory_stay_live():
     weights = torch.zeros(N, 2).share_memory_()
     dataset = Holder(N, read_record, records=[{"name": str(i), "weight": row} for i, row in enumerate(weights.numpy())])
     loader = flatload.DataLoader(dataset, N, num_workers=1, persistent_workers=True)

@@ -46,8 +46,6 @@ class LargeContainer:
     touched: int
     """The part of those on pages that a read writes to. An array's buffer, for one, is never copied."""
     heavy: bool
-    held_elsewhere: bool
-    """Most items have a second holder, or are in this container twice."""
     entangled: bool
     """The items mostly consist of something that they have in common, which packing would store once for each."""
 
@@ -100,8 +98,6 @@ def _judge(node: ObjectNode, length: int) -> LargeContainer:
         sample = list(base.__getitem__(container, slice(None, None, length // count))[:count])
     else:  # Skipping ahead would write to every item passed.
         sample = list(islice(values_of(container), count))
-    # Three references are those of the container, of the sample and of the call.
-    held_elsewhere = 2 * sum(count > 3 for count in map(sys.getrefcount, sample)) > len(sample)
     # A set's items are keys, and are stored as such.
     shape = ItemShape.LEAVES if isinstance(container, set | frozenset) else _shape(sample)
     keys = list(islice(dict.keys(container), count)) if issubclass(type(container), dict) else []
@@ -122,7 +118,6 @@ def _judge(node: ObjectNode, length: int) -> LargeContainer:
         heap=int(heap * scale),
         touched=int(touched * scale),
         heavy=sum(map(len, anatomies)) > _HEAVY_PARTS * len(sample),
-        held_elsewhere=held_elsewhere,
         entangled=common > 16384 + 8 * heap / len(sample),
     )
 

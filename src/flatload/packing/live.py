@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
-import numpy as np
 import torch
 
 from flatload._signals import ordinary
@@ -210,20 +209,3 @@ class LiveColumn(Column):
             return lambda i: live.group(stored, i)
         record, row = live.record, stored.row
         return lambda i: record(row(i))
-
-    def keep(self, position: int, original: Any, members: Iterable[Any]) -> None:
-        """Serve an object that the worker has already used. `members` is what a group held when it was packed."""
-        if isinstance(self.stored, GroupColumn):
-            self.live.lists[self.stored, range(len(self))[position]] = original
-            for row, member in zip(member_rows(self.stored, position), members, strict=True):
-                self.live.keep(row, member)
-        else:
-            self.live.keep(self.stored.row(position), original)
-
-    def held_positions(self) -> list[int]:
-        """Where the records that are held now appear in a flat column."""
-        assert isinstance(self.stored, PickedColumn)
-        rows = self.stored.rows
-        if isinstance(rows, range):
-            return [row - rows.start for row in self.live.held if row in rows]
-        return list(np.flatnonzero(np.isin(rows.array(), list(self.live.held))).tolist())

@@ -1,6 +1,5 @@
 """Packing several containers into one arena, with each record stored once however many of them hold it."""
 
-import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -35,8 +34,6 @@ class PackedContainer:
 
     values: Column | None
     index: KeyIndex | None
-    linked: bool = False
-    """Some of its records are in another place too."""
 
 
 @dataclass
@@ -50,10 +47,8 @@ class Pack:
     records: BlobColumn | None = None
     held_rows: dict[int, int] = field(default_factory=dict)
     """The records that are also held outside the packed containers: each one's row, and the original's id."""
-    forked: bool = True
-    """Whether the workers that read it are forked."""
     common: list[Any] = field(default_factory=list)
-    """The objects that records name by position. Only a pack that the training process made itself has any."""
+    """The objects that records name by position."""
     near_common: dict[int, Any] = field(default_factory=dict)
     """The records that a common object is or holds, by id."""
 
@@ -82,8 +77,8 @@ class _RecordIds:
 class Packer:
     """Packs what it can.
 
-    With `cautious` the result reads as the originals would in a worker, which is `forked` or not. That leaves out any
-    container whose records the `others` hold as well. `held` has the ids of the objects that anything else holds.
+    With `cautious` the result reads as the originals would in a worker. That leaves out any container whose
+    records the `others` hold as well. `held` has the ids of the objects that anything else holds.
     """
 
     def __init__(
@@ -93,21 +88,19 @@ class Packer:
         held: Iterable[int],
         *,
         cautious: bool,
-        forked: bool = True,
     ):
         self._sources, self._others = dict.fromkeys(sources), list(others)
         self._held = np.fromiter(held, np.int64)
-        self._cautious, self._forked = cautious, forked
+        self._cautious = cautious
         self._dumps = chunks.dumps_plain if cautious else chunks.explaining_dumps()
         self._left_alone: dict[int, str] = {}
         self._scans: dict[LargeContainer, _RecordIds] = {}
         self._reaches: dict[LargeContainer, Ids] = {}
 
-    def pack(self, *, isolated: bool = False) -> Pack:
-        self._isolated = isolated
+    def pack(self) -> Pack:
         passes = (1 + (s.shape is not ItemShape.LEAVES) + isinstance(s.container, dict) for s in self._sources)
         expected = sum(len(s.container) * count for s, count in zip(self._sources, passes, strict=True))
-        with ChunkReader(expected, isolated=isolated) as self._reader:
+        with ChunkReader(expected) as self._reader:
             while True:
                 try:
                     return self._attempt()
@@ -147,7 +140,7 @@ class Packer:
         if self._cautious and self._scans:
             self._check_aliases()
 
-        pack = Pack(Arena(), left_alone=self._left_alone, forked=self._forked)
+        pack = Pack(Arena(), left_alone=self._left_alone)
         values = self._write_records(pack) if self._scans else {}
         for source in list(self._sources):
             with self._working_on(source, retry=source in self._scans):
@@ -191,11 +184,11 @@ class Packer:
         # Flat containers go first, so that the main list of records keeps its own order and needs no row numbers.
         scans = dict(sorted(self._scans.items(), key=lambda item: item[1].bounds is not None))
         ids = np.concatenate([scan.ids for scan in scans.values()])
-        first, rows, repeated = _number_rows(ids)
+        first, rows = _number_rows(ids)
         ends = np.cumsum([len(scan.ids) for scan in scans.values()]).tolist()
         spans = {source: slice(end - len(scans[source].ids), end) for source, end in zip(scans, ends, strict=True)}
 
-        writer, codec = ColumnWriter(pack.arena), RecordCodec(pack.common, forked=self._forked)
+        writer, codec = ColumnWriter(pack.arena), RecordCodec(pack.common)
         writer.add(ColumnChunk(chunks.PICKLED, b""))
         for source, span in spans.items():
             with self._working_on(source):
@@ -220,14 +213,14 @@ class Packer:
             )
             bounds = scans[source].bounds
             column = picked if bounds is None else GroupColumn(picked, NumberColumn.of_indices(pack.arena, bounds))
-            packed[source] = PackedContainer(column, None, linked=bool(repeated[span].any()))
+            packed[source] = PackedContainer(column, None)
         return packed
 
     def _encode_records(
         self, source: LargeContainer, first: npt.NDArray[np.bool_], codec: RecordCodec
     ) -> Iterator[ColumnChunk]:
         ids, bounds = self._scans[source].ids, self._scans[source].bounds
-        # Every worker has its own copy of a common object, or copies its page.
+        # Every worker has its own copy of a common object.
         most_common = len(codec.common) + len(ids) // 4
 
         def encode(items: list[Any], start: int) -> ColumnChunk:
@@ -240,16 +233,11 @@ class Packer:
                 items = list(compress(items, new.tolist()))
             if not self._cautious:
                 return chunks.join(chunks.PICKLED, map(self._dumps, items))
-            if self._forked:
-                self._require_plain(items)
-            # A forked worker reads the original of a record that the dataset holds elsewhere too.
-            is_held = np.isin(_ids(items), self._held) if self._forked else np.zeros(0, bool)
             known = len(codec.common)
-            blobs = codec.dump_originals(items, list(compress(items, ~is_held)) if is_held.any() else items)
+            blobs = codec.dump_originals(items)
             if np.isin(_ids(codec.common[known:]), _ids(items)).sum() > len(items) // 2 + _FEW:
                 raise _UnfitError("its records refer to one another")
-            # Only the training process can hand common objects on to workers.
-            if len(codec.common) > (0 if self._isolated else most_common):
+            if len(codec.common) > most_common:
                 raise _UnfitError("its records refer to objects that can't be stored with them")
             return chunks.join(chunks.PICKLED, blobs)
 
@@ -283,8 +271,6 @@ class Packer:
     def _encode_leaves(self, items: list[Any], start: int) -> ColumnChunk:
         if not all(map(plain.is_leaf, set(map(type, items)))):
             raise _ReshapeError
-        if self._cautious and self._forked and any(map(operator.ne, items, items)):
-            raise _UnfitError("it holds NaN, which is found by identity")
         return chunks.encode(items, self._dumps)
 
     def _require_plain(self, items: list[Any]) -> None:
@@ -306,14 +292,14 @@ def _repeated(ids: Ids) -> Ids:
     return ordered[1:].compress(ordered[1:] == ordered[:-1])
 
 
-def _number_rows(ids: Ids) -> tuple[npt.NDArray[np.bool_], Ids | None, npt.NDArray[np.bool_]]:
-    """For each id: whether this is its first place, its row (None if that is its position), and whether it recurs."""
+def _number_rows(ids: Ids) -> tuple[npt.NDArray[np.bool_], Ids | None]:
+    """For each id: whether this is its first place, and its row (None if that is its position)."""
     if not len(_repeated(ids)):
-        return np.ones(len(ids), bool), None, np.zeros(len(ids), bool)
-    _, places, which, counts = np.unique(ids, return_index=True, return_inverse=True, return_counts=True)
+        return np.ones(len(ids), bool), None
+    _, places, which = np.unique(ids, return_index=True, return_inverse=True)
     first = np.zeros(len(ids), bool)
     first[places] = True
-    return first, (first.cumsum() - 1)[places][which], (counts > 1)[which]
+    return first, (first.cumsum() - 1)[places][which]
 
 
 def _store_rows(rows: Ids, arena: Arena) -> NumberColumn | range:

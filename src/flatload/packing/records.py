@@ -1,7 +1,7 @@
 """Pickling records one at a time, while an object that several of them refer to stays one object.
 
-Such a *common* object isn't pickled with a record. The record names it by its position in a list, which a forked worker
-inherits and a spawned one is sent with the dataset.
+Such a *common* object isn't pickled with a record. The record names it by its position in a list, which a worker is
+sent with the dataset.
 """
 
 import copyreg
@@ -12,7 +12,7 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
-from itertools import compress, repeat
+from itertools import compress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -47,11 +47,11 @@ def shares_storage(tensor: torch.Tensor) -> bool:
     return _torch.storage_users(tensor.untyped_storage()) > 2  # The tensor, and the storage's Python object.
 
 
-def _common_parts(records: list[Any], *, forked: bool) -> Iterator[Any]:
+def _common_parts(records: list[Any]) -> Iterator[Any]:
     """The objects in these records that must not be pickled with them. It takes a level at a time, at C speed."""
     level, held_twice = changeable(records), dict[int, Any]()
     for _ in range(DEEPEST):
-        found = {key: part for key, part in held_twice.items() if _has_identity(part, forked=forked)}
+        found = {key: part for key, part in held_twice.items() if _has_identity(part)}
         if not set(map(type, level)) <= _TREES:
             found |= {id(part): part for part in level if _is_unpackable(part)}
         yield from found.values()
@@ -64,7 +64,7 @@ def _common_parts(records: list[Any], *, forked: bool) -> Iterator[Any]:
     yield from level
 
 
-def _has_identity(part: Any, *, forked: bool) -> bool:
+def _has_identity(part: Any) -> bool:
     """Whether copies of an object could be told from it, or would waste memory."""
     kind = type(part)
     if kind is int:
@@ -72,9 +72,8 @@ def _has_identity(part: Any, *, forked: bool) -> bool:
     if kind in (str, bytes):
         return len(part) >= _LONG_STRING
     if kind is tuple:
-        return any(_has_identity(item, forked=forked) for item in part)
-    # NaN is found by identity, which torch's own pickling loses too.
-    return forked and bool(part != part) if issubclass(kind, float | np.floating) else can_change(part)
+        return any(_has_identity(item) for item in part)
+    return can_change(part)
 
 
 def _is_unpackable(part: Any) -> bool:
@@ -113,13 +112,10 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 class RecordCodec:
     """Pickles and unpickles the records of one pack."""
 
-    def __init__(self, common: list[Any], *, forked: bool) -> None:
+    def __init__(self, common: list[Any]) -> None:
         self.common = common
-        self._forked = forked
         self._positions: dict[int, int] = {}
         self._candidates: set[int] = set()
-        # Only protocol 5 keeps an array read-only, as a fork does. torch sends a dataset with the default one.
-        self._protocol = PROTOCOL if forked else pickle.DEFAULT_PROTOCOL
 
     @property
     def positions(self) -> dict[int, int]:
@@ -128,27 +124,26 @@ class RecordCodec:
             self._positions.update({id(part): position for position, part in enumerate(self.common[known:], known)})
         return self._positions
 
-    def dump_originals(self, records: list[Any], searched: list[Any]) -> list[bytes]:
-        """Pickle records, adding the common objects of those that are `searched`, unless `__getstate__` omits them."""
-        self._candidates = set(map(id, _common_parts(searched, forked=self._forked)))
+    def dump_originals(self, records: list[Any]) -> list[bytes]:
+        """Pickle records, adding their common objects, unless `__getstate__` omits them."""
+        self._candidates = set(map(id, _common_parts(records)))
         return self.dump_each(records)
 
     def dump_each(self, records: Iterable[Any]) -> list[bytes]:
         if self.positions or self._candidates:
             return list(map(self._dumps_with_common, records))
-        # A forked worker's records hold no tensors.
-        return list(map(pickle.dumps, records, repeat(PROTOCOL)) if self._forked else map(self._dumps, records))
+        return list(map(self._dumps, records))
 
     def load(self, stored: bytes) -> Any:
         return _CommonUnpickler(stored, self.common).load() if self.common else pickle.loads(stored)
 
     @cached_property
     def _dumps(self) -> Dumps:
-        return reusing_dumps(lambda file: _RecordPickler(file, self._protocol))
+        return reusing_dumps(_RecordPickler)
 
     @cached_property
     def _dumps_with_common(self) -> Dumps:
-        return reusing_dumps(lambda file: _CommonPickler(file, self._protocol, self._position_of))
+        return reusing_dumps(lambda file: _CommonPickler(file, self._position_of))
 
     def _position_of(self, part: Any) -> int | None:
         key = id(part)
@@ -159,15 +154,15 @@ class RecordCodec:
 
 
 class _RecordPickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, protocol: int) -> None:
-        super().__init__(file, protocol)
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)  # torch sends a dataset with the default protocol.
         self.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
 
 
 class _CommonPickler(_RecordPickler):
-    def __init__(self, file: io.BytesIO, protocol: int, position_of: Callable[[Any], int | None]) -> None:
+    def __init__(self, file: io.BytesIO, position_of: Callable[[Any], int | None]) -> None:
         self._position_of = position_of
-        super().__init__(file, protocol)
+        super().__init__(file)
 
     def persistent_id(self, value: Any) -> int | None:
         return self._position_of(value)

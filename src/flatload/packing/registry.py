@@ -10,7 +10,7 @@ from typing import Any
 
 from flatload.containers.columns import GroupColumn, PickedColumn
 from flatload.objects import walk
-from flatload.packing.backings import PackedDefaultDict, TrackedContainer, container_over
+from flatload.packing.backings import PackedDefaultDict, container_over
 from flatload.packing.live import LiveColumn, LiveRecords
 from flatload.packing.pack import Pack, PackedContainer
 from flatload.packing.proxies import ContainerProxy, make_proxy
@@ -22,13 +22,12 @@ _SMALL_BYTES = 16 * 1024 * 1024
 
 @dataclass(frozen=True)
 class ContainerInfo:
-    """What a worker must know of a container that it may not have."""
+    """What a worker must know of a container that it wasn't sent."""
 
     key: int
     kind: type
     default_factory: Any
     heap: int
-    grouped: bool
 
 
 class ProxyRegistry:
@@ -37,38 +36,18 @@ class ProxyRegistry:
         self.live: LiveRecords | None = None
         self._targets: dict[int, _ProxiedContainer] = {}
 
-    def proxy(self, info: ContainerInfo, pack: Pack | None, original: Any = None) -> ContainerProxy:
-        """A forked worker has the `original`. Without a `pack` it reads that, until `adopt` brings one."""
-        if info.key not in self._targets:
-            target = self._targets[info.key] = _ProxiedContainer(self, info, original)
-            if pack is not None:
-                self._open(pack)
-                target.use(pack.containers[info.key])
-                if original is not None and len(original) != len(target.proxy):
-                    target.use_original()  # Another thread changed it between the packing and the fork.
-        return self._targets[info.key].proxy
-
-    def _open(self, pack: Pack) -> None:
+    def proxy(self, info: ContainerInfo, pack: Pack) -> ContainerProxy:
         if self.live is None and pack.records is not None:
-            self.live = LiveRecords(pack.records, RecordCodec(pack.common, forked=pack.forked))
+            self.live = LiveRecords(pack.records, RecordCodec(pack.common))
+        if info.key not in self._targets:
+            self._targets[info.key] = _ProxiedContainer(self, info, pack.containers[info.key])
+        return self._targets[info.key].proxy
 
     def keep(self, originals: Mapping[int, Any]) -> None:
         """Serve these rows from the objects that the dataset also holds elsewhere."""
         if self.live is not None:
             for row, original in originals.items():
                 self.live.keep(row, original)
-
-    def adopt(self, pack: Pack) -> None:
-        """Move from the originals to a pack of them that was made after this worker began."""
-        self._open(pack)
-        targets = [(target, pack.containers.get(key)) for key, target in self._targets.items()]
-        # Nobody noted what a real container handed out, so any record that it holds may have been changed.
-        spoiled = any(target.is_real and packed is not None and packed.linked for target, packed in targets)
-        for target, packed in targets:
-            if packed is None or (spoiled and packed.linked):
-                target.real()
-            elif not target.is_real:
-                target.use(packed)
 
     def end_batch(self) -> None:
         self.batches += 1
@@ -100,33 +79,18 @@ class ProxyRegistry:
 
 
 class _ProxiedContainer:
-    def __init__(self, registry: ProxyRegistry, info: ContainerInfo, original: Any) -> None:
+    def __init__(self, registry: ProxyRegistry, info: ContainerInfo, packed: PackedContainer) -> None:
         self.kind: Any = info.kind
         self.is_real = False
         self._registry = registry
         self._info = info
-        self._original = original  # Never released: freeing it would write to every one of its pages.
-        self._packed: PackedContainer | None = None
         self._last_look = -1
-        self.proxy = make_proxy(self, TrackedContainer(original, grouped=info.grouped))
-
-    def use(self, packed: PackedContainer) -> None:
-        watched, live, default_factory = self.proxy._backing, self._registry.live, self._info.default_factory
-        if live is not None and isinstance(packed.values, PickedColumn | GroupColumn):
-            packed = dataclasses.replace(packed, values=LiveColumn(live, packed.values))
+        if registry.live is not None and isinstance(packed.values, PickedColumn | GroupColumn):
+            packed = dataclasses.replace(packed, values=LiveColumn(registry.live, packed.values))
         backing = container_over(packed, self.kind)
-        if default_factory is not None:
-            backing = PackedDefaultDict(backing, default_factory)
-        for key, members in watched.handed_out.items():
-            position = key if packed.index is None else packed.index.find(key)
-            if position < 0:
-                backing.added[key] = self._original[key]
-            elif isinstance(packed.values, LiveColumn):
-                packed.values.keep(position, self._original[key], members)
-        self._packed, self.proxy._backing = packed, backing
-
-    def use_original(self) -> None:
-        self.proxy._backing, self.is_real = self._original, True
+        if info.default_factory is not None:
+            backing = PackedDefaultDict(backing, info.default_factory)
+        self.proxy = make_proxy(self, backing)
 
     def copy(self) -> Any:
         """An ordinary container with the same items."""
@@ -140,29 +104,10 @@ class _ProxiedContainer:
 
     def real(self) -> Any:
         if not self.is_real:
-            self.proxy._backing = self._make_real()
+            backing = self.proxy._backing
+            self.proxy._backing = self.kind(backing) if issubclass(self.kind, set | frozenset) else self.copy()
             self.is_real = True
         return self.proxy._backing
-
-    def _make_real(self) -> Any:
-        packed, original, backing = self._packed, self._original, self.proxy._backing
-        if packed is None:
-            return original
-        if packed.values is None:
-            return self.kind(backing) if original is None else original
-        values = packed.values
-        if original is None or (isinstance(values, LiveColumn) and (packed.linked or not self._can_patch(values))):
-            return self.copy()
-        # The original is free until it is read. It lacks only what has happened in this worker.
-        if isinstance(values, LiveColumn):
-            for position in values.held_positions():
-                original[position if packed.index is None else packed.index.keys.read(position)] = values.read(position)
-        if isinstance(backing, PackedDefaultDict):
-            original.update(backing.added)
-        return original
-
-    def _can_patch(self, values: LiveColumn) -> bool:
-        return self.kind is not tuple and isinstance(values.stored, PickedColumn)
 
     def note_reads(self) -> None:
         if self._last_look == self._registry.batches > 0 and self._info.heap <= _SMALL_BYTES:

@@ -1,38 +1,26 @@
 """Automatic sharing for one group of workers: finding what the dataset holds, and applying each one's means."""
 
-import dataclasses
 import functools
 import sys
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset
 
-from flatload._signals import ordinary
 from flatload._stable import allow_first_path, stable
-from flatload.memory import heap
-from flatload.objects import walk
 from flatload.objects.walk import ObjectNode
 from flatload.packing import plain
-from flatload.packing.discovery import ItemShape, LargeContainer, find_containers
-from flatload.packing.pack import Pack, Packer
-from flatload.packing.registry import ContainerInfo, ProxyRegistry
-from flatload.sharing import copy_on_read, exposure, plan, transfer
+from flatload.packing.discovery import LargeContainer, find_containers
+from flatload.sharing import copy_on_read, exposure, plan
 from flatload.sharing.exposure import Exposure
 from flatload.sharing.native import held_by_native_code
 from flatload.sharing.plan import Choice, Means
-from flatload.sharing.transfer import SharedBuffers
 
 _ROOT = "loader"
 _LEAST_ITEMS = 256
 _LEAST_BYTES = 32 * 1024
 _LEAST_TOTAL_BYTES = 1024 * 1024
-_NEGLIGIBLE_BYTES = 32 * 1024 * 1024
-# A read copies a few pages, each with dozens of other records on it. By the time that one sample in a hundred has
-# been read, the copies take about as much memory as the pack would.
-_SAMPLES_PER_READ = 100
 
 
 @stable
@@ -73,26 +61,33 @@ class PlannedData:
 
 
 class AutoShare:
-    def __init__(self, root: Any, workers: int, *, forked: bool) -> None:
+    """For forked workers. `spawned` has the subclass for those that are sent their dataset."""
+
+    forked = True
+    packed_bytes = 0
+
+    def __init__(self, root: Any, workers: int) -> None:
         """Choose how to share each large thing that `root` holds. That takes a look at a few items of each."""
-        self.pack: Pack | None = None
-        self.workers, self.forked = workers, forked
+        self.workers = workers
         # A worker that isn't forked imports its own globals and classes.
-        self._found = find_containers({_ROOT: root}, _LEAST_ITEMS, _may_hold_more, through_code=forked)
-        self.planned = [*self._plan_containers(workers), *_plan_tables(self._found.nodes)]
+        self._found = find_containers({_ROOT: root}, _LEAST_ITEMS, _may_hold_more, through_code=self.forked)
+        self.planned = [*self._plan_containers(), *_plan_tables(self._found.nodes)]
         if sum(one.exposure.size + 8 * one.items for one in self.planned) < _LEAST_TOTAL_BYTES:
             self.planned = []
-        self._to_pack = self._with_means(Means.PACKED)
 
-    def _plan_containers(self, workers: int) -> Iterator[PlannedData]:
-        can_copy = copy_on_read.can_copy if copy_on_read.AVAILABLE and self.forked else lambda part: False
+    def _can_copy(self, part: Any) -> bool:
+        return copy_on_read.AVAILABLE and copy_on_read.can_copy(part)
+
+    def _choose(self, found: LargeContainer, exposed: Exposure) -> Choice:
+        return plan.choose(found, exposed)
+
+    def _plan_containers(self) -> Iterator[PlannedData]:
         for found in self._found.sources:
             length = len(found.container)
-            exposed = exposure.estimate(found.sample, length, can_copy)
+            exposed = exposure.estimate(found.sample, length, self._can_copy)
             # A forked worker copies the pages that it touches, and a spawned one is sent everything.
             if exposed.size + (0 if self.forked else 8 * length) >= _LEAST_BYTES:
-                choice = plan.choose(found, exposed, workers=workers, forked=self.forked)
-                yield PlannedData(found.node, length, exposed, choice, found)
+                yield PlannedData(found.node, length, exposed, self._choose(found, exposed), found)
         for found in self._found.sources:
             found.sample.clear()  # An item that we held couldn't be copied on read.
 
@@ -111,81 +106,15 @@ class AutoShare:
     def _with_means(self, means: Means) -> list[LargeContainer]:
         return [one.found for one in self.planned if one.found and one.choice.means is means]
 
-    @property
-    def needs_pack(self) -> bool:
-        return bool(self._to_pack)
-
-    def break_even(self, dataset: Any) -> int:
-        """How many samples an epoch must read for packing to save memory."""
-        nodes = self._found.nodes.values()
-        samples = max(map(_length, [dataset, *(n.value for n in nodes if issubclass(type(n.value), Dataset))]))
-        items = sum(len(source.container) for source in self._to_pack)
-        return min(samples or items, items) // _SAMPLES_PER_READ
-
-    def make_pack(self, *, isolated: bool = False) -> Pack:
-        size = sum(source.heap for source in self._to_pack)
-        isolated = self.forked and (isolated or heap.is_shared(size // 2 + _NEGLIGIBLE_BYTES))
-        chosen = set(self._to_pack)
-        others = [source for source in self._found.sources if source not in chosen]
-        packer = Packer(self._to_pack, others, self._found.nodes, cautious=True, forked=self.forked)
-        self.use_pack(pack := packer.pack(isolated=isolated))
-        heap.trim()
-        return pack
-
-    def use_pack(self, pack: Pack) -> None:
-        self.pack = pack
-        for one in self.planned:
-            if one.found and (reason := pack.left_alone.get(id(one.found.container))):
-                one.choice = Choice(Means.NONE, f"it can't be packed, as {reason.rstrip('.')}")
-
     def parts(self) -> tuple[SharedPart, ...]:
-        working = (Means.COPY_ON_READ, Means.PACKED) if self.pack else (Means.COPY_ON_READ,)
-        return tuple(SharedPart(one.path, one.items) for one in self.planned if one.choice.means in working)
+        return tuple(SharedPart(one.path, one.items) for one in self.planned if one.choice.means is not Means.NONE)
 
-    def _held(self, pack: Pack | None) -> dict[int, Any]:
-        """The packed records that something else holds too, by row."""
-        if pack is None:
-            return {}
-        nodes = self._found.nodes
-        return {row: nodes[key].value if key in nodes else pack.near_common[key] for row, key in pack.held_rows.items()}
-
-    def install(self, registry: ProxyRegistry) -> bool:
-        """In a forked worker: apply each container's means. Returns whether any is copied on read."""
-        sources = self._with_means(Means.PACKED)
-        proxies = {id(one.container): registry.proxy(_describe(one), self.pack, one.container) for one in sources}
-        registry.keep(self._held(self.pack))
-        if proxies:
-            # A global may be another name for one of them, and a write through it must reach the dataset.
-            for namespace in walk.namespaces(self._found.nodes).values():
-                namespace.update({name: proxies[id(v)] for name, v in list(namespace.items()) if id(v) in proxies})
-        for source in sources:
-            walk.replace(source.node, proxies[id(source.container)])
+    def install(self) -> bool:
+        """In a forked worker: start to copy on read. Returns whether any container does."""
         copied = self._with_means(Means.COPY_ON_READ)
         for source in copied:
             copy_on_read.start(source.container)
         return bool(copied)
-
-    def adopt(self, registry: ProxyRegistry, pack: Pack) -> None:
-        """In a forked worker that began without a pack."""
-        registry.adopt(pack)
-        registry.keep(self._held(pack))
-
-    def wrap(self, value: Any) -> transfer.Parcel:
-        """Pickle a value for spawned workers, which pass the result to `unwrap`."""
-        packed = {id(source.container): _describe(source) for source in self._with_means(Means.PACKED)}
-        pack = self.pack and dataclasses.replace(self.pack, common=[], near_common={})
-        common = transfer.CommonObjects(self.pack.common) if self.pack else None
-        return transfer.wrap((common, value, self._held(self.pack)), pack, packed, SharedBuffers.ARRAYS, self.workers)
-
-
-def wrap_unshared(value: Any, workers: int) -> transfer.Parcel:
-    return transfer.wrap((None, value, {}), None, {}, SharedBuffers.NOTHING, workers)
-
-
-def unwrap(parcel: transfer.Parcel, registry: ProxyRegistry) -> Any:
-    _, value, held = transfer.unwrap(parcel, registry)
-    registry.keep(held)
-    return value
 
 
 def _may_hold_more(found: LargeContainer) -> bool:
@@ -213,19 +142,6 @@ def _plan_tables(nodes: dict[int, ObjectNode]) -> Iterator[PlannedData]:
 
 def _holds_objects(dtype: Any) -> bool:
     return bool(dtype == np.dtype(object) or getattr(dtype, "storage", None) == "python")
-
-
-def _length(dataset: Any) -> int:
-    try:
-        return len(dataset) if isinstance(dataset, Sized) else 0
-    except ordinary(Exception):  # torch never asks an inner dataset for its length, so that may well raise.
-        return 0
-
-
-def _describe(source: LargeContainer) -> ContainerInfo:
-    container = source.container
-    default_factory = getattr(container, "default_factory", None)
-    return ContainerInfo(id(container), type(container), default_factory, source.heap, source.shape is ItemShape.GROUPS)
 
 
 allow_first_path(SharedPart, "flatload.sharing.automatic")

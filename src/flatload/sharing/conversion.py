@@ -13,7 +13,6 @@ from flatload.containers.object_array import SharedObjectArray
 from flatload.containers.shared_dict import SharedDict
 from flatload.containers.shared_list import SharedList, SharedTuple
 from flatload.containers.shared_set import SharedSet
-from flatload.memory import heap
 from flatload.objects import walk
 from flatload.objects.walk import ObjectNode
 from flatload.packing.backings import container_over
@@ -111,7 +110,7 @@ class Conversion:
         return not reason
 
     def _pack(self, sources: list[LargeContainer]) -> None:
-        pack = Packer(sources, (), (), cautious=False).pack(isolated=heap.is_shared(64 << 20))
+        pack = Packer(sources, (), (), cautious=False).pack()
         for source in sources:
             original = source.container
             if packed := pack.containers.get(id(original)):

@@ -9,7 +9,7 @@ from typing import Any
 from flatload.memory import mirror
 from flatload.memory.mirror import HeapMirror, PageReturner
 from flatload.packing.registry import ProxyRegistry
-from flatload.sharing import automatic, copy_on_read
+from flatload.sharing import copy_on_read, spawned
 from flatload.sharing.automatic import AutoShare, SharedPart
 from flatload.sharing.copy_watch import CopyWatch
 from flatload.sharing.report import HeldData, SharingReport
@@ -31,29 +31,20 @@ class DatasetSource:
     """What one group of workers gets its dataset from. A forked worker inherits it, and any other is sent it.
 
     Args:
-        root: An object that holds the dataset and whatever else workers need. Sharing may replace its attributes.
-        dataset: The dataset that `root` holds.
+        root: An object that holds the dataset and whatever else workers need.
         share: Whether to share at all.
         expected_samples: How many samples the workers will probably read, if there is a way to guess.
     """
 
-    def __init__(
-        self, root: Any, dataset: Any, *, workers: int, forked: bool, share: bool, expected_samples: int | None
-    ) -> None:
+    def __init__(self, root: Any, *, workers: int, forked: bool, share: bool, expected_samples: int | None) -> None:
         self.forked = forked
-        self.update_after: int | None = None
-        """If set, the workers need the result of `make_update` once they have read this many samples."""
         self._root = root
         self._parcel: Parcel | None = None
-        self._sharing = AutoShare(root, workers, forked=forked) if share else None
-        if self._sharing and self._sharing.needs_pack:
-            break_even = self._sharing.break_even(dataset)
-            if forked and expected_samples is not None and expected_samples < break_even:
-                self.update_after = break_even * 3 // 2
-            else:
-                self._sharing.make_pack()
-        if not forked:
-            self._parcel = self._sharing.wrap(root) if self._sharing else automatic.wrap_unshared(root, workers)
+        self._sharing = _plan(root, workers, forked=forked) if share else None
+        if isinstance(self._sharing, spawned.PackingShare):
+            self._parcel = self._sharing.wrap(root)
+        elif not forked:
+            self._parcel = spawned.wrap_unshared(root, workers)
         self._mirror = HeapMirror.if_useful(workers, expected_samples) if forked and share else None
         self.watch = CopyWatch(self._sharing if forked else None, mirrored=self._mirror is not None)
 
@@ -72,27 +63,14 @@ class DatasetSource:
 
     def open(self, worker: int, *, may_share: bool) -> "WorkerDataset":
         """In a worker: get the root. Without `may_share`, it holds ordinary containers only."""
-        registry = ProxyRegistry()
         if self._parcel is not None:
-            root = automatic.unwrap(self._parcel, registry)
-            if not may_share:
-                registry.withdraw(root)
-            return WorkerDataset(root, registry, may_share=may_share)
-        opened = WorkerDataset(self._root, registry, may_share=may_share)
+            return WorkerDataset(*spawned.unwrap(self._parcel, may_share=may_share))
+        opened = WorkerDataset(self._root)
         if self._sharing and may_share:
-            opened.sharing, opened.copies_on_read = self._sharing, self._sharing.install(registry)
+            opened.copies_on_read = self._sharing.install()
         if self._mirror and worker < len(self._mirror.copied):  # It has no row for a worker that was added later.
             opened.pages = PageReturner(self._mirror, worker)
         return opened
-
-    def make_update(self) -> Any:
-        """In a forked process that has the dataset as the workers first saw it: make what `apply_update` takes."""
-        assert self._sharing is not None
-        return self._sharing.make_pack(isolated=True)
-
-    def apply_update(self, update: Any) -> None:
-        assert self._sharing is not None
-        self._sharing.use_pack(update)
 
     def parts(self) -> tuple[SharedPart, ...]:
         return self._sharing.parts() if self._sharing else ()
@@ -101,7 +79,7 @@ class DatasetSource:
         return _report(self._sharing) if self._sharing else _UNSHARED
 
     def packed_bytes(self) -> int:
-        return self._sharing.pack.arena.size if self._sharing and self._sharing.pack else 0
+        return self._sharing.packed_bytes if self._sharing else 0
 
     def close(self) -> None:
         self._root = self._sharing = self._mirror = None
@@ -111,7 +89,11 @@ class DatasetSource:
 
 def preview(root: Any, *, workers: int, forked: bool, share: bool) -> SharingReport:
     """How a source would share what `root` holds, without packing anything."""
-    return _report(AutoShare(root, workers, forked=forked)) if share else _UNSHARED
+    return _report(_plan(root, workers, forked=forked)) if share else _UNSHARED
+
+
+def _plan(root: Any, workers: int, *, forked: bool) -> AutoShare:
+    return (AutoShare if forked else spawned.PackingShare)(root, workers)
 
 
 def _report(sharing: AutoShare) -> SharingReport:
@@ -135,27 +117,23 @@ def _report(sharing: AutoShare) -> SharingReport:
 class WorkerDataset:
     """An opened `DatasetSource`: the worker's own `root`, and the calls that keep it shared."""
 
-    def __init__(self, root: Any, registry: ProxyRegistry, *, may_share: bool) -> None:
+    def __init__(self, root: Any, registry: ProxyRegistry | None = None) -> None:
         self.root = root
-        self.sharing: AutoShare | None = None
         self.copies_on_read = False
         self.pages: PageReturner | None = None
-        self._registry, self._may_share = registry, may_share
+        self._registry = registry
 
     def end_batch(self, samples: int) -> None:
         """Let go of whatever reading a batch of this many samples has left in private memory."""
-        self._registry.end_batch()
+        if self._registry:
+            self._registry.end_batch()
         if self.copies_on_read:
             copy_on_read.end_batch()
         if self.pages:
             self.pages.end_batch(samples)
 
-    def apply_update(self, update: Any) -> None:
-        if self.sharing is not None:
-            self.sharing.adopt(self._registry, update)
-
     def is_to_blame(self, error: Exception) -> bool:
         """Whether sharing may have caused an exception. If so, the exception gets a note that says what to do."""
-        if blamed := self._may_share and self._registry.is_refusal(error):
+        if blamed := self._registry is not None and self._registry.is_refusal(error):
             error.add_note("flatload: this code may need a real list or dict. Pass auto_share=False to the loader.")
         return blamed

@@ -180,6 +180,7 @@ class _TransferUnpickler(pickle.Unpickler):
         if name == "pack":
             return self._pack
         if isinstance(name, ContainerInfo):
+            assert self._pack is not None
             return self._registry.proxy(name, self._pack)
         number, kind, shape, dtype, strides, offset, where = name
         if where not in self._memories:

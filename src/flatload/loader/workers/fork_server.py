@@ -15,10 +15,9 @@ from flatload.loader.workers import worker
 from flatload.loader.workers.child import GRACE_SECONDS, ChildHandle, ChildProcess, connect, send_signal, wind_down
 from flatload.loader.workers.group import timed_out
 from flatload.memory.segment import FileDescriptor
-from flatload.memory.usage import is_stopped
 from flatload.sharing.source import DatasetSource
 
-_FORK, _EXIT_CODE, _MAKE_UPDATE = range(3)
+_FORK, _EXIT_CODE = range(2)
 
 
 class ForkServer(ChildHandle):
@@ -33,13 +32,12 @@ class ForkServer(ChildHandle):
         finally:
             self.close_far_ends()
 
-    def _ask(self, *request: Any, takes: float | None = 0) -> Any:
-        """`takes` is the longest that the answer should take, or None if only a stopped server is too slow."""
+    def _ask(self, *request: Any, takes: float = 0) -> Any:
+        """`takes` is the longest that the answer should take."""
         self.channel.send(request)
-        while self._timeout and not self.channel.readable(self._timeout + (takes or 0)):
-            if takes is not None or is_stopped(self.process.pid):
-                self.kill()  # Its answer would be taken for that to the next request.
-                raise timed_out(self._timeout, waiting_for=f"the fork server (pid {self.process.pid})")
+        if self._timeout and not self.channel.readable(self._timeout + takes):
+            self.kill()  # Its answer would be taken for that to the next request.
+            raise timed_out(self._timeout, waiting_for=f"the fork server (pid {self.process.pid})")
         return self.channel.receive()
 
     def fork(self, ends: Sequence[FileDescriptor]) -> "ForkServerChild":
@@ -50,10 +48,6 @@ class ForkServer(ChildHandle):
 
     def exit_code(self, pid: int, seconds: float) -> int | None:
         return self._ask(_EXIT_CODE, pid, seconds, takes=seconds)  # type: ignore[no-any-return]
-
-    def make_update(self) -> Any:
-        """Call `DatasetSource.make_update` in the server, on the dataset as the workers first saw it."""
-        return self._ask(_MAKE_UPDATE, takes=None)
 
 
 class ForkServerChild:
@@ -103,7 +97,7 @@ def _serve(context: Any, source: DatasetSource, ends: Sequence[FileDescriptor]) 
             children.pop(pid).close()
         return code
 
-    answers: dict[int, Any] = {_FORK: fork, _EXIT_CODE: exit_code, _MAKE_UPDATE: source.make_update}
+    answers: dict[int, Any] = {_FORK: fork, _EXIT_CODE: exit_code}
     with contextlib.suppress(ChannelClosedError):
         while True:
             kind, *arguments = channel.receive()

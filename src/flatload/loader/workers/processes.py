@@ -10,8 +10,6 @@ Nothing here starts a thread: replies wait in their sockets until `collect` is c
 going when its worker dies or outgrows the budget.
 """
 
-import contextlib
-import dataclasses
 import itertools
 import math
 import pickle
@@ -29,12 +27,12 @@ from flatload.loader.fetch.samples import ReadOptions
 from flatload.loader.history import LoaderHistory
 from flatload.loader.sampling.index_log import IndexLog
 from flatload.loader.settings import LoaderSettings
-from flatload.loader.tasks import BatchTask, samples_in
+from flatload.loader.tasks import BatchTask
 from flatload.loader.transport import encoding
 from flatload.loader.workers import protocol
 from flatload.loader.workers.group import WorkerGroup, closed_early, noted, timed_out
 from flatload.loader.workers.launcher import WorkerLauncher
-from flatload.loader.workers.protocol import WorkerReply, WorkerRequest
+from flatload.loader.workers.protocol import WorkerReply
 from flatload.loader.workers.slots import Errand, SlotPoller, WorkerSlot
 from flatload.loader.workers.supervisor import WorkerSupervisor
 from flatload.memory.usage import shows_sharing
@@ -65,14 +63,12 @@ class ProcessWorkers(WorkerGroup):
         super().__init__(settings.num_workers)
         self._settings, self._controller, self._history = settings, controller, history
         self._numbers = itertools.count(1)
-        self._samples = 0
         self._waited = 0.0
         """The seconds that the consumer has waited for replies."""
         self._closed = False
         self._slots: list[WorkerSlot] = []
         self._source = DatasetSource(
-            dataclasses.replace(settings.spec),  # A copy, since sharing may replace its fields.
-            settings.spec.dataset,
+            settings.spec,
             workers=settings.num_workers,
             forked=settings.forks,
             share=settings.options.auto_share and history.may_share,
@@ -89,7 +85,7 @@ class ProcessWorkers(WorkerGroup):
         except BaseException:
             self._launcher.close()
             raise
-        self._note_sharing()
+        history.shared, history.sharing = self._source.parts(), self._source.report()
         if settings.forks and settings.options.budget_bytes() and not shows_sharing():
             history.warn_once(
                 "blind",
@@ -111,19 +107,9 @@ class ProcessWorkers(WorkerGroup):
         self._supervisor.start(slot, late=late)
         self._slots.append(slot)
 
-    def _note_sharing(self) -> None:
-        self._history.shared, self._history.sharing = self._source.parts(), self._source.report()
-
     def submit(self, task: BatchTask) -> None:
-        self._count_samples(task)
-        self._send(task)
-
-    def _count_samples(self, task: BatchTask) -> None:
-        if self._source.update_after is not None:
-            self._samples += samples_in(task.index)
-            if self._samples > self._source.update_after:
-                self._update_datasets()
         self._watch_copying()
+        self._send(task)
 
     def _send(self, task: BatchTask) -> None:
         slot = self._slots[task.slot]
@@ -134,16 +120,6 @@ class ProcessWorkers(WorkerGroup):
         if spare < 16 * len(self._slots) * self._controller.batch and self._idle_bytes() > spare:
             for other in self._slots:
                 other.handle.borrowed.free_idle()
-
-    def _update_datasets(self) -> None:
-        assert self._launcher.fork_server is not None
-        self._source.update_after = None
-        with contextlib.suppress(ChannelClosedError):  # The workers can run without the update.
-            update = self._launcher.fork_server.make_update()
-            self._source.apply_update(update)
-            self._note_sharing()
-            for slot in self._slots:
-                self._poller.post(slot, tuple(WorkerRequest(protocol.UPDATE, content=update)))
 
     def collect(self, seconds: float | None) -> list[BatchTask]:
         now = heard = time.monotonic()

@@ -11,9 +11,8 @@ from flatload.loader.checkpoint.progress import Replay
 from flatload.loader.fetch import samples
 from flatload.objects.digests import Digest
 
-# The kinds of request: make a batch, begin a stream's next epoch, take an update from the dataset's source, or
-# report the dataset's state.
-FETCH, RESTART, UPDATE, REPORT = range(4)
+# The kinds of request: make a batch, begin a stream's next epoch, or report the dataset's state.
+FETCH, RESTART, REPORT = range(3)
 # The kinds of reply. SHARING_FAILED is an exception that the dataset might not have raised if it weren't shared.
 # PART has some of a batch's samples, not collated.
 BATCH, FAILED, SHARING_FAILED, FINISHED, RESTARTED, READY, PART, REPORTED = range(8)
@@ -51,7 +50,7 @@ class WorkerRequest(NamedTuple):
     kind: int
     number: int = IDLE
     content: Any = None
-    """A batch's indices, or an update."""
+    """A batch's indices."""
     returned: Any = ()
     """The numbers of the blocks that the worker may fill again."""
     forgotten: Any = ()

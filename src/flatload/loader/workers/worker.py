@@ -154,9 +154,7 @@ class _WorkerLoop:
             request = WorkerRequest._make(self._channel.receive())
             self._status[READER + CUT], self._status[protocol.STARTED] = -1, time.monotonic_ns()
             self._status[DOING] = request.number
-            if request.kind == protocol.UPDATE:
-                self._dataset.apply_update(request.content)
-            elif request.kind == protocol.RESTART:
+            if request.kind == protocol.RESTART:
                 self._restart()
             elif request.kind == protocol.REPORT:
                 self._report()
