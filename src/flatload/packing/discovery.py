@@ -5,14 +5,17 @@ import gc
 import math
 import sys
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+from torch.utils.data import Dataset
 
-from flatload.objects.walk import ATOMS, CODE, ObjectNode, walk
+from flatload._signals import ordinary
+from flatload.objects.code import package_of
+from flatload.objects.walk import ATOMS, CODE, CONTAINERS, ObjectNode, walk
 from flatload.packing import plain
 
 PACKABLE = (list, tuple, dict, defaultdict, OrderedDict, set, frozenset)
@@ -23,6 +26,8 @@ _PAGE = 4096
 _HEAVY_PARTS = 1000
 _MOST_ENTERED = 4096
 _PARTS_SEEN = 5000
+_MOST_NAMES = 16
+_MOST_HELPERS = 4
 
 
 class ItemShape(enum.Enum):
@@ -45,9 +50,14 @@ class LargeContainer:
     """Bytes of the objects that belong to one item alone."""
     touched: int
     """The part of those on pages that a read writes to. An array's buffer, for one, is never copied."""
-    heavy: bool
+    parts: int
+    """The objects in an average item, up to a limit."""
     entangled: bool
     """The items mostly consist of something that they have in common, which packing would store once for each."""
+
+    @property
+    def heavy(self) -> bool:
+        return self.parts > _HEAVY_PARTS
 
     def values(self) -> Iterable[Any]:
         return values_of(self.container)
@@ -61,15 +71,13 @@ class FoundContainers:
 
 
 def find_containers(
-    roots: Mapping[str, Any], least: int, look_inside: Callable[[LargeContainer], bool], *, through_code: bool = False
+    roots: Mapping[str, Any], least: int, look_inside: Callable[[LargeContainer], bool]
 ) -> FoundContainers:
     """Containers shorter than `least` are entered. So are moderate ones that are heavy or that `look_inside` picks."""
     sources: list[LargeContainer] = []
 
     def enter(node: ObjectNode) -> bool:
-        base = next(kind for kind in (list, tuple, dict, set, frozenset) if issubclass(type(node.value), kind))
-        length = base.__len__(node.value)
-        if length < least:
+        if (length := _length(node.value)) < least:
             return True
         source = _judge(node, length)
         inside = source.heavy or type(node.value) not in PACKABLE or look_inside(source)
@@ -78,7 +86,106 @@ def find_containers(
         sources.append(source)
         return False
 
-    return FoundContainers(walk(roots, enter, through_code=through_code), sources)
+    return FoundContainers(walk(roots, enter), sources)
+
+
+def find_outside_records(name: str, root: Any, least: int, *, through_code: bool) -> FoundContainers:
+    """Find the containers that have `least` items, or hold records. What is inside a record is never one of them.
+
+    A collection is taken to hold records unless one of these holds:
+
+    - It has datasets in it, or is a pipeline of callables.
+    - It has columns, each as long as a dataset, or long partitions whose lengths add up to about a dataset's.
+    - It is a namespace: it has a few names or helper objects, or is short and has no kind of item in the majority.
+
+    Only the first can be true of a collection that is itself as long as a dataset.
+    """
+    sources: list[LargeContainer] = []
+    lengths = _DatasetLengths(root)
+
+    def enter(node: ObjectNode) -> bool:
+        if (length := _length(node.value)) <= _MOST_ENTERED and not _holds_records(node, least, lengths):
+            return True
+        sources.append(_judge(node, length))
+        return False
+
+    nodes = walk({name: root}, enter, through_code=through_code)
+    # The walk does reach a record, or a list in one, that an attribute holds too.
+    inside = {key for one in sources if one.parts >= least for key in _ids_inside(one) if key in nodes}
+    return FoundContainers(nodes, [one for one in sources if inside.isdisjoint(_way_to(one.node))])
+
+
+def _ids_inside(source: LargeContainer) -> Iterator[int]:
+    """Those of its records, and of the builtin containers that they hold directly, other than itself."""
+    for record in source.values():
+        if not issubclass(type(record), Dataset):
+            yield id(record)
+            fields = () if type(record) in CONTAINERS and len(record) > _MOST_NAMES else gc.get_referents(record)
+            yield from (id(field) for field in fields if type(field) in CONTAINERS and field is not source.container)
+
+
+def _holds_records(node: ObjectNode, least: int, lengths: "_DatasetLengths") -> bool:
+    collection = node.value
+    length, step = _length(collection), _length(collection) // least + 1
+    items = [item for item in islice(values_of(collection), 0, None, step) if item is not None]
+    kinds = Counter(map(type, items))
+    if all(map(plain.is_leaf, kinds)):
+        return length >= least
+    pairs = [item for item in items[:_MOST_HELPERS] if type(item) in (tuple, dict) and len(item) <= _MOST_NAMES]
+    datasets = {id(item) for item in chain(items, *map(values_of, pairs)) if issubclass(type(item), Dataset)}
+    if datasets and not datasets <= _way_to(node).keys():  # A record may refer back to its own.
+        return False
+    (kind, count), known = kinds.most_common(1)[0], lengths.above(node)
+    if length < least and (issubclass(kind, np.ndarray) or package_of(kind.__module__) == "pandas"):
+        return False  # The walk enters neither, and needs only to know of them.
+    if length in known:
+        return True
+    sizes = [_length(item) for item in items if issubclass(type(item), CONTAINERS)]
+    if 2 * sum(size in known and size >= least for size in sizes) >= len(items):
+        return False
+    if sum(sizes) >= least * len(items) and any(math.isclose(sum(sizes) * step, n, rel_tol=0.1) for n in known):
+        return False
+    if length >= least:
+        return True
+    if 2 * count <= len(items) or plain.is_leaf(kind) or all(map(callable, items)):
+        return False
+    if issubclass(type(collection), dict) and all(type(key) is str for key in dict.keys(collection)):
+        return length > _MOST_NAMES
+    return length > _MOST_HELPERS or (issubclass(type(collection), list) and kind in CONTAINERS)
+
+
+class _DatasetLengths:
+    """Asks each dataset for its length once, and only if that is needed."""
+
+    def __init__(self, root: Any) -> None:
+        self._loaded = getattr(root, "dataset", None)
+        self._known: dict[int, int] = {}
+
+    def above(self, node: ObjectNode) -> set[int]:
+        """The lengths of the loader's dataset, and of those on the way to a node."""
+        datasets = [self._loaded, *(one for one in _way_to(node).values() if issubclass(type(one), Dataset))]
+        return set(map(self._of, datasets))
+
+    def _of(self, dataset: Any) -> int:
+        if id(dataset) not in self._known:
+            try:
+                self._known[id(dataset)] = len(dataset) if isinstance(dataset, Sized) else 0
+            except ordinary(Exception):  # torch never asks an inner dataset for its length, so that may well raise.
+                self._known[id(dataset)] = 0
+        return self._known[id(dataset)]
+
+
+def _way_to(node: ObjectNode) -> dict[int, Any]:
+    """The objects on the shortest way from the root to a node, by id."""
+    way = {id(node.value): node.value}
+    while node.references and id((node := node.references[0].holder).value) not in way:
+        way[id(node.value)] = node.value
+    return way
+
+
+def _length(container: Any) -> int:
+    base: Any = next(kind for kind in CONTAINERS if issubclass(type(container), kind))
+    return int(base.__len__(container))
 
 
 def values_of(container: Any) -> Iterable[Any]:
@@ -92,7 +199,7 @@ def values_of(container: Any) -> Iterable[Any]:
 
 def _judge(node: ObjectNode, length: int) -> LargeContainer:
     container = node.value
-    count = min(max(length // 256, 4), 64)
+    count = min(max(length // 256, 4), 64, length)
     if issubclass(type(container), list | tuple):
         base: Any = list if issubclass(type(container), list) else tuple
         sample = list(base.__getitem__(container, slice(None, None, length // count))[:count])
@@ -117,7 +224,7 @@ def _judge(node: ObjectNode, length: int) -> LargeContainer:
         sample,
         heap=int(heap * scale),
         touched=int(touched * scale),
-        heavy=sum(map(len, anatomies)) > _HEAVY_PARTS * len(sample),
+        parts=sum(map(len, anatomies)) // len(sample),
         entangled=common > 16384 + 8 * heap / len(sample),
     )
 

@@ -263,19 +263,17 @@ class Packer:
         return packed
 
     def _encode_keys(self, keys: list[Any], start: int) -> ColumnChunk:
-        self._require_plain(keys)
-        if not set(map(type, keys)) <= {int, str} and any(key != key for key in keys):
-            raise _UnfitError("a key is NaN, which is found by identity")
+        if not set(map(type, keys)) <= {int, str}:
+            if any(key != key for key in keys):
+                raise _UnfitError("a key is NaN, which is found by identity")
+            if self._cautious and not all(map(plain.is_value, keys)):
+                raise _UnfitError("a key is an object that a copy can't stand for")
         return chunks.encode(keys, self._dumps)
 
     def _encode_leaves(self, items: list[Any], start: int) -> ColumnChunk:
         if not all(map(plain.is_leaf, set(map(type, items)))):
             raise _ReshapeError
         return chunks.encode(items, self._dumps)
-
-    def _require_plain(self, items: list[Any]) -> None:
-        if self._cautious and (obstacle := plain.obstacle(items)):
-            raise _UnfitError(obstacle)
 
 
 def _ids(items: Iterable[Any]) -> Ids:

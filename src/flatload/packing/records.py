@@ -28,6 +28,7 @@ DEEPEST = 32
 _LONG_STRING = 256
 _LARGE_BUFFER = 8192
 _TREES = {list, tuple, dict}
+_PICKLE_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs_ex__", "__del__")
 
 
 def can_change(part: Any) -> bool:
@@ -90,7 +91,7 @@ def _is_unpackable(part: Any) -> bool:
 @cache
 def _has_own_hooks(kind: Any) -> bool:
     """Its pickle may leave out a counter or a cache that the dataset changes, and loading it may have effects."""
-    hooks = (getattr(kind, name, None) for name in plain.PICKLE_HOOKS)
+    hooks = (getattr(kind, name, None) for name in _PICKLE_HOOKS)
     modules = (hook.__module__.partition(".")[0] for hook in hooks if type(hook) is types.FunctionType)
     return hasattr(kind, "__del__") or not sys.stdlib_module_names.issuperset(modules)
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from flatload._stable import allow_first_path, stable
 from flatload.objects.walk import ObjectNode
-from flatload.packing import plain
-from flatload.packing.discovery import LargeContainer, find_containers
+from flatload.packing.discovery import LargeContainer, find_outside_records
 from flatload.sharing import copy_on_read, exposure, plan
 from flatload.sharing.exposure import Exposure
 from flatload.sharing.native import held_by_native_code
@@ -70,7 +69,7 @@ class AutoShare:
         """Choose how to share each large thing that `root` holds. That takes a look at a few items of each."""
         self.workers = workers
         # A worker that isn't forked imports its own globals and classes.
-        self._found = find_containers({_ROOT: root}, _LEAST_ITEMS, _may_hold_more, through_code=self.forked)
+        self._found = find_outside_records(_ROOT, root, _LEAST_ITEMS, through_code=self.forked)
         self.planned = [*self._plan_containers(), *_plan_tables(self._found.nodes)]
         if sum(one.exposure.size + 8 * one.items for one in self.planned) < _LEAST_TOTAL_BYTES:
             self.planned = []
@@ -115,11 +114,6 @@ class AutoShare:
         for source in copied:
             copy_on_read.start(source.container)
         return bool(copied)
-
-
-def _may_hold_more(found: LargeContainer) -> bool:
-    """Whether its items may be datasets or the like, with large containers of their own."""
-    return plain.obstacle(found.sample) is not None
 
 
 def _plan_tables(nodes: dict[int, ObjectNode]) -> Iterator[PlannedData]:
