@@ -1,5 +1,7 @@
 """Every use of torch's private names. tests/test_torch_names.py checks each against the installed version."""
 
+import ctypes
+import functools
 import gc
 import multiprocessing
 import os
@@ -8,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch._utils import ExceptionWrapper
 from torch.multiprocessing import reductions
@@ -171,3 +174,44 @@ def release_named_storages() -> None:
     if os.getpid() in _opened_by_name:
         _utils.worker._worker_info = None
         gc.collect()
+
+
+def _blank_tensors(count: int) -> list[torch.Tensor]:
+    with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        return [torch.empty(0, device="cpu") for _ in range(count)]
+
+
+def _words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_int64 * count).from_address(address))
+
+
+@functools.cache
+def tensor_layout() -> tuple[Any, ...] | None:
+    """What sharing/csrc/tensors.h needs to know of tensors. None if this torch's C++ objects aren't as it describes."""
+    with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        plain, borrowing = torch.empty(200, dtype=torch.int16, device="cpu"), torch.from_numpy(np.zeros(3))
+        if type(plain) is not torch.Tensor or ctypes.sizeof(ctypes.c_void_p) != 8 or sys.byteorder != "little":
+            return None
+        view = plain.as_strided((2, 3, 4, 5, 1), (61, 19, 6, 1, 7), 11)
+        fields, impl = _words(id(plain), 5), _words(plain._cdata, 6)
+        inside, expected = _words(view._cdata, 23), [5, *view.shape, *view.stride(), 11, 120]
+        shape = next((start for start in range(6, 9) if inside[start : start + 13] == expected), None)
+        storage, fixed = plain.untyped_storage(), borrowing.untyped_storage()
+        if plain._cdata not in fields or shape is None or impl[2:5] != [storage._cdata, 0, 0]:
+            return None
+        held = _words(storage._cdata, 12)
+        checks = [
+            ((impl[1] & 0xFFFFFFFF, inside[1] & 0xFFFFFFFF), (2, 1)),
+            (inside[shape + 14], torch._C._dispatch_keys(view).raw_repr()),
+            ((inside[3] != 0, inside[5]), (True, impl[5])),
+            (_words(impl[5], 2)[1] & 0xFFFFFFFF, 2),
+            (held[1] & 0xFFFFFFFF, storage_users(storage)),
+            ((held[2], held[4], held[6]), (plain.data_ptr(), plain.data_ptr(), 400)),
+            ((held[7] & 0xFFFF, _words(fixed._cdata, 8)[7] & 0xFFFF), (0x100, 0)),
+        ]
+    if any(found != wanted for found, wanted in checks):
+        return None
+    storage_object = held.index(id(storage)) if id(storage) in held else 0
+    offsets = 8 * fields.index(plain._cdata), 8 * shape, 8 * storage_object
+    getters = (getattr(torch.Tensor, name) for name in ("requires_grad", "grad"))
+    return *offsets, plain, borrowing, _blank_tensors, torch._C._is_torch_function_mode_enabled, *getters

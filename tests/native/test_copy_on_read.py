@@ -178,7 +178,7 @@ def story(seed, kind, lending):
             draw.shuffle(container) if isinstance(container, list) else container.update({key: container.pop(key)})
         elif lending:
             part = None
-            copy_on_read.end_batch()
+            copy_on_read.end_batch(8)
         part = None
         if action > 0.99:
             gc.collect(0)
@@ -226,7 +226,7 @@ def check_shape(shape, keyed):
         for number in range(0, count, 7):
             read_all(records[number * step])
             if lending and number % 700 == 0:
-                assert native.end_loans() == 0
+                assert native.end_batch(8) == 0
         assert least < (private_bytes(os.getpid()) - before) / count < most, (shape, keyed)
 
     count, step = 30_000, 1001 if keyed else 1
@@ -252,7 +252,7 @@ def test_id_and_hash_are_those_of_the_original():
         for i, known in enumerate(expected):
             assert (id(records[i]), bound_early(records[i].b), id(records[i].a), hash(records[i])) == known
             assert object.__repr__(records[i]) != f"<{__name__}.Plain object at {known[0]:#x}>"
-        assert native.end_loans() == 0
+        assert native.end_batch(8) == 0
     fresh = [Plain() for _ in range(100)]
     assert not {id(one) for one in fresh} & {known[0] for known in expected}
 
@@ -263,7 +263,7 @@ def test_a_record_that_is_weakly_held_or_has_a_finalizer_stays_one_object():
     early = weakref.ref(records[0])
     copy_on_read.start(records)
     late = weakref.ref(records[1])
-    assert records[2] is not None and native.end_loans() == 1
+    assert records[2] is not None and native.end_batch(8) == 0
     assert early() is records[0] and late() is records[1]
 
 
@@ -278,7 +278,7 @@ def test_a_record_that_is_replaced_is_freed():
         records[step % 10] = {"array": np.ones(4), "marker": Marker()}
         markers.append(weakref.ref(records[step % 10]["marker"]))
         records[step % 10]["changed"] = True
-        native.end_loans()
+        native.end_batch(8)
     assert sum(marker() is not None for marker in markers) < 200
 
 
@@ -289,7 +289,7 @@ def test_an_array_outlives_the_record_that_it_was_taken_from():
     kept = records[0].pop("array")
     records[0] = None
     for _ in range(3):
-        native.end_loans()
+        native.end_batch(8)
         np.zeros(1000, int)
     assert kept.tolist() == list(range(1000))
 
@@ -302,7 +302,7 @@ def test_an_array_that_is_given_new_memory_does_not_free_the_originals():
     records[1][0].__setstate__(np.ones(3).__reduce__()[2])
     assert records[0].tolist() == records[1][0].tolist() == [1, 1, 1]
     records[:] = None, None
-    assert native.end_loans() == 0
+    assert native.end_batch(8) == 0
 
 
 @in_a_fork
@@ -322,7 +322,7 @@ def test_records_that_the_worker_makes_into_cycles_do_not_pile_up():
         records[0] = Plain()
         records[0].itself = records[0]
         made.append(weakref.ref(records[0]))
-        native.end_loans()
+        native.end_batch(8)
     gc.collect()
     assert sum(one() is not None for one in made) <= 11
 
@@ -338,7 +338,7 @@ def test_no_two_records_get_the_same_hash_or_the_same_id_for_their_dict():
     copy_on_read.start(records)
     for i in [*range(100), *range(100)]:
         hashes.add(hash(records[i])), ids.add(id(vars(records[i])))
-        assert native.end_loans() == 0
+        assert native.end_batch(8) == 0
     assert len(hashes) == len(ids) == 100
 
 
@@ -360,7 +360,7 @@ def test_threads_lose_no_write():
     def count(column):
         for step in range(5000):
             records[step % 50][column] += step % 3 == 0
-            native.end_loans()
+            native.end_batch(8)
 
     threads = [threading.Thread(target=count, args=(column,)) for column in range(4)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]

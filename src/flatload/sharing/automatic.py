@@ -1,17 +1,21 @@
 """Automatic sharing for one group of workers: finding what the dataset holds, and applying each one's means."""
 
+import abc
 import functools
 import sys
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from flatload._stable import allow_first_path, stable
+from flatload.objects.type_checks import type_is_checked
 from flatload.objects.walk import ObjectNode
 from flatload.packing.discovery import LargeContainer, find_outside_records
-from flatload.sharing import copy_on_read, exposure, plan
+from flatload.sharing import exposure
 from flatload.sharing.exposure import Exposure
 from flatload.sharing.native import held_by_native_code
 from flatload.sharing.plan import Choice, Means
@@ -20,6 +24,7 @@ _ROOT = "loader"
 _LEAST_ITEMS = 256
 _LEAST_BYTES = 32 * 1024
 _LEAST_TOTAL_BYTES = 1024 * 1024
+_TYPE_CHECKED = Choice(Means.NONE, "the dataset's code may test its type with `is`, where `==` or isinstance would do")
 
 
 @stable
@@ -53,16 +58,18 @@ class PlannedData:
     choice: Choice
     found: LargeContainer | None = None
     """None for a table."""
+    uncovered: Exposure | None = None
+    """What workers copy all the same, if that isn't all of it."""
 
     @property
     def path(self) -> str:
         return self.node.path.removeprefix(f"{_ROOT}.")
 
 
-class AutoShare:
-    """For forked workers. `spawned` has the subclass for those that are sent their dataset."""
+class AutoShare(abc.ABC):
+    """`forked` and `spawned` each have a subclass."""
 
-    forked = True
+    forked: bool
     packed_bytes = 0
 
     def __init__(self, root: Any, workers: int) -> None:
@@ -74,19 +81,21 @@ class AutoShare:
         if sum(one.exposure.size + 8 * one.items for one in self.planned) < _LEAST_TOTAL_BYTES:
             self.planned = []
 
-    def _can_copy(self, part: Any) -> bool:
-        return copy_on_read.AVAILABLE and copy_on_read.can_copy(part)
+    @abc.abstractmethod
+    def _choose(self, found: LargeContainer, exposed: Exposure) -> Choice: ...
 
-    def _choose(self, found: LargeContainer, exposed: Exposure) -> Choice:
-        return plan.choose(found, exposed)
+    @functools.cached_property
+    def _is_checked(self) -> Callable[[ObjectNode], bool]:
+        return type_is_checked(self._found.nodes)
 
     def _plan_containers(self) -> Iterator[PlannedData]:
         for found in self._found.sources:
             length = len(found.container)
-            exposed = exposure.estimate(found.sample, length, self._can_copy)
+            exposed = exposure.estimate(found.sample, length)
             # A forked worker copies the pages that it touches, and a spawned one is sent everything.
             if exposed.size + (0 if self.forked else 8 * length) >= _LEAST_BYTES:
-                yield PlannedData(found.node, length, exposed, self._choose(found, exposed), found)
+                choice = _TYPE_CHECKED if self._is_checked(found.node) else self._choose(found, exposed)
+                yield PlannedData(found.node, length, exposed, choice, found)
         for found in self._found.sources:
             found.sample.clear()  # An item that we held couldn't be copied on read.
 
@@ -108,30 +117,30 @@ class AutoShare:
     def parts(self) -> tuple[SharedPart, ...]:
         return tuple(SharedPart(one.path, one.items) for one in self.planned if one.choice.means is not Means.NONE)
 
-    def install(self) -> bool:
-        """In a forked worker: start to copy on read. Returns whether any container does."""
-        copied = self._with_means(Means.COPY_ON_READ)
-        for source in copied:
-            copy_on_read.start(source.container)
-        return bool(copied)
-
 
 def _plan_tables(nodes: dict[int, ObjectNode]) -> Iterator[PlannedData]:
-    """Object arrays and DataFrames. C code reads their items directly, so neither means can serve them."""
-    pandas = sys.modules.get("pandas")  # If it isn't imported, no DataFrame exists.
+    """C code reads a table's items directly, so neither means can serve it."""
     for node in nodes.values():
-        table, kind = node.value, type(node.value)
-        if kind is np.ndarray and table.dtype == object and table.size >= _LEAST_ITEMS:
-            sample, cells = table.flat[:: table.size // 64].tolist(), table.size
-        elif pandas and kind in (pandas.DataFrame, pandas.Series) and len(table) >= _LEAST_ITEMS:
-            columns = [table] if kind is pandas.Series else [table.iloc[:, i] for i in range(min(table.shape[1], 64))]
-            arrays = [np.asarray(column.array) for column in columns if _holds_objects(column.dtype)]
-            sample, cells = [item for one in arrays for item in one[:: len(one) // 64]], len(table) * len(arrays)
-        else:
+        if not (columns := object_columns(node.value)):
             continue
-        if sample and (exposed := exposure.estimate(sample, cells, lambda part: False)).size >= _LEAST_BYTES:
+        kind = type(node.value)
+        sample = [item for one in columns for item in (islice(one, 4) if kind is deque else one[:: len(one) // 64])]
+        if (exposed := exposure.estimate(sample, sum(map(len, columns)))).size >= _LEAST_BYTES:
             reason = f"C code reads the Python objects in a {'numpy array' if kind is np.ndarray else kind.__name__}"
-            yield PlannedData(node, len(table), exposed, Choice(Means.NONE, reason))
+            yield PlannedData(node, len(node.value), exposed, Choice(Means.NONE, reason))
+
+
+def object_columns(table: Any) -> list[Any]:
+    """The sequences of Python objects in a large object array, DataFrame, Series or deque."""
+    kind, pandas = type(table), sys.modules.get("pandas")  # If it isn't imported, no DataFrame exists.
+    if kind is np.ndarray and table.dtype == object and table.size >= _LEAST_ITEMS:
+        return [table.flat]
+    if kind is deque and len(table) >= _LEAST_ITEMS:
+        return [table]
+    if pandas and kind in (pandas.DataFrame, pandas.Series) and len(table) >= _LEAST_ITEMS:
+        series = [table] if kind is pandas.Series else [table.iloc[:, i] for i in range(min(table.shape[1], 64))]
+        return [np.asarray(one.array) for one in series if _holds_objects(one.dtype)]
+    return []
 
 
 def _holds_objects(dtype: Any) -> bool:

@@ -12,6 +12,7 @@ from flatload.packing.registry import ProxyRegistry
 from flatload.sharing import copy_on_read, spawned
 from flatload.sharing.automatic import AutoShare, SharedPart
 from flatload.sharing.copy_watch import CopyWatch
+from flatload.sharing.forked import ForkedShare
 from flatload.sharing.report import HeldData, SharingReport
 from flatload.sharing.transfer import Parcel
 
@@ -40,9 +41,11 @@ class DatasetSource:
         self.forked = forked
         self._root = root
         self._parcel: Parcel | None = None
-        self._sharing = _plan(root, workers, forked=forked) if share else None
+        self._sharing = _plan(root, workers, expected_samples, forked=forked) if share else None
         if isinstance(self._sharing, spawned.PackingShare):
             self._parcel = self._sharing.wrap(root)
+        elif isinstance(self._sharing, ForkedShare):
+            self._sharing.before_fork()
         elif not forked:
             self._parcel = spawned.wrap_unshared(root, workers)
         self._mirror = HeapMirror.if_useful(workers, expected_samples) if forked and share else None
@@ -66,7 +69,7 @@ class DatasetSource:
         if self._parcel is not None:
             return WorkerDataset(*spawned.unwrap(self._parcel, may_share=may_share))
         opened = WorkerDataset(self._root)
-        if self._sharing and may_share:
+        if isinstance(self._sharing, ForkedShare) and may_share:
             opened.copies_on_read = self._sharing.install()
         if self._mirror and worker < len(self._mirror.copied):  # It has no row for a worker that was added later.
             opened.pages = PageReturner(self._mirror, worker)
@@ -89,11 +92,11 @@ class DatasetSource:
 
 def preview(root: Any, *, workers: int, forked: bool, share: bool) -> SharingReport:
     """How a source would share what `root` holds, without packing anything."""
-    return _report(_plan(root, workers, forked=forked)) if share else _UNSHARED
+    return _report(_plan(root, workers, None, forked=forked)) if share else _UNSHARED
 
 
-def _plan(root: Any, workers: int, *, forked: bool) -> AutoShare:
-    return (AutoShare if forked else spawned.PackingShare)(root, workers)
+def _plan(root: Any, workers: int, expected_samples: int | None, *, forked: bool) -> AutoShare:
+    return ForkedShare(root, workers, expected_samples) if forked else spawned.PackingShare(root, workers)
 
 
 def _report(sharing: AutoShare) -> SharingReport:
@@ -128,7 +131,7 @@ class WorkerDataset:
         if self._registry:
             self._registry.end_batch()
         if self.copies_on_read:
-            copy_on_read.end_batch()
+            copy_on_read.end_batch(samples)
         if self.pages:
             self.pages.end_batch(samples)
 

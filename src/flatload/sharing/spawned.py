@@ -18,9 +18,6 @@ from flatload.sharing.transfer import Parcel, SharedBuffers
 class PackingShare(AutoShare):
     forked = False
 
-    def _can_copy(self, part: Any) -> bool:
-        return False
-
     def _choose(self, found: LargeContainer, exposed: Exposure) -> Choice:
         container = found.container
         if type(container) not in PACKABLE or walk.instance_dict(container):

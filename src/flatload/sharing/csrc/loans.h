@@ -1,0 +1,272 @@
+/* A loan is a copy of a record that lies in the record's slots.
+ *
+ * It takes over those slots' references to the originals, and holds one reference to each part of the copy. It ends
+ * once nothing else refers to any part. What the program has changed is then written back, and the originals return.
+ * Until then, id() and the default hash() of a copy answer as for its original.
+ */
+
+#define MOST_UNSETTLED_BYTES (4 << 20) /* One large batch must not have all of its copies at once. */
+
+typedef struct {
+    PyObject *copy, *original;
+    void *extra;      /* A tensor's own storage, or else the dict of attributes that `copies` knows it by. */
+    int32_t holders;  /* The copy's reference count when it was made. */
+    int32_t words;    /* How many of the loan's words describe it as it was then. */
+    int32_t met;      /* Scratch: the references to it that are accounted for. */
+    uint8_t kind, is_constant, is_changed;
+} LentPart;
+
+typedef struct { Place place; LentPart *part; PyObject **slot; } LentSlot;
+
+typedef struct {
+    Py_ssize_t part_count, slot_count, batch, bytes;
+    int is_indexed;
+    LentSlot *slots;
+    PyObject **words;
+    LentPart parts[];
+} Loan;
+#define FOR_EACH_PART(loan, part) for (LentPart *part = (loan)->parts; part < (loan)->parts + (loan)->part_count; part++)
+#define FOR_EACH_LENT_SLOT(loan, lent) for (LentSlot *lent = (loan)->slots; lent < (loan)->slots + (loan)->slot_count; lent++)
+
+static VECTOR(Loan *) recent; /* Made in this batch or the one before. */
+static VECTOR(Loan *) kept;   /* Older: the program holds on to a part. All of these are indexed. */
+static Py_ssize_t indexed;    /* How many of `recent`, from the first, are known to be indexed. */
+static Map copies;            /* The LentPart of each copy that is in a slot, or in an indexed loan. */
+static Objects words;         /* Scratch. */
+static Objects spent_tensors; /* They are let go of after `dropped`, which has their holders. */
+static int busy;              /* Python code may run while this is set, but starts and ends no loan. */
+static Py_ssize_t batch, unsettled_bytes, kept_bytes;
+
+/* Past either limit, records are passed by reference. A kept copy costs more than torch's worker pays for the record,
+ * and a scan would take many times as long. */
+static Py_ssize_t most_kept_bytes = 2 << 20;
+static Py_ssize_t reads_left = 65536;
+
+static Runs describe(PyObject *copy, Kind kind) {
+    Runs runs = list_references(copy, kind, &words);
+    PUSH(words, (void *)(runs.items - runs.fields));
+    list_state(copy, kind, &words);
+    return runs;
+}
+
+static int can_change(Kind kind) { return kind >= ARRAY; }
+
+/* ---- id() and hash() ---- */
+
+static void index_loan(Loan *loan) {
+    if (loan->is_indexed) return;
+    loan->is_indexed = 1;
+    FOR_EACH_PART(loan, part) {
+        map_set(&copies, part->copy, (intptr_t)part);
+        if (part->kind >= INSTANCE && has_dict(Py_TYPE(part->copy)) && (part->extra = dict_of(part->copy)))
+            map_set(&copies, part->extra, (intptr_t)part);
+    }
+}
+
+/* Borrowed. It is the object itself unless that is a copy. */
+static PyObject *original_of(PyObject *object) {
+    if (!kind_of(Py_TYPE(object)) && !is_python_class(Py_TYPE(object))) return object;
+    for (; indexed < recent.count; indexed++) index_loan(recent.items[indexed]);
+    LentPart *part = (LentPart *)map_get(&copies, object);
+    if (!part || part->copy == object) return part ? part->original : object;
+    if (dict_of(part->copy) != object) return object;
+    /* If the original has no dict yet, it is known by an address inside it, which no other object has. */
+    return dict_of(part->original) ? dict_of(part->original) : (PyObject *)((char *)part->original + 8);
+}
+
+static Py_hash_t hash_of_original(PyObject *object) { return PyBaseObject_Type.tp_hash(original_of(object)); }
+
+/* ---- Ending a loan ---- */
+
+static LentPart *part_in(Loan *loan, PyObject *object) {
+    LentPart *part = object ? (LentPart *)map_get(&copies, object) : NULL;
+    return part >= loan->parts && part < loan->parts + loan->part_count && part->copy == object ? part : NULL;
+}
+
+/* Whether nothing uses a part in a way that its reference count doesn't show, and a change to it can be written back. */
+static int can_return(LentPart *part) {
+    PyObject *copy = part->copy;
+    if (!Py_IS_TYPE(copy, Py_TYPE(part->original))) return 0;
+    if (part->kind == ARRAY && PyArray_FLAGS((PyArrayObject *)copy) & NPY_ARRAY_WRITEBACKIFCOPY) return 0;
+    if (part->kind == TENSOR && !can_return_tensor(copy, part->original, part->extra)) return 0;
+    /* If the original has a weak reference, the copy's first is the copy of that. Two lists of them aren't merged. */
+    PyWeakReference *weak = first_weak_reference(copy);
+    return !(weak && weak->wr_next && first_weak_reference(part->original)) && has_plain_contents(copy, part->kind);
+}
+
+/* Put the originals in the slots that still hold their copies. Returns whether all do. */
+static int restore_slots(Loan *loan, int moved) {
+    int all = 1;
+    FOR_EACH_LENT_SLOT(loan, lent) {
+        lent->slot = resolve(lent->place);
+        if (lent->slot && *lent->slot == lent->part->copy && !(moved && part_in(loan, owner_of(lent->place))))
+            *lent->slot = lent->part->original, lent->part->met++;
+        else
+            lent->slot = NULL, all = 0;
+    }
+    return all;
+}
+
+static void undo_restore(Loan *loan) {
+    FOR_EACH_LENT_SLOT(loan, lent)
+        if (lent->slot) *lent->slot = lent->part->copy, lent->part->met--;
+}
+
+/* For a loan in which something has changed: count the references to each part, and write the changes back. */
+static int return_changes(Loan *loan) {
+    index_loan(loan);
+    FOR_EACH_PART(loan, part) {
+        words.count = 0;
+        if (part->kind != ATOM) list_references(part->copy, part->kind, &words);
+        for (Py_ssize_t i = 0; i < words.count; i++) {
+            LentPart *held = part_in(loan, words.items[i]);
+            if (held) held->met++;
+        }
+    }
+    restore_slots(loan, 1);
+    int idle = !out_of_memory;
+    FOR_EACH_PART(loan, part) idle &= Py_REFCNT(part->copy) == part->met;
+    Py_ssize_t dropped_before = dropped.count;
+    for (LentPart *part = loan->parts; idle && part < loan->parts + loan->part_count; part++) {
+        if (!part->is_changed || part->is_constant) continue;
+        words.count = 0;
+        Runs runs = list_references(part->copy, part->kind, &words);
+        for (Py_ssize_t i = 0; i < words.count; i++) {
+            LentPart *held = part_in(loan, words.items[i]);
+            if (held) words.items[i] = held->original;
+        }
+        idle = !out_of_memory && write_back(part->copy, part->original, part->kind, words.items, runs) == 0;
+    }
+    if (!idle) { /* If memory ran out half way, the originals stay alive, and the copy stays the truth. */
+        PyErr_Clear();
+        undo_restore(loan);
+        dropped.count = dropped_before;
+    }
+    return idle;
+}
+
+/* Returns whether the loan has ended. */
+static int settle(Loan *loan) {
+    int as_lent = 1;
+    PyObject **before = loan->words;
+    out_of_memory = 0;
+    FOR_EACH_PART(loan, part) {
+        as_lent &= Py_REFCNT(part->copy) == part->holders;
+        part->met = 1;
+        if (!can_change(part->kind)) continue;
+        if (!can_return(part)) return 0;
+        words.count = 0;
+        describe(part->copy, part->kind);
+        part->is_changed = words.count != part->words || memcmp(words.items, before, words.count * sizeof *before);
+        as_lent &= !part->is_changed;
+        before += part->words;
+    }
+    if (as_lent && !(as_lent = restore_slots(loan, 0))) undo_restore(loan);
+    if (!as_lent && !return_changes(loan)) return 0;
+
+    FOR_EACH_LENT_SLOT(loan, lent) {
+        if (lent->slot) Py_DECREF(lent->part->copy), note_written(lent->slot);
+        else PUSH(dropped, lent->part->original); /* The program has put something else there. */
+        map_remove(&copies, lent->part->copy, (intptr_t)lent->part);
+    }
+    FOR_EACH_PART(loan, part) {
+        if (loan->is_indexed) map_remove(&copies, part->copy, (intptr_t)part), map_remove(&copies, part->extra, (intptr_t)part);
+        if (can_change(part->kind) && first_weak_reference(part->copy) && !first_weak_reference(part->original))
+            move_weak_references(part->copy, part->original);
+        if (part->kind == TENSOR) end_tensor_loan(part->copy, part->extra), PUSH(spent_tensors, part->copy);
+        else PUSH(dropped, part->copy);
+    }
+    PyMem_Free(loan);
+    return 1;
+}
+
+/* Look at all the recent loans, and at as many kept ones, in turn. */
+static void settle_loans(void) {
+    static Py_ssize_t next_kept;
+    if (busy) return;
+    int collecting = PyGC_Disable();
+    busy = 1;
+    for (Py_ssize_t left = Py_MIN(kept.count, recent.count + 16); left > 0; left--) {
+        if (next_kept >= kept.count) next_kept = 0;
+        Py_ssize_t bytes = kept.items[next_kept]->bytes;
+        if (settle(kept.items[next_kept])) kept.items[next_kept] = kept.items[--kept.count], kept_bytes -= bytes;
+        else next_kept++;
+    }
+    Py_ssize_t remaining = 0;
+    for (Py_ssize_t i = 0; i < recent.count; i++) {
+        Loan *loan = recent.items[i];
+        if (settle(loan)) continue;
+        index_loan(loan);
+        if (loan->batch < batch - 1) PUSH(kept, loan), kept_bytes += loan->bytes;
+        else recent.items[remaining++] = loan;
+    }
+    recent.count = indexed = remaining;
+    unsettled_bytes = 0;
+    give_back_slots();
+    for (Py_ssize_t i = 0; i < dropped.count; i++) Py_DECREF(dropped.items[i]);
+    for (Py_ssize_t i = 0; i < spent_tensors.count; i++) recycle_tensor(spent_tensors.items[i]);
+    dropped.count = spent_tensors.count = busy = 0;
+    if (collecting) PyGC_Enable();
+}
+
+/* ---- Starting a loan ---- */
+
+static Loan *record_loan(void) {
+    Py_ssize_t count = survey.parts.count;
+    words.count = 0;
+    for (Part *part = survey.parts.items; part < survey.parts.items + count; part++) {
+        part->runs.fields = words.count;
+        if (can_change(part->kind)) describe(part->copy, part->kind);
+        part->runs.end = words.count;
+    }
+    Loan *loan = PyMem_Malloc(sizeof(Loan) + count * sizeof(LentPart) + survey.places.count * sizeof(LentSlot) + words.count * sizeof(void *));
+    if (loan && !out_of_memory) PUSH(recent, loan);
+    if (!loan || out_of_memory) return PyMem_Free(loan), NULL;
+    *loan = (Loan){.part_count = count, .batch = batch, .slots = (LentSlot *)(loan->parts + count)};
+    loan->words = (PyObject **)(loan->slots + survey.places.count);
+    if (words.count) memcpy(loan->words, words.items, words.count * sizeof(void *));
+    for (Py_ssize_t i = 0; i < count; i++) {
+        Part *part = &survey.parts.items[i];
+        loan->parts[i] = (LentPart){part->copy, part->original, part->extra, .words = part->runs.end - part->runs.fields,
+                                    .kind = part->kind, .is_constant = part->is_constant};
+        PyTypeObject *type = Py_TYPE(part->copy);
+        if (part->kind >= INSTANCE && type->tp_hash == PyBaseObject_Type.tp_hash && is_python_class(type)) type->tp_hash = hash_of_original;
+    }
+    for (PartPlace *one = survey.places.items; one < survey.places.items + survey.places.count; one++) {
+        LentPart *part = &loan->parts[one->part];
+        *resolve(one->place) = Py_NewRef(part->copy);
+        loan->slots[loan->slot_count++] = (LentSlot){one->place, part, NULL};
+        map_set(&copies, part->copy, (intptr_t)part);
+    }
+    FOR_EACH_PART(loan, part) part->holders = Py_REFCNT(part->copy);
+    loan->bytes = survey.copied_bytes + count * (sizeof(LentPart) + 3 * sizeof(Entry)) + 2 * words.count * sizeof(void *) + 128;
+    unsettled_bytes += loan->bytes;
+    return loan;
+}
+
+static int may_lend(void) { return reads_left > 0 && !busy && kept_bytes < most_kept_bytes; }
+
+/* Put a copy in a slot, if its record can be copied. Failing to is never an error. It may run Python code. */
+static void lend(PyObject *container, Py_ssize_t slot) {
+    static PyObject *refused; /* Only ever compared. A dataset often reads one record several times in a row. */
+    if (!may_lend() || slot > UINT32_MAX) return;
+    PyObject *root = item_at(container, slot);
+    if (!root || root == refused || Py_REFCNT(root) > MOST_HOLDERS || (Py_REFCNT(root) > 1 && map_get(&copies, root))) return;
+    if (unsettled_bytes > MOST_UNSETTLED_BYTES) settle_loans();
+    Place place = {container, slot, 0};
+    reads_left--;
+    busy = 1;
+    for (int attempt = 0; attempt < 2 && (root = item_at(container, slot)); attempt++) {
+        int collecting = PyGC_Disable(), copyable = survey_record(place, root), ready = survey.tensors <= blanks.count;
+        if (!copyable) refused = root;
+        if (copyable && ready && (clone_parts() < 0 || !record_loan())) {
+            for (Py_ssize_t i = 0; i < survey.parts.count; i++) Py_XDECREF(survey.parts.items[i].copy);
+            PyErr_Clear();
+        }
+        if (collecting) PyGC_Enable();
+        if (!copyable || ready) break;
+        add_blanks(survey.tensors + 16);
+        PyErr_Clear();
+    }
+    busy = 0;
+}

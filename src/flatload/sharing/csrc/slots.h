@@ -1,0 +1,206 @@
+/* Slots are the references that can be replaced: the items of lists and tuples, and the keys and values of dicts.
+ *
+ * The index finds all the slots that hold an object. It is made before the fork, and each entry is checked against
+ * its slot whenever it is used, so a stale one can only cause an object to be passed by reference.
+ */
+
+#define MOST_HOLDERS 64 /* An object with more is common to many records, and so costs little to pass by reference. */
+#define MOST_INNER (1 << 24)
+#define PAGE 4096
+#define MOST_WRITTEN_PAGES 128
+
+/* A container's slot. With `inner`, it is the slot of that number, from 1, in the list or tuple that lies there. */
+typedef struct { PyObject *container; uint32_t slot, inner; } Place;
+
+static int is_sequence(PyObject *object) { return PyList_Check(object) || PyTuple_Check(object); }
+
+static Py_ssize_t count_slots(PyObject *container) {
+    return is_sequence(container) ? Py_SIZE(container) : PyDict_Check(container) ? count_dict_slots(container) : 0;
+}
+
+static PyObject **slot_of(PyObject *container, Py_ssize_t slot) {
+    if (slot < 0 || slot >= count_slots(container)) return NULL;
+    return PyDict_Check(container) ? dict_slot(container, slot) : &PySequence_Fast_ITEMS(container)[slot];
+}
+
+static PyObject *item_at(PyObject *container, Py_ssize_t slot) {
+    PyObject **found = slot_of(container, slot);
+    return found ? *found : NULL;
+}
+
+/* The object that has the place's slot now. */
+static PyObject *owner_of(Place place) {
+    PyObject *owner = place.inner ? item_at(place.container, place.slot) : place.container;
+    return owner && (!place.inner || is_sequence(owner)) ? owner : NULL;
+}
+
+static PyObject **resolve(Place place) {
+    PyObject *owner = owner_of(place);
+    return owner ? slot_of(owner, place.inner ? place.inner - 1 : place.slot) : NULL;
+}
+
+/* Whether a copy of it has its hash, which can be had without running the user's code. A NaN's is its address. */
+static int is_plain_key(PyObject *key, int depth) {
+    if (PyFloat_CheckExact(key)) return !isnan(PyFloat_AS_DOUBLE(key));
+    if (!PyTuple_CheckExact(key))
+        return PyUnicode_CheckExact(key) || PyLong_CheckExact(key) || PyBytes_CheckExact(key) || PyBool_Check(key) ||
+               key == Py_None || (PyArray_IsScalar(key, Integer) && !(Py_TYPE(key)->tp_flags & Py_TPFLAGS_HEAPTYPE));
+    for (Py_ssize_t i = 0; i < Py_SIZE(key); i++)
+        if (!depth || !is_plain_key(PyTuple_GET_ITEM(key, i), depth - 1)) return 0;
+    return 1;
+}
+
+static int is_replaceable(Place place, PyObject *object) {
+    return place.inner || !PyDict_Check(place.container) || place.slot % 2 || is_plain_key(object, 2);
+}
+
+/* ---- The index ---- */
+
+/* An entry has 8 bits of its object's hash, 32 that number the slot among all the holders', and 24 for `inner`. */
+typedef struct { uint64_t size, holders, words[]; /* The holders' first numbers, and then the entries. */ } Index;
+
+typedef struct { PyObject *holders, *table; } SlotIndex; /* A tuple of containers, and an Index as bytes, which may be empty. */
+
+static SlotIndex slot_index;
+
+static int has_groups(PyObject *container) {
+    PyObject *item = item_at(container, count_slots(container) - 1);
+    return item && is_sequence(item) && Py_SIZE(item) < MOST_INNER;
+}
+
+/* Call `visit` for each slot, until it returns true. Lists and tuples directly inside count too, as groups of records. */
+static int any_slot(PyObject *container, int (*visit)(void *, PyObject *, uint64_t slot, uint64_t inner), void *context) {
+    int grouped = has_groups(container);
+    for (Py_ssize_t slot = 0, count = count_slots(container); slot < count; slot++) {
+        PyObject *item = item_at(container, slot);
+        if (item && visit(context, item, slot, 0)) return 1;
+        for (Py_ssize_t i = 0; grouped && item && is_sequence(item) && i < Py_MIN(Py_SIZE(item), MOST_INNER - 1); i++)
+            if (item_at(item, i) && visit(context, item_at(item, i), slot, i + 1)) return 1;
+    }
+    return 0;
+}
+
+static int is_wanted(void *wanted, PyObject *item, uint64_t slot, uint64_t inner) { return map_get(wanted, item); }
+
+static int has_few_holders(PyObject *object) { return Py_REFCNT(object) > 1 && Py_REFCNT(object) <= MOST_HOLDERS; }
+
+static int count_entry(void *count, PyObject *item, uint64_t slot, uint64_t inner) {
+    *(uint64_t *)count += has_few_holders(item);
+    return 0;
+}
+
+static uint64_t first_bucket(const Index *index, uint64_t hash) { return (hash >> 32) * index->size >> 32; }
+
+static int add_entry(void *context, PyObject *item, uint64_t slot, uint64_t inner) {
+    Index *index = ((Index **)context)[0];
+    uint64_t hash = scatter(item), *entries = index->words + index->holders, *first = ((uint64_t **)context)[1];
+    if (!has_few_holders(item)) return 0;
+    uint64_t bucket = first_bucket(index, hash);
+    while (entries[bucket]) bucket = bucket + 1 < index->size ? bucket + 1 : 0;
+    entries[bucket] = hash << 56 | (*first + slot) << 24 | inner;
+    return 0;
+}
+
+/* As bytes. No Python code may run between the counting and the filling. */
+static PyObject *make_index(PyObject *holders) {
+    uint64_t count = 0, slots = 1, length = PyTuple_GET_SIZE(holders);
+    for (uint64_t i = 0; i < length; i++) {
+        any_slot(PyTuple_GET_ITEM(holders, i), count_entry, &count);
+        slots += count_slots(PyTuple_GET_ITEM(holders, i));
+    }
+    uint64_t size = count + count / 2 + 1;
+    if (slots > UINT32_MAX || size > UINT32_MAX) return PyBytes_FromString("");
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, sizeof(Index) + (length + size) * sizeof(uint64_t));
+    if (!bytes) return NULL;
+    Index *index = memset(PyBytes_AS_STRING(bytes), 0, PyBytes_GET_SIZE(bytes));
+    index->size = size, index->holders = length, slots = 1;
+    for (uint64_t i = 0; i < length; i++) {
+        index->words[i] = slots;
+        any_slot(PyTuple_GET_ITEM(holders, i), add_entry, (void *[]){index, &index->words[i]});
+        slots += count_slots(PyTuple_GET_ITEM(holders, i));
+    }
+    return bytes;
+}
+
+typedef struct { Place places[MOST_HOLDERS]; PyObject **slots[MOST_HOLDERS]; int count; } Found;
+
+static void add_found(Found *found, Place place, PyObject *object) {
+    PyObject **slot = resolve(place);
+    if (!slot || *slot != object || found->count == MOST_HOLDERS || !is_replaceable(place, object)) return;
+    for (int i = 0; i < found->count; i++) {
+        if (found->slots[i] != slot) continue;
+        if (!place.inner) found->places[i] = place;
+        return;
+    }
+    found->places[found->count] = place, found->slots[found->count++] = slot;
+}
+
+/* Add the slots that hold an object, each once. */
+static void find_slots(PyObject *object, Found *found) {
+    if (!slot_index.table || !PyBytes_GET_SIZE(slot_index.table)) return;
+    const Index *index = (const Index *)PyBytes_AS_STRING(slot_index.table);
+    const uint64_t hash = scatter(object), *entries = index->words + index->holders;
+    for (uint64_t bucket = first_bucket(index, hash), entry; (entry = entries[bucket]);) {
+        if (entry >> 56 == (hash & 255)) {
+            uint64_t number = (uint32_t)(entry >> 24), low = 0;
+            for (uint64_t high = index->holders, middle; high - low > 1;)
+                middle = (low + high) / 2, *(index->words[middle] <= number ? &low : &high) = middle;
+            add_found(found, (Place){PyTuple_GET_ITEM(slot_index.holders, low), number - index->words[low], entry % MOST_INNER}, object);
+        }
+        bucket = bucket + 1 < index->size ? bucket + 1 : 0;
+    }
+}
+
+/* ---- Giving back the pages of slots ----
+ *
+ * Putting a copy in a slot copies the slot's page. So a worker maps the slots of a very large container privately onto
+ * a file that has their contents, and maps a page afresh once it equals the file's again.
+ */
+
+typedef struct { PyObject *container; char *start, *stop; const char *contents; int file; } Mirror;
+
+static VECTOR(Mirror) mirrors;
+static VECTOR(char *) written_pages;
+
+/* The whole pages that a container's slots fill. */
+static Mirror pages_of(PyObject *container) {
+    Py_ssize_t count = count_slots(container);
+    if (!count) return (Mirror){container, NULL, NULL, NULL, -1};
+    uintptr_t start = ((uintptr_t)slot_of(container, 0) + PAGE - 1) / PAGE * PAGE;
+    uintptr_t stop = Py_MAX((uintptr_t)slot_of(container, count - 1) / PAGE * PAGE, start);
+    return (Mirror){container, (char *)start, (char *)stop, NULL, -1};
+}
+
+/* Once the container frees them, the pages go to its allocator. Others than glibc's expect MADV_DONTNEED to give zeros. */
+static int allocator_takes_any_pages(void) {
+    const char *setting = getenv("PYTHONMALLOC");
+    return dlsym(RTLD_DEFAULT, "malloc") == dlsym(RTLD_DEFAULT, "__libc_malloc") && !(setting && strstr(setting, "mimalloc"));
+}
+
+static void map_if_equal(const Mirror *mirror, char *start, size_t size) {
+    const char *contents = mirror->contents + (start - mirror->start);
+    int flags = MAP_PRIVATE | MAP_FIXED;
+    if (memcmp(start, contents, size) || mmap(start, size, PROT_READ | PROT_WRITE, flags, mirror->file, start - mirror->start) == start)
+        return;
+    /* A call that fails may have unmapped what was there. If this one does too, the loader replaces the worker. */
+    if (mmap(start, size, PROT_READ | PROT_WRITE, flags | MAP_ANONYMOUS, -1, 0) != start) _exit(ENOMEM);
+    memcpy(start, contents, size);
+}
+
+static void note_written(PyObject **slot) {
+    for (Mirror *mirror = mirrors.items; mirror < mirrors.items + mirrors.count; mirror++)
+        if (mirror->start <= (char *)slot && (char *)slot < mirror->stop)
+            PUSH(written_pages, (char *)((uintptr_t)slot / PAGE * PAGE));
+}
+
+static void give_back_slots(void) {
+    if (written_pages.count < MOST_WRITTEN_PAGES) return;
+    for (Mirror *mirror = mirrors.items; mirror < mirrors.items + mirrors.count; mirror++) {
+        Mirror now = pages_of(mirror->container);
+        if (now.start != mirror->start || now.stop < mirror->stop) mirror->stop = mirror->start; /* It was resized. */
+        for (char **page = written_pages.items; page < written_pages.items + written_pages.count; page++)
+            if (mirror->start <= *page && *page < mirror->stop && (page == written_pages.items || *page != page[-1]))
+                map_if_equal(mirror, *page, PAGE);
+    }
+    written_pages.count = 0;
+}

@@ -1,0 +1,99 @@
+"""Automatic sharing under fork, where a worker inherits its dataset and copies records as it reads them."""
+
+from typing import Any
+
+from flatload import _torch
+from flatload._signals import suppress
+from flatload.memory.segment import Segment
+from flatload.packing.discovery import LargeContainer
+from flatload.sharing import collector, copy_on_read, exposure
+from flatload.sharing.automatic import AutoShare, PlannedData, object_columns
+from flatload.sharing.copy_on_read import SlotIndex
+from flatload.sharing.exposure import Exposure
+from flatload.sharing.plan import Choice, Means
+
+# Indexing and hiding look at every record. That is repaid once about one record in this many has been read.
+_RECORDS_PER_SAMPLE = 200
+_LEAST_HIDDEN_BYTES = 8 << 20
+_LEAST_MIRRORED_BYTES = 64 << 20
+
+
+class ForkedShare(AutoShare):
+    forked = True
+
+    def __init__(self, root: Any, workers: int, expected_samples: int | None = None) -> None:
+        super().__init__(root, workers)
+        items = max((one.items for one in self.planned), default=0)
+        self._is_read_widely = expected_samples is None or expected_samples * _RECORDS_PER_SAMPLE >= items
+        self._lending = [one for one in self.planned if one.choice.means is Means.COPY_ON_READ]
+        self._index = SlotIndex()
+        self._hidden: list[collector.Hidden] = []
+        self._mirrors: list[tuple[Any, Segment]] = []
+        if self._lending:
+            copy_on_read.use_tensor_layout(_torch.tensor_layout())
+        if self._lending and self._is_read_widely:
+            self._index_slots()
+        for one in self._lending:
+            self._try_records(one)
+        self._lending = [one for one in self._lending if one.choice.means is Means.COPY_ON_READ]
+
+    def _choose(self, found: LargeContainer, exposed: Exposure) -> Choice:
+        obstacle = copy_on_read.obstacle(found.container)
+        return Choice(Means.NONE, obstacle) if obstacle else Choice(Means.COPY_ON_READ)
+
+    def _index_slots(self) -> None:
+        containers = [one.node.value for one in self._lending]
+        index = copy_on_read.index_slots(containers, (node.value for node in self._found.nodes.values()))
+        if index.holders and self._uncovered_bytes(SlotIndex()) - self._uncovered_bytes(index) > 2 * len(index.table):
+            self._index = index
+
+    def _uncovered_bytes(self, index: SlotIndex) -> int:
+        return sum(_uncovered(one, index)[0].size for one in self._lending)
+
+    def _try_records(self, data: PlannedData) -> None:
+        data.uncovered, cause = _uncovered(data, self._index)
+        if (share := data.uncovered.size / max(data.exposure.size, 1)) >= 0.1:
+            reason = (
+                f"{cause.__name__} objects like these can't be copied on read"
+                if cause
+                else "its records, or parts of them, have a holder that is no large list, tuple or dict"
+            )
+            data.choice = Choice(Means.NONE if share > 0.9 else Means.COPY_ON_READ, reason)
+
+    def advice(self, data: PlannedData) -> str:
+        if copy_on_read.IS_POSSIBLE and not copy_on_read.AVAILABLE and data.found:
+            return f"Install a C compiler and Python's headers, and reinstall flatload. Or: {super().advice(data)}"
+        return super().advice(data)
+
+    def before_fork(self) -> None:
+        if not self._is_read_widely:
+            return
+        large = (one for one in self.planned if one.exposure.size >= _LEAST_HIDDEN_BYTES)
+        self._hidden = [collector.hide_records(one.node.value, object_columns(one.node.value)) for one in large]
+        # Each worker copies the pages of the slots that it lends from. Giving those back costs microseconds a read.
+        written = {id(one): one for one in (*self._index.holders, *(data.node.value for data in self._lending))}
+        least = max(_LEAST_MIRRORED_BYTES, sum(data.exposure.size for data in self._lending) // 8)
+        for container in written.values():
+            if copy_on_read.size_of_slots(container) * (self.workers - 1) > least:
+                with suppress(OSError):  # Such as a limit on the size of files.
+                    copy_on_read.save_slots(container, (file := Segment.create("slots")).fd)
+                    self._mirrors.append((container, file))
+
+    def install(self) -> bool:
+        """In a forked worker: start to copy on read. Returns whether any container does."""
+        if not self._lending:
+            return False
+        copy_on_read.use_index(self._index)
+        for container, file in self._mirrors:
+            copy_on_read.mirror_slots(container, file.fd)
+        for data in self._lending:
+            copy_on_read.start(data.node.value, data.exposure.size)
+        return True
+
+
+def _uncovered(data: PlannedData, index: SlotIndex) -> tuple[Exposure, type | None]:
+    """What workers would still copy of a container, and the commonest cause."""
+    passed, causes, tried = copy_on_read.passed_by_reference(data.node.value, index)
+    if not passed:
+        return Exposure(), None
+    return exposure.estimate(passed, data.items * len(passed) // tried), causes.most_common(1)[0][0]
