@@ -1,6 +1,9 @@
+import gc
 import multiprocessing
 import os
 import signal
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -30,6 +33,31 @@ def pytest_xdist_auto_num_workers(config):
     per_core = 1.5 if config.option.markexpr == "not slow" else 2
     # A slow test and its process can take 3 GiB together.
     return max(min(int(cores * per_core), psutil.virtual_memory().available // (3 << 30), 8), 1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The cycle collector would slow down the imports of the test modules."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_imports():
+    """Give the processes that tests start our sitecustomize."""
+    site = str(Path(__file__).parent / "support" / "site")
+    sys.path.append(site)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), site]))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """A full collection would otherwise go through torch, pandas and pytest each time, for a third of a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["fork", "forkserver"])

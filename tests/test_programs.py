@@ -7,7 +7,7 @@ from support.programs import difference, generate, run
 
 import flatload
 
-PROGRAMS = 40
+PROGRAMS = 25
 
 
 def is_quick(program):

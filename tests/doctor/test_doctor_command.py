@@ -44,7 +44,7 @@ def test_the_script_has_its_own_arguments_streams_and_status(tmp_path, target):
 def test_neither_torch_nor_numpy_is_imported_early_and_sitecustomize_still_runs(tmp_path):
     script(tmp_path, "print('customised')", "sitecustomize.py")
     job = script(tmp_path, "import sys; print({'torch', 'numpy'} & set(sys.modules))")
-    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(tmp_path)]))
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     result, _ = doctor(tmp_path, job, env=os.environ | {"PYTHONPATH": paths})
     assert result.stdout.splitlines() == ["customised", "customised", "set()"]
 
