@@ -1,5 +1,6 @@
 """Each workload runs in a fresh process, with our loader and then torch's, under which it is seen to grow."""
 
+import collections
 import itertools
 import multiprocessing
 import os
@@ -107,10 +108,11 @@ def read_tensor(dataset, index):
 
 
 def over_small_tensors():
-    """No means covers tensors. Three workers can give their pages back, and two are warned of."""
+    """A deque isn't copied on read. Three workers can give their pages back, and two are warned of."""
     mirror.LEAST_SAVING = copy_watch.WORTH_A_WARNING = 32 * MIB  # In proportion to this small dataset.
-    mirror._FAULTS_PER_PASS //= 4
-    dataset, results = Holder(60_000, read_tensor, records=[torch.full((2,), i) for i in range(60_000)]), {}
+    mirror._PAGES_PER_PASS //= 4
+    tensors = collections.deque(torch.full((2,), i) for i in range(60_000))
+    dataset, results = Holder(60_000, read_tensor, records=tensors), {}
     for which, workers in ((0, 8), (0, 2), (1, 8)):
         copy_watch._SECONDS_BETWEEN_LOOKS = 0.05 if workers == 2 else 2
         torch.manual_seed(0)
@@ -128,4 +130,4 @@ def test_workers_give_back_what_they_copied_or_else_the_attribute_is_named():
     results = in_fresh_process(over_small_tensors)
     (ours, silence, order), (_, said, _), (theirs, _, torchs_order) = results.values()
     assert order == torchs_order and not silence and ours < 0.6 * theirs, results
-    assert len(said) == 1 and "of dataset.records by reading it" in said[0] and "Tensor" in said[0]
+    assert len(said) == 1 and "of dataset.records by reading it" in said[0] and "deque" in said[0]

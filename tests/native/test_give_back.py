@@ -1,34 +1,45 @@
 """Giving pages back frees memory, and changes nothing that a program can see."""
 
+import asyncio
 import ctypes
 import gc
 import mmap
+import multiprocessing
 import os
+import queue
 import random
+import signal
 import struct
 import threading
+import time
 
 import numpy as np
 import pytest
 from native_support import in_a_fork
 
 from flatload.memory import heap, mirror
-from flatload.memory.usage import private_bytes
+from flatload.memory.usage import kernel_fields, private_bytes
 
 native = pytest.importorskip("flatload.memory._give_back")
 MIB = 1 << 20
 # Under a debug allocator pymalloc can't be asked about its arenas, and under AddressSanitizer the brk heap isn't used.
 HOOKED = "PYTHONMALLOC" in os.environ
 SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
-PAGE, POOL, GUARD_INSTALL = 4096, 16384, 102
+PAGE, POOL, GUARD_INSTALL, MAP_FIXED, M_MMAP_THRESHOLD = 4096, 16384, 102, 16, -3
 libc = ctypes.CDLL(None, use_errno=True)
 libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
 
 
 def give_back(shared):
+    """Mirror all that can be, whether it pays or not."""
+    bitmaps = vars(shared).setdefault(f"of {os.getpid()}", np.zeros((3, len(shared.chunks)), np.uint64))
     with open("/proc/self/pagemap", "rb") as pagemap:
+        shared.states[shared.states == mirror.EMPTY] = mirror.CLAIMED
+        native.look(pagemap.fileno(), shared.chunks, bitmaps[0])
         everything = np.ones(len(shared.chunks), bool)
-        return native.give_back(shared.file.fd, pagemap.fileno(), shared.chunks, everything, shared.states)
+        result = native.give_back(shared.file.fd, pagemap.fileno(), shared.chunks, everything, shared.states, bitmaps)
+        shared.states[shared.states == mirror.CLAIMED] = mirror.EMPTY
+        return result
 
 
 def make_records(count):
@@ -187,6 +198,8 @@ def test_nothing_is_done_while_the_kernel_may_hold_a_page(held):
     elif (ring := new_ring()) and held != "a ring":
         vector = bytearray(struct.pack("QQ", page, PAGE))
         assert not libc.syscall(*map(ctypes.c_long, (427, ring, 0, address_of(vector), 1)))
+        if not kernel_fields(os.getpid(), "status")["VmPin"]:  # Some kernels don't count what root pins.
+            assert not libc.mlock(ctypes.c_void_p(page), PAGE)
         reader, writer = os.pipe()
         if not os.fork():
             os.close(writer), os.read(reader, 1), os._exit(0)
@@ -194,34 +207,191 @@ def test_nothing_is_done_while_the_kernel_may_hold_a_page(held):
     assert give_back(shared) == -1 and not is_mirrored(page)
 
 
+@in_the_brk_heap_or_skip
+def test_a_file_that_is_mapped_inside_the_heap_is_left_alone():
+    page, shared = in_the_brk_heap(), mirror.HeapMirror(3, None)
+    in_a_fork(give_back)(shared)  # Another worker, which has the heap there, has written the mirror.
+    file = libc.memfd_create(b"slots", 0)
+    os.write(file, b"x" * PAGE)
+    flags = mmap.MAP_PRIVATE | MAP_FIXED
+    libc.mmap(ctypes.c_void_p(page), ctypes.c_size_t(PAGE), 3, flags, file, ctypes.c_long(0))
+    ctypes.memset(page, 0, PAGE)
+    assert give_back(shared) >= 0 and not is_mirrored(page) and ctypes.string_at(page, PAGE) == bytes(PAGE)
+    libc.madvise(ctypes.c_void_p(page), PAGE, mmap.MADV_DONTNEED)
+    assert ctypes.string_at(page, PAGE) == b"x" * PAGE
+
+
+def start(function, *arguments):
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def give_back_soon(shared):
+    """A thread that has just been started or woken may take a while to get to its wait."""
+    return any(give_back(shared) >= 0 for _ in range(20))
+
+
+def test_waiting_threads_never_notice_and_the_programs_signals_stay_its_own():
+    records, shared = make_records(5000), mirror.HeapMirror(3, None)
+
+    @in_a_fork
+    def worker():
+        results, tasks, loop = [], queue.Queue(), asyncio.new_event_loop()
+        semaphore, poller, (reader, writer) = ctypes.create_string_buffer(600), libc.epoll_create(1), os.pipe()
+        libc.sem_init(semaphore, 0, 0)
+        libc.epoll_ctl(poller, 1, reader, struct.pack("IQ", 1, 0))
+        later = struct.pack("qq", int(time.time()) + 1000, 0)
+        signal.signal(signal.SIGRTMAX, lambda *_: results.append("handled"))
+        # libc returns EINTR from these calls, where Python would hide it.
+        threads = [
+            start(lambda: results.append(libc.sem_timedwait(semaphore, later))),
+            start(lambda: results.append(libc.epoll_wait(poller, ctypes.create_string_buffer(16), 1, -1))),
+            start(lambda: results.append(tasks.get())),
+        ]
+        start(lambda: results.append(libc.clock_nanosleep(0, 1, later, None)))
+        start(lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMAX - 1]) or threading.Event().wait())
+        start(loop.run_forever)
+        for _ in range(3):
+            read(records)
+            assert give_back_soon(shared) and not results
+        assert HOOKED or shared.states.any()
+        wakers = lambda: libc.sem_post(semaphore), lambda: os.write(writer, b"x"), lambda: tasks.put("task")
+        for thread, wake in zip(threads, wakers, strict=True):
+            wake(), thread.join()
+        signal.raise_signal(signal.SIGRTMAX)
+        assert results == [0, 1, "task", "handled"]
+
+    worker()
+
+
+@in_the_brk_heap_or_skip
+def test_no_write_is_lost_of_a_thread_that_computes():
+    """The thread works without the GIL, and its bytes keep returning to those in the mirror."""
+    libc.mallopt(M_MMAP_THRESHOLD, 32 * MIB)
+    counters, lost, rounds = np.zeros(4 * MIB, np.uint8), [], []
+    shared = mirror.HeapMirror(3, None)
+    assert give_back(shared) >= 0 and is_mirrored(counters.ctypes.data + MIB)
+
+    def flip():
+        while True:
+            np.bitwise_xor(counters, 1, out=counters)
+            rounds.append(1 - rounds[-1] if rounds else 1)
+            if not counters.min() == counters.max() == rounds[-1]:
+                lost.append(len(rounds))
+
+    start(flip)
+    for _ in range(40):
+        assert give_back_soon(shared)
+        time.sleep(0.002)
+    assert not lost and len(rounds) > 2
+
+
+def block_all_signals():
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    threading.Event().wait()
+
+
+@pytest.mark.parametrize("kind", ["sleeping for a time", "blocking signals"])
 @in_a_fork
-def test_nothing_is_done_beside_another_thread():
-    shared, done = mirror.HeapMirror(3, None), threading.Event()
-    threading.Thread(target=done.wait).start()
-    assert give_back(shared) == -1 and not shared.states.any()
+def test_nothing_is_done_beside_a_thread_that_cannot_be_parked(kind):
+    shared = mirror.HeapMirror(3, None)
+    thread = start(block_all_signals) if kind == "blocking signals" else start(libc.sleep, 1000)
+    time.sleep(0.1)  # It may still be waiting for the GIL, and could then be parked.
+    assert give_back(shared) == -1 and not shared.file.allocated and thread.is_alive()
 
 
-def copies(workers, pages_each, pick):
-    """Bitmaps of 100 chunks. `pick` gives the pages that a worker has copied."""
-    flags = np.zeros((workers, 6400), bool)
-    for worker in range(workers):
-        flags[worker, pick(worker, pages_each)] = True
-    return np.packbits(flags, axis=1).view(np.uint64)
+def run_workers(records, use, *, mirrored, batches=60, expected_samples=None):
+    """Three workers take turns at batches. Returns the mirror's size after each round, and their memory in the end."""
+    shared = mirror.HeapMirror(3, expected_samples)
+    context = multiprocessing.get_context("fork")
+
+    def work(number, pipe):
+        gc.freeze()
+        draw, pages = random.Random(number), mirror.PageReturner(shared, number)
+        while (batch := pipe.recv()) is not None:
+            for i in draw.sample(range(len(records)), 200):
+                use(records[i], batch)
+            if mirrored:
+                pages.end_batch(200)
+            pipe.send(None)
+        pipe.send(all(record["name"] == f"name {i}" and record["box"][0] == i / 2 for i, record in enumerate(records)))
+
+    pipes, sizes = [context.Pipe() for _ in range(3)], []
+    workers = [context.Process(target=work, args=(i, pipe[1]), daemon=True) for i, pipe in enumerate(pipes)]
+    for worker, (_, theirs) in zip(workers, pipes, strict=True):
+        worker.start(), theirs.close()
+    for batch in range(batches):
+        for pipe, _ in pipes:
+            pipe.send(batch), pipe.recv()
+        sizes.append(shared.file.allocated)
+    held = sum(private_bytes(worker.pid) for worker in workers) + sizes[-1]
+    for worker, (pipe, _) in zip(workers, pipes, strict=True):
+        pipe.send(None)
+        assert pipe.recv()
+        worker.join()
+    return sizes, held
 
 
-def test_only_what_several_workers_would_copy_is_mirrored():
-    rng = np.random.default_rng(0)
-    order = rng.permutation(6400)
+def only_read(record, batch):
+    return record["name"], record["box"][0]
 
-    def small_objects(worker, count):
-        return rng.choice(6400, count)
 
-    def large_objects(worker, count):
-        return order[worker * count :][:count]
+def rewrite(record, batch):
+    record["name"], record["box"] = "".join(record["name"]), [*record["box"], batch]
 
-    assert mirror.worth_mirroring(copies(8, 400, small_objects), 100)[0].mean() > 0.8
-    assert not mirror.worth_mirroring(copies(8, 40, small_objects), 100)[0].any()  # Too early to tell.
-    assert not mirror.worth_mirroring(copies(8, 400, small_objects), 1.5)[0].any()  # The epoch is nearly over.
-    assert not mirror.worth_mirroring(copies(8, 400, large_objects), 100)[0].any()
-    are_apart = [mirror.worth_mirroring(copies(8, 400, kind), 100)[1] for kind in (small_objects, large_objects)]
-    assert are_apart == [False, True]
+
+def get_an_unparkable_thread_at(first):
+    def use(record, batch):
+        if batch >= first and threading.active_count() == 1:
+            start(libc.sleep, 1000), time.sleep(0.05)
+        only_read(record, batch)
+
+    return use
+
+
+def with_records(test):
+    """A small heap, with thresholds in proportion."""
+
+    @pytest.mark.skipif(HOOKED, reason="needs pymalloc")
+    @in_a_fork
+    def run():
+        mirror.LEAST_SAVING, mirror._PAGES_PER_PASS = 4 * MIB, 64
+        test([{"name": f"name {i}", "box": [i / 2]} for i in range(50_000)])
+
+    return run
+
+
+@with_records
+def test_the_mirror_saves_memory_where_workers_only_read(records):
+    ours, theirs = (run_workers(records, only_read, mirrored=mirrored)[1] for mirrored in (True, False))
+    assert ours < theirs - 8 * MIB
+
+
+@with_records
+def test_there_is_no_mirror_for_a_short_epoch_or_threads_that_cannot_be_parked(records):
+    assert not any(run_workers(records, only_read, mirrored=True, batches=5, expected_samples=3000)[0])
+    assert not any(run_workers(records, get_an_unparkable_thread_at(0), mirrored=True, batches=30)[0])
+
+
+@with_records
+def test_the_mirror_stays_small_and_is_freed_where_workers_write(records):
+    sizes, _ = run_workers(records, rewrite, mirrored=True, batches=100)
+    assert 0 < max(sizes) < 8 * MIB and sizes[-1] < max(sizes) / 2
+
+
+@with_records
+def test_the_mirror_is_freed_when_such_threads_come_later(records):
+    sizes, _ = run_workers(records, get_an_unparkable_thread_at(30), mirrored=True, batches=150)
+    assert sizes[-1] < max(sizes) / 2 and max(sizes) > 10 * MIB
+
+
+@with_records
+def test_the_mirror_is_kept_for_a_workers_child(records):
+    def use(record, batch):
+        if batch == 30 and threading.active_count() == 1 and not libc.fork():
+            os._exit(0)
+        get_an_unparkable_thread_at(30)(record, batch)
+
+    sizes, _ = run_workers(records, use, mirrored=True, batches=150)
+    assert sizes[-1] == max(sizes) > 0
