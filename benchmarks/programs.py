@@ -6,11 +6,13 @@ change it. Libraries are imported once, and each run is forked from there.
 
 import argparse
 import contextlib
+import ctypes
 import functools
 import gc
 import importlib
 import multiprocessing
 import os
+import re
 import signal
 import statistics
 import sys
@@ -21,26 +23,26 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import forkserver
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(TESTS := Path(__file__).resolve().parents[1] / "tests"))
 import torch
 from support.programs import difference, generate, run
 
 import flatload
-from flatload.memory.usage import anonymous_bytes, footprint, process_tree
+from flatload.memory.usage import anonymous_bytes, footprint, kernel_text, process_tree
 
 MIB = 1024 * 1024
+MADV_COLLAPSE = 25
 MOST_MEMORY = 1.05
 SECONDS_BETWEEN_READINGS = 0.4
 PRELOADED = ["support.programs", "flatload.loader.workers.worker", "numpy.random"]
 LARGE_LIBRARIES = ["pandas", "torch_geometric.data"]
 
 
-def prepare(modules):
+def prepare(modules, measuring):
     """Make this process one from which programs are forked."""
     for module in modules:
         importlib.import_module(module)
     list(flatload.DataLoader(range(4), num_workers=1, multiprocessing_context="fork"))  # It imports more as it goes.
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # Older fork servers preload without our path.
     multiprocessing.set_forkserver_preload(modules)
     first = multiprocessing.get_context("forkserver").Process()
     first.start()
@@ -50,6 +52,12 @@ def prepare(modules):
     forkserver._forkserver.ensure_running = lambda: None
     gc.collect()
     gc.freeze()
+    if not measuring:  # With the libraries' objects in huge pages, a fork takes less than half as long.
+        for bounds in re.findall(
+            r"^(\w+)-(\w+) rw-p \w+ 00:00 0 *(?:\[heap])?$", kernel_text(os.getpid(), "maps"), re.M
+        ):
+            start, stop = (int(bound, 16) for bound in bounds)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), MADV_COLLAPSE)
 
 
 def in_a_fork(function, seconds):
@@ -118,7 +126,8 @@ def outcomes(programs, options):
     for modules in (PRELOADED, PRELOADED + LARGE_LIBRARIES):
         if chosen := [one for one in programs if ("slow_import" in one.traits) == (modules is not PRELOADED)]:
             # Forked jobs would share pages with each other, and so change each other's footprint.
-            with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), prepare, [modules]) as pool:
+            spawn = multiprocessing.get_context("spawn")
+            with ProcessPoolExecutor(options.jobs, spawn, prepare, (modules, options.memory)) as pool:
                 pending = {pool.submit(compare, program, options): program for program in chosen}
                 yield from ((pending[future], *future.result()) for future in as_completed(pending))
 
@@ -137,6 +146,8 @@ def main():
     seeds = options.seeds or range(options.first, options.first + options.count)
     # The order of a set of strings must be the same in each spawned worker.
     os.environ.update(PYTHONHASHSEED="0", OMP_NUM_THREADS="1", PYTHONWARNINGS="ignore")
+    # Older fork servers preload without our path. The tests' sitecustomize makes imports quicker.
+    os.environ["PYTHONPATH"] = os.pathsep.join([*sys.path, str(TESTS / "support" / "site")])
     failed, ratios, sharing, started = [], {}, 0, time.monotonic()
     warnings.simplefilter("ignore", FutureWarning)  # PyG warns as it is imported.
     programs = [generate(seed, options.mib if options.memory else None) for seed in seeds]
