@@ -28,7 +28,7 @@ import torch
 from support.programs import difference, generate, run
 
 import flatload
-from flatload.memory.usage import anonymous_bytes, footprint, kernel_text, process_tree
+from flatload.memory.usage import anonymous_bytes, footprint, kernel_text, memory_totals, process_tree
 
 MIB = 1024 * 1024
 MADV_COLLAPSE = 25
@@ -60,9 +60,14 @@ def prepare(modules, measuring):
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), MADV_COLLAPSE)
 
 
+def memory_of_the_rest():
+    """The footprint without the pages that only this process still has. A program on its own would overwrite those."""
+    return footprint().total - memory_totals(os.getpid())["Private_Dirty"]
+
+
 def in_a_fork(function, seconds):
     """Return `function(read_memory)` and the peak since its first call of that. A failure is returned as a string."""
-    root, (ours, theirs) = os.getpid(), multiprocessing.Pipe()
+    ours, theirs = multiprocessing.Pipe()
 
     def read_memory():
         theirs.send(None)
@@ -84,12 +89,12 @@ def in_a_fork(function, seconds):
             ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             if ours.poll(SECONDS_BETWEEN_READINGS):
                 if (result := ours.recv()) is None:
-                    peak = max(peak, footprint(root).total)
+                    peak = max(peak, memory_of_the_rest())
                     ours.send(None)
             elif ended or time.monotonic() > deadline:
                 result = f"ended with status {ended.si_status}" if ended else f"took over {seconds} s"
             elif peak:
-                peak = max(peak, footprint(root).total)
+                peak = max(peak, memory_of_the_rest())
     # A program that failed may leave workers: in its own process group, or as children of the fork server.
     for left in (-pid, *process_tree(forkserver._forkserver._forkserver_pid)[1:]):
         with contextlib.suppress(ProcessLookupError):
@@ -104,7 +109,7 @@ def compare(program, options):
     results, costs = [], []
     if options.memory:
         for loader_class in loaders:
-            # A program on its own would have one interpreter's memory, and no idle fork server.
+            # What this process keeps for other programs, such as the fork server, doesn't count.
             idle, started = footprint().total - anonymous_bytes(os.getpid()), time.monotonic()
             result, peak = in_a_fork(functools.partial(run, program, loader_class), options.timeout)
             results.append(result)
