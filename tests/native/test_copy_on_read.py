@@ -3,26 +3,33 @@
 import collections
 import copy
 import dataclasses
+import datetime
+import decimal
 import gc
 import heapq
 import json
+import operator
 import os
+import pathlib
 import pickle
 import random
 import subprocess
 import sys
 import threading
 import types
+import uuid
 import weakref
 
 import numpy as np
 import pytest
 from native_support import in_a_fork
 
+from flatload.memory.segment import Segment
 from flatload.memory.usage import private_bytes
 from flatload.sharing import copy_on_read
 
 native = pytest.importorskip("flatload.sharing._copy_on_read")
+needs_layouts = pytest.mark.skipif(not native.KNOWN_PYTHON, reason="this Python is newer than the extension")
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -60,6 +67,7 @@ class Frozen:
     a: object
 
 
+VALUES = complex | pathlib.Path | decimal.Decimal | uuid.UUID | datetime.date | datetime.time
 INSTANCES = [Plain, Slotted, Both, Table, Row, Point, Closing, types.SimpleNamespace]
 
 
@@ -67,7 +75,11 @@ def atom(draw):
     number = draw.randrange(10**6)
     return draw.choice(
         [None, True, 7, number, -(number << 70), number / 3, f"s{number}", f"é☃{number}", f"\U0001f600{number}",
-         str(number).encode(), np.float32(number), np.arange(number % 5 + 1), np.zeros((3, 4))[1:, ::2], {number}, ()]
+         str(number).encode(), np.float32(number), np.arange(number % 5 + 1), np.zeros((3, 4))[1:, ::2], (),
+         {number * k for k in range(number % 30)}, frozenset([f"s{number}", (number, 0.5)]), complex(number, 1),
+         pathlib.Path(f"/data/{number}.jpg"), decimal.Decimal(-number) / 7, uuid.UUID(int=number << 90),
+         datetime.datetime.fromtimestamp(number, datetime.timezone(datetime.timedelta(hours=number % 9))),
+         datetime.date.fromordinal(number + 1), datetime.time(number % 24, fold=1), np.datetime64(number, "s")]
     )  # fmt: skip
 
 
@@ -90,6 +102,8 @@ def build(draw, depth, pool):
     for name in draw.sample("abc", draw.randrange(4)) if kind in INSTANCES else ():
         setattr(made, name, build(draw, depth - 1, pool))
     if kind is Plain and draw.random() < 0.3:
+        made.a = [draw.choice([weakref.ref(made), made, *parts[:1]])]
+    if kind is Plain and draw.random() < 0.3:
         vars(made)  # It moves the attributes from an array of values to a dict.
     if draw.random() < 0.1:
         pool.append(made)
@@ -99,6 +113,8 @@ def build(draw, depth, pool):
 def children(value):
     """Each way into an object, with what is there."""
     found = []
+    if isinstance(value, VALUES):
+        return found
     if isinstance(value, dict):
         found += [(("item", key), item) for key, item in value.items()]
     elif isinstance(value, list | tuple):
@@ -110,7 +126,9 @@ def children(value):
 
 def describe(value, seen):
     """Types, values, order and which objects are one and the same."""
-    if isinstance(value, int | float | str | bytes | np.generic | None) or (type(value) is tuple and not value):
+    if isinstance(value, int | float | str | bytes | np.generic | None | VALUES) or (
+        type(value) is tuple and not value
+    ):
         return repr(value)
     for position, earlier in enumerate(seen):
         if earlier is value:
@@ -118,7 +136,13 @@ def describe(value, seen):
     seen.append(value)
     if isinstance(value, np.ndarray):
         return value.tolist(), value.strides, value.dtype.str, value.flags.owndata, value.flags.writeable
-    inside = sorted(value) if type(value) is set else [(way, describe(part, seen)) for way, part in children(value)]
+    if type(value) is weakref.ref:
+        return next((position for position, earlier in enumerate(seen) if earlier is value()), None)
+    inside = (
+        list(value)
+        if isinstance(value, set | frozenset)
+        else [(way, describe(part, seen)) for way, part in children(value)]
+    )
     return value.__class__.__name__, inside
 
 
@@ -139,11 +163,17 @@ def write(draw, value, new):
             value.__class__ = Closing
         else:
             setattr(value, name, new)
+    elif isinstance(value, set):
+        draw.choice([value.pop if value else value.clear, lambda: value.update(range(999, 9999, 777))])()
     elif isinstance(value, list):
         draw.choice([lambda: value.append(new), value.reverse, value.clear, lambda: value.insert(0, new)])()
     elif isinstance(value, dict) and value:
         key = draw.choice(list(value))
         value[draw.choice([key, "renamed"])] = value.pop(key) if draw.random() < 0.5 else new
+
+
+def index_of(*holders):
+    return copy_on_read.SlotIndex(holders, native.index_slots(holders))
 
 
 def story(seed, kind, lending):
@@ -156,12 +186,19 @@ def story(seed, kind, lending):
         [*range(30)] if kind in (list, tuple, Row) else [draw.choice([i * 999, f"k{i}", (i, "t")]) for i in range(30)]
     )
     container = kind(records) if kind in (list, tuple, Row) else kind(zip(keys, records, strict=True))
+    others = [records[::2], dict(enumerate(records[::3])), [records[i : i + 3] for i in range(0, 15, 2)], pool[::2]]
+    others = [other for other in others if draw.random() < 0.6] + [collections.deque(records[::11])]
     del records, pool
     if lending:
-        copy_on_read.start(container)
+        copy_on_read.use_index(index_of(container, *others[:-1]))
+        for one in (container, *others[:-1]):
+            copy_on_read.start(one, 1 << 30)
     for _ in range(300):
         action, key = draw.random(), draw.choice(keys)
         part = container.get(key) if isinstance(container, dict) and action < 0.3 else container[key]
+        if draw.random() < 0.3 and (other := draw.choice([container, *others])):
+            values = other.values() if isinstance(other, dict) else other
+            part = draw.choice(other[-3:] if isinstance(other, list) and draw.random() < 0.5 else [*values])
         while draw.random() < 0.6 and (inside := children(part)):
             part, inside = draw.choice(inside)[1], None
         if action < 0.5:
@@ -182,7 +219,7 @@ def story(seed, kind, lending):
         part = None
         if action > 0.99:
             gc.collect(0)
-    return seen, describe([container, held], [])
+    return seen, describe([container, held, others[:-1], list(others[-1])], [])
 
 
 @pytest.mark.parametrize("kind", [list, tuple, dict, collections.OrderedDict, Row, Table])
@@ -198,6 +235,11 @@ def instance(kind, number):
     return made
 
 
+def with_parent(record, refer):
+    record.c = [refer(record)]
+    return record
+
+
 SHAPES = {
     "dict": lambda i: {"name": f"name {i}", "box": [i / 2, i / 3], "id": i + 1000},
     "namedtuple": lambda i: Pair(f"name {i}", (i / 2, np.float32(i))),
@@ -207,12 +249,22 @@ SHAPES = {
     "dict subclass": lambda i: instance(Table, i),
     "tuple subclass": lambda i: instance(lambda: Point([i / 2]), i),
     "frozen": lambda i: Frozen([i / 2]),
-    "array": lambda i: [np.full(3, i), f"name {i}"],
+    "array": lambda i: [np.full(3, i), np.full(4, i).reshape(2, 2), f"name {i}"],
+    "set": lambda i: [{1000 + i * k for k in range(1, 9)}, {f"name {i}"}],
+    "values": lambda i: (
+        decimal.Decimal(i) / 3,
+        uuid.UUID(int=i << 80),
+        datetime.datetime.fromisoformat(f"2020-01-01T00:00:00.{i:06d}+02:00"),
+    ),
+    "weak parent": lambda i: with_parent(instance(Plain, i), weakref.ref),
+    "strong parent": lambda i: with_parent(instance(Plain, i), lambda parent: parent),
+    "part twice": lambda i: [[i / 2, f"name {i}"]] * 2,
 }
 
 
-def read_all(value):
-    return sum(read_all(part) for _, part in children(value)) + 1
+def read_all(value, depth=4):
+    parts = value if type(value) is set else [part for _, part in children(value)]
+    return sum(read_all(part, depth - 1) for part in parts if depth) + 1
 
 
 @in_a_fork
@@ -226,7 +278,7 @@ def check_shape(shape, keyed):
         for number in range(0, count, 7):
             read_all(records[number * step])
             if lending and number % 700 == 0:
-                assert native.end_batch(8) == 0
+                assert native.end_batch(100) == 0
         assert least < (private_bytes(os.getpid()) - before) / count < most, (shape, keyed)
 
     count, step = 30_000, 1001 if keyed else 1
@@ -235,6 +287,7 @@ def check_shape(shape, keyed):
     check(False, 120, 2000)
 
 
+@needs_layouts
 @pytest.mark.slow
 @pytest.mark.skipif("PYTHONMALLOC" in os.environ, reason="another allocator has pages of its own")
 def test_reading_copies_no_page_of_a_record():
@@ -243,6 +296,119 @@ def test_reading_copies_no_page_of_a_record():
     subprocess.run([sys.executable, "-c", code], cwd=os.path.dirname(__file__), check=True)
 
 
+def is_lent(container, key):
+    """Whether reading gives a copy. `object.__repr__` shows the real address."""
+    record = container[key]
+    return f"{id(record):#x}" not in object.__repr__(record)
+
+
+@needs_layouts
+@in_a_fork
+def test_a_record_is_copied_only_if_all_its_holders_are_known():
+    whole = [{"id": 1000 + i, "box": [i / 2]} for i in range(600)]
+    split, by_id = whole[:500], {record["id"]: record for record in whole}
+    groups, queue = {k: whole[k::100] for k in range(100)}, collections.deque(whole[:10])
+    gc.unfreeze()
+    index = copy_on_read.index_slots([split], [])
+    assert {id(holder) for holder in index.holders} == {id(whole), id(split), id(by_id), id(groups)}
+    copy_on_read.use_index(index)
+    copy_on_read.start(split)
+    assert [is_lent(split, i) for i in (9, 10)] == [False, True] and queue[9] is split[9]
+    assert split[10] is whole[10] is by_id[1010] is groups[10][0] and split[10]["id"] is list(by_id)[10]
+    groups[10][0]["box"].append("written")
+    assert native.end_batch(8) == 0 and whole[10]["box"] == [5.0, "written"]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda rows: rows[2:6],
+        lambda rows: rows[5:1:-1],
+        lambda rows: [row for row, _ in zip(rows, "abcd", strict=False)],
+    ],
+)
+@in_a_fork
+def test_slices_and_iteration_lend(read):
+    rows = [[i / 2] for i in range(100)]
+    copy_on_read.start(rows)
+    held = read(rows)
+    assert native.end_batch(8) == len(held) == 4
+
+
+@needs_layouts
+@in_a_fork
+def test_iterating_a_dict_lends():
+    table = {f"key {i}": [i / 2] for i in range(10)}
+    del table["key 3"]
+    copy_on_read.start(table)
+    held = list(table.values())
+    assert native.end_batch(8) == 9
+    held = list(table.items())
+    assert native.end_batch(8) == 2 * len(held) == 18
+
+
+@in_a_fork
+def test_nothing_is_kept_for_a_record_that_was_changed():
+    rows = [
+        {"a": instance(Plain, i), "b": {i + 0.5}, "c": np.zeros(4), "d": pathlib.Path(f"{i}.jpg")} for i in range(9)
+    ]
+    copy_on_read.start(rows)
+    for row in rows:
+        row["a"].b.append(row["a"].a), row["b"].add(7), row["c"].resize(2, 2), os.fspath(row["d"])
+        row["a"].new, row["e"] = row.pop("b"), [1]
+    del row
+    assert native.end_batch(8) == 0
+    assert vars(rows[8]["a"]) == {"b": [4.0, "name 8"], "a": "name 8", "new": {8.5, 7}}
+    assert list(rows[8]) == ["a", "c", "d", "e"] and rows[8]["c"].shape == (2, 2)
+
+
+@in_a_fork
+def test_copies_that_the_dataset_holds_on_to_are_bounded():
+    rows, cache = [[i / 2] for i in range(50_000)], []
+    copy_on_read.start(rows)
+    for start in range(0, 50_000, 100):
+        cache += rows[start : start + 100]
+        kept = native.end_batch(100)
+    assert 1000 < kept < 8000
+    cache.clear()
+    assert min(native.end_batch(1) for _ in range(1000)) == 0 and is_lent(rows, 0)
+
+
+@in_a_fork
+def test_a_record_that_is_mostly_held_elsewhere_is_passed_whole():
+    tags = [f"tag {i}" for i in range(100)]
+    rows, queue = [tags[:50], [[0.5] * 50, tags[99]]], collections.deque(tags)
+    copy_on_read.start(rows)
+    assert [is_lent(rows, 0), is_lent(rows, 1)] == [False, True] and rows[1][1] is queue[99]
+
+
+@pytest.mark.parametrize("kind", [list, dict])
+@in_a_fork
+def test_the_pages_of_slots_are_given_back(kind):
+    numbers = list(range(1000, 1_001_000))
+    container = numbers if kind is list else {number: number / 2 for number in numbers}
+    if not (size := copy_on_read.size_of_slots(container)):
+        return  # This allocator isn't glibc's.
+    copy_on_read.save_slots(container, (file := Segment.create("slots")).fd)
+
+    @in_a_fork
+    def read():
+        copy_on_read.mirror_slots(container, file.fd)
+        copy_on_read.start(container)
+        container[500_000], before = "written", private_bytes(os.getpid())
+        for key in range(1000, 1_000_000, 100):
+            assert container[key] == ("written" if key == 500_000 else key + 1000 if kind is list else key / 2)
+            key % 5000 or native.end_batch(50)
+        assert private_bytes(os.getpid()) - before < 0.7 * size
+        container.extend(range(1_000_000)) if kind is list else container.update(dict.fromkeys(range(-999_999, 0)))
+        for key in range(1000, 100_000, 100):
+            assert container[key] == (key + 1000 if kind is list else key / 2)
+            native.end_batch(1)
+
+    read()
+
+
+@needs_layouts
 @in_a_fork
 def test_id_and_hash_are_those_of_the_original():
     records = [instance(Plain, i) for i in range(100)]
@@ -398,6 +564,13 @@ USES = [
     lambda it: it.get(),
     lambda it: (heapq.heapify(it), it[0]),
     lambda it: np.array(it).shape,
+    lambda it: (type(it) == it.__class__, it.__class__ != type(it), {it.__class__: 1}[type(it)]),  # noqa: E721
+    lambda it: (isinstance(it.copy(), type(it)), type(it) in (set, str)),
+    lambda it: (0 in it, (1, 2) in it, 1.0 in it),
+    lambda it: [] in it,
+    lambda it: (list(copy.copy(iter(it))), operator.length_hint(iter(it)), iter(it).__class__.__name__),
+    lambda it: (repr(it.items()), list(reversed(it.values())), len(it.items()), it.items() == dict(it).items()),
+    lambda it: [it.pop(key) for key, _ in it.items()],
 ]
 
 

@@ -9,7 +9,9 @@
 #error "A free-threaded Python's collector keeps no lists."
 #endif
 
+#ifndef KNOWN_PYTHON
 #define KNOWN_PYTHON (PY_VERSION_HEX < 0x03100000)
+#endif
 #define MOST_HOLDERS 64 /* An object with more, such as the dataset or a class, is no part of one record. */
 #define DEEPEST 64
 #define FLAGS ((uintptr_t)3)

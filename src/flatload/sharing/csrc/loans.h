@@ -33,7 +33,7 @@ static VECTOR(Loan *) kept;   /* Older: the program holds on to a part. All of t
 static Py_ssize_t indexed;    /* How many of `recent`, from the first, are known to be indexed. */
 static Map copies;            /* The LentPart of each copy that is in a slot, or in an indexed loan. */
 static Objects words;         /* Scratch. */
-static Objects spent_tensors; /* They are let go of after `dropped`, which has their holders. */
+static Objects spent;         /* The copies of loans that have ended, holders first. */
 static int busy;              /* Python code may run while this is set, but starts and ends no loan. */
 static Py_ssize_t batch, unsettled_bytes, kept_bytes;
 
@@ -125,7 +125,8 @@ static int return_changes(Loan *loan) {
     }
     restore_slots(loan, 1);
     int idle = !out_of_memory;
-    FOR_EACH_PART(loan, part) idle &= Py_REFCNT(part->copy) == part->met;
+    /* A string in a constant may live on by itself, as it does once Python 3.12 has interned it. */
+    FOR_EACH_PART(loan, part) idle &= Py_REFCNT(part->copy) == part->met || (part->is_constant && part->kind == ATOM);
     Py_ssize_t dropped_before = dropped.count;
     for (LentPart *part = loan->parts; idle && part < loan->parts + loan->part_count; part++) {
         if (!part->is_changed || part->is_constant) continue;
@@ -173,11 +174,18 @@ static int settle(Loan *loan) {
         if (loan->is_indexed) map_remove(&copies, part->copy, (intptr_t)part), map_remove(&copies, part->extra, (intptr_t)part);
         if (can_change(part->kind) && first_weak_reference(part->copy) && !first_weak_reference(part->original))
             move_weak_references(part->copy, part->original);
-        if (part->kind == TENSOR) end_tensor_loan(part->copy, part->extra), PUSH(spent_tensors, part->copy);
-        else PUSH(dropped, part->copy);
+        if (part->kind == TENSOR) end_tensor_loan(part->copy, part->extra);
+        PUSH(spent, part->copy);
     }
     PyMem_Free(loan);
     return 1;
+}
+
+/* A copy that still has a holder is part of a cycle, and the program may have turned the collector off. */
+static void dispose_of(PyObject *copy) {
+    if (Py_IS_TYPE(copy, torch.type)) return recycle_tensor(copy);
+    if (Py_REFCNT(copy) > 1 && Py_TYPE(copy)->tp_clear) Py_TYPE(copy)->tp_clear(copy);
+    Py_DECREF(copy);
 }
 
 /* Look at all the recent loans, and at as many kept ones, in turn. */
@@ -204,8 +212,8 @@ static void settle_loans(void) {
     unsettled_bytes = 0;
     give_back_slots();
     for (Py_ssize_t i = 0; i < dropped.count; i++) Py_DECREF(dropped.items[i]);
-    for (Py_ssize_t i = 0; i < spent_tensors.count; i++) recycle_tensor(spent_tensors.items[i]);
-    dropped.count = spent_tensors.count = busy = 0;
+    for (Py_ssize_t i = 0; i < spent.count; i++) dispose_of(spent.items[i]);
+    dropped.count = spent.count = busy = 0;
     if (collecting) PyGC_Enable();
 }
 
