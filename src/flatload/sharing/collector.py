@@ -5,11 +5,11 @@ from typing import Any
 from flatload._lifetime import WeakValues
 
 try:
-    from flatload.sharing._collector import hide
-except ImportError:  # It wasn't built.
+    from flatload.sharing import _collector
 
-    def hide(container: Any, /) -> object:
-        return None
+    _AVAILABLE = True
+except ImportError:  # It wasn't built.
+    _AVAILABLE = False
 
 
 class Hidden:
@@ -19,8 +19,8 @@ class Hidden:
         self._holder = holder
         items: list[Any] = []
         for column in columns:
-            items += column
-        self._ring = hide(items if columns else holder)
+            items.extend(column)
+        self._ring = _collector.hide(items if columns else holder) if _AVAILABLE else None
         items.clear()
 
 
