@@ -77,7 +77,7 @@ def worth_mirroring(copied: Bitmaps, growth: float) -> npt.NDArray[np.intp]:
     dense = np.flatnonzero(len(copied) * union >= 1.5 * _CHUNK_PAGES)
     copies = _count(copied[:, dense]).sum(0) / _CHUNK_PAGES
     order = np.argsort(-copies, kind="stable")
-    return dense[order[copies[order] >= max(0.5, 2 / growth)]]
+    return np.asarray(dense[order[copies[order] >= max(0.5, 2 / growth)]])
 
 
 class HeapMirror:
@@ -265,7 +265,7 @@ class PageReturner:
             room = int(mirror.accounts[:, 2].sum() + _CREDIT * unmirrored) // _CHUNK_PAGES
             claimed = wanted[mirror.states[wanted] == EMPTY][: max(room - np.count_nonzero(mirror.states), 0)]
             mirror.states[claimed] = CLAIMED
-            return claimed
+            return np.asarray(claimed)
 
     def _give_back(self, offered: npt.NDArray[np.bool_]) -> bool:
         """Waiting for threads can take time, so each failure in a row puts off the next attempt for longer."""
