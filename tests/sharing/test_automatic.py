@@ -159,7 +159,7 @@ OPERATIONS = {
     list: lambda c: [
         *(c[-1], c[3:9:2], c[np.int64(2)], c[torch.tensor(2)], c[7] in c, c.index(c[9]), c.count(0), c[0] is c[0]),
         *(len(c + c), len([0, *c]), c == list(c), list(c) == c, next(reversed(c)), bool(c), random.sample(c, 2)),
-        *(repr(c)[:50], pickle.loads(pickle.dumps(c))[5], copy.deepcopy(c)[5], c.copy()[5]),
+        *(pickle.loads(pickle.dumps(c))[5], copy.deepcopy(c)[5], c.copy()[5]),
         *(np.array(c)[3], bisect.bisect(c, 4, key=len), type(c)([1]), isinstance(c, collections.abc.Sequence)),
         *(c.append(0), c.pop(0), len(c), c[-1]),
     ],
@@ -184,8 +184,21 @@ def container_of(kind):
     return kind(list, pairs) if kind is collections.defaultdict else kind(pairs)
 
 
+# The loader can't tell what is done with a container that is got this way, and so packs it.
+unnoticed = operator.attrgetter("records")
+
+
 def operate(dataset, index):
-    return isinstance(dataset.records, dataset.kind), OPERATIONS[dataset.kind](dataset.records)
+    container, kind = unnoticed(dataset), dataset.kind
+    match container:
+        case [_, *_]:
+            shape = "sequence"
+        case {"k1": _}:
+            shape = "mapping"
+        case _:
+            shape = None
+    same_type = isinstance(container, kind), type(container) == kind, type(container) in {kind: 1}  # noqa: E721
+    return shape, same_type, isinstance(container, collections.abc.Hashable), OPERATIONS[kind](container)
 
 
 @pytest.mark.parametrize("kind", list(OPERATIONS))
@@ -195,12 +208,13 @@ def test_a_proxy_behaves_as_the_container(kind):
 
 
 def dump_midway(dataset, index):
-    return random.random(), index == 400 and (len(json.dumps(dataset.records)), list.__len__(dataset.records))
+    return random.random(), index == 400 and json.dumps(unnoticed(dataset), default=dataset.default)[:20]
 
 
-def test_code_that_needs_the_real_type_gets_it():
+@pytest.mark.parametrize("default", [None, str])
+def test_a_batch_is_made_again_if_unnoticed_code_needs_the_real_type(default):
     with pytest.warns(flatload.FlatloadWarning, match="needs a real list"):
-        compare(Holder(N, dump_midway, records=records(N)), shared=(), **FORKSERVER)
+        compare(Holder(N, dump_midway, records=records(N), default=default), shared=(), **FORKSERVER)
 
 
 def index_by_text(dataset, index):

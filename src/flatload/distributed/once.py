@@ -17,7 +17,6 @@ from flatload.distributed import job
 from flatload.distributed.rendezvous import BuildOutcome, Rendezvous
 from flatload.memory import heap, segment
 from flatload.objects import walk
-from flatload.packing.registry import ProxyRegistry
 from flatload.sharing import transfer
 from flatload.sharing.explicit import convert_in_place
 
@@ -109,7 +108,7 @@ def _has_rows(value: Any) -> bool:
 
 def _wrap(result: Any) -> transfer.Parcel:
     try:
-        return transfer.wrap(result, None, {}, transfer.SharedBuffers.BUFFERS)
+        return transfer.wrap(result, transfer.SharedBuffers.BUFFERS)
     except (MemoryError, OSError):
         raise
     except ordinary(Exception) as error:  # Pickling runs the user's code, which may raise anything.
@@ -120,4 +119,4 @@ def _wrap(result: Any) -> transfer.Parcel:
 
 
 def _open(parcel: Any) -> Any:
-    return transfer.unwrap(parcel, ProxyRegistry())
+    return transfer.unwrap(parcel)

@@ -5,7 +5,7 @@ import gc
 import math
 import sys
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -50,14 +50,11 @@ class LargeContainer:
     """Bytes of the objects that belong to one item alone."""
     touched: int
     """The part of those on pages that a read writes to. An array's buffer, for one, is never copied."""
+    heavy: bool
     parts: int
-    """The objects in an average item, up to a limit."""
+    """The objects in an average item."""
     entangled: bool
     """The items mostly consist of something that they have in common, which packing would store once for each."""
-
-    @property
-    def heavy(self) -> bool:
-        return self.parts > _HEAVY_PARTS
 
     def values(self) -> Iterable[Any]:
         return values_of(self.container)
@@ -216,6 +213,7 @@ def _judge(node: ObjectNode, length: int) -> LargeContainer:
     heap = sum(map(sys.getsizeof, own))
     common = sum(sys.getsizeof(part) for part in parts if owners[id(part)] > 1)
     touched = sum(128 if type(part) is np.ndarray else min(sys.getsizeof(part), _PAGE) for part in own)
+    unseen = sum(max(len(part) - _PARTS_SEEN, 0) for part in own if type(part) in PACKABLE)
     scale = length / len(sample)
     return LargeContainer(
         node,
@@ -224,7 +222,8 @@ def _judge(node: ObjectNode, length: int) -> LargeContainer:
         sample,
         heap=int(heap * scale),
         touched=int(touched * scale),
-        parts=sum(map(len, anatomies)) // len(sample),
+        heavy=sum(map(len, anatomies)) > _HEAVY_PARTS * len(sample),
+        parts=(sum(map(len, anatomies)) + unseen) // len(sample),
         entangled=common > 16384 + 8 * heap / len(sample),
     )
 
@@ -260,15 +259,3 @@ def _parts(item: Any) -> list[Any]:
             inside = islice(values_of(part), _PARTS_SEEN) if kind in PACKABLE else gc.get_referents(part)
             parts += [child for child in inside if not issubclass(type(child), CODE)]
     return parts
-
-
-def reached(items: list[Any], depth: float = math.inf, avoid: Container[int] = ()) -> dict[int, Any]:
-    """These items and the changeable objects inside them, where a record could be, by id."""
-    found: dict[int, Any] = {}
-    while items:
-        new = {id(item): item for item in items if type(item) not in ATOMS and not issubclass(type(item), CODE)}
-        new = {key: item for key, item in new.items() if key not in found}
-        found |= new
-        depth -= 1
-        items = gc.get_referents(*(item for key, item in new.items() if key not in avoid)) if depth > 0 else []
-    return found

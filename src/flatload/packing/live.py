@@ -13,15 +13,13 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
-
-import torch
 
 from flatload._signals import ordinary
 from flatload.containers.columns import BlobColumn, Column, GroupColumn, PickedColumn, Reader
 from flatload.objects.walk import ATOMS
-from flatload.packing.records import DEEPEST, RecordCodec, can_change, changeable, shares_storage
+from flatload.packing.records import DEEPEST, RecordCodec, StringPool, can_change, changeable
 
 # A scan of the whole container inside one batch must not decode all of it at once.
 _MOST_UNCHECKED = 4096
@@ -43,6 +41,7 @@ class LiveRecords:
         self._recheck_at = 256
         self._permanent: set[int] = set()
         self._codec = codec
+        self._pooled = StringPool(codec).pooled
         self._identified: set[int] = set()
         sys.addaudithook(self._note_id)
 
@@ -70,10 +69,36 @@ class LiveRecords:
                 self._new_lists.append(key)
         return members
 
-    def keep(self, row: int, original: Any) -> None:
+    def keep(self, row: int, sent: Any) -> Any:
         """Serve this object for a row from now on."""
-        self.held[row] = original
+        self.held[row] = sent
         self._permanent.add(row)
+        return sent
+
+    def take(self, columns: list[PickedColumn | GroupColumn], rows: list[range], pool: StringPool) -> list[list[Any]]:
+        """Give each column's items up for good. Between them they have these rows, which no other column has."""
+        start = min(span.start for span in rows)
+        table = [None] * (max(span.stop for span in rows) - start)
+        held, pooled, load, raw = self.held, pool.pooled, self._codec.load, self._raw
+        for row in chain(*rows):
+            table[row - start] = held[row] if row in held else pooled(load(raw(row)))
+
+        def items_of(column: PickedColumn | GroupColumn) -> list[Any]:
+            if isinstance(column, PickedColumn):
+                return [table[row - start] for row in column.rows]
+            members, kept = items_of(column.members), self.lists.pop
+            spans = enumerate(map(column.span, range(len(column))))
+            return [kept((column, position), members[span.start : span.stop]) for position, span in spans]
+
+        taken = list(map(items_of, columns))
+        gone = {row for row in held if any(row in span for span in rows)}
+        self.held = {row: item for row, item in held.items() if row not in gone}
+        self._new_rows = {row: stored for row, stored in self._new_rows.items() if row not in gone}
+        self._busy_rows = [row for row in self._busy_rows if row not in gone]
+        self._permanent = self._permanent - gone
+        self._new_lists = [key for key in self._new_lists if key in self.lists]
+        self._busy_lists = [key for key in self._busy_lists if key in self.lists]
+        return taken
 
     def sweep(self) -> None:
         """Drop what is idle and unchanged."""
@@ -122,11 +147,15 @@ class LiveRecords:
                 self._busy_rows.append(row)
             elif self._unchanged(item, stored):
                 del held[row]
+            elif not taken:
+                held[row] = self._pooled(item)
 
     def _note_id(self, event: str, arguments: tuple[Any, ...]) -> None:
         """An audit hook. The next record may get a dropped one's address, so one whose `id()` was taken must stay."""
+        if event != "builtins.id" or not self.held:
+            return
         # deepcopy forgets the ids that it takes.
-        if event == "builtins.id" and not _IDS_FORGOTTEN.match(str(sys._getframe(1).f_globals.get("__name__"))):
+        if not _IDS_FORGOTTEN.match(str(sys._getframe(1).f_globals.get("__name__"))):
             self._identified.add(arguments[0])
 
     def _inner(self, level: list[Any]) -> list[Any]:
@@ -136,7 +165,7 @@ class LiveRecords:
     def _any_part_referenced(self, level: list[Any]) -> bool:
         """A quick test over many records, which may give a false alarm."""
         for _ in range(DEEPEST):
-            if _any_held_indirectly(level):
+            if _any_weakly_held(level):
                 return True
             if not (level := self._inner(level)):
                 return False
@@ -158,7 +187,7 @@ class LiveRecords:
     def _part_referenced(self, item: Any) -> bool:
         """Whether anything outside a record refers to one of its parts, which may refer to each other."""
         parts, inside = self._parts(item)
-        if len(parts) > _MOST_PARTS or _any_held_indirectly([item, *parts.values()]):
+        if len(parts) > _MOST_PARTS or _any_weakly_held([item, *parts.values()]):
             return True
         counts = map(sys.getrefcount, parts.values())
         return any(count > 2 + inside[key] for key, count in zip(parts, counts, strict=True))
@@ -175,13 +204,8 @@ class LiveRecords:
         return now == [stored] or now == self._pickles([self._codec.load(stored)])
 
 
-def _any_held_indirectly(parts: list[Any]) -> bool:
-    """Whether a weak reference leads to one of these, or a view shares the storage of a tensor among them."""
-    kinds = set(map(type, parts))
-    if kinds <= {list, tuple, dict}:
-        return False
-    tensors = (part for part in parts if type(part) is torch.Tensor) if torch.Tensor in kinds else ()
-    return any(map(weakref.getweakrefcount, parts)) or any(map(shares_storage, tensors))
+def _any_weakly_held(parts: list[Any]) -> bool:
+    return not set(map(type, parts)) <= {list, tuple, dict} and any(map(weakref.getweakrefcount, parts))
 
 
 def member_rows(groups: GroupColumn, position: int) -> list[int]:

@@ -1,9 +1,10 @@
 """Packing several containers into one arena, with each record stored once however many of them hold it."""
 
+import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, compress
+from itertools import accumulate, chain, compress
 from typing import Any
 
 import numpy as np
@@ -19,12 +20,14 @@ from flatload.containers.writer import ColumnWriter, write_column
 from flatload.memory.arena import Arena
 from flatload.packing import plain
 from flatload.packing.chunk_reader import ChunkReader
-from flatload.packing.discovery import ItemShape, LargeContainer, reached
+from flatload.packing.discovery import ItemShape, LargeContainer
 from flatload.packing.records import RecordCodec
+from flatload.packing.slabs import Slab, SlabReducer
 
 Ids = npt.NDArray[np.int64]
+Place = int | tuple[int, int]
+"""A record's row, or the id of a group's container and its position there."""
 _NO_IDS = np.empty(0, np.int64)
-_FEW = 16
 _CHANGED = "another thread changed it while it was being packed"
 
 
@@ -34,6 +37,10 @@ class PackedContainer:
 
     values: Column | None
     index: KeyIndex | None
+    own_rows: range = range(0)
+    """The rows of the records that no earlier container has."""
+    family: int | None = None
+    """It is the same for containers that have records in common, and None for one that has no records."""
 
 
 @dataclass
@@ -45,12 +52,26 @@ class Pack:
     left_alone: dict[int, str] = field(default_factory=dict)
     """The reason for each."""
     records: BlobColumn | None = None
-    held_rows: dict[int, int] = field(default_factory=dict)
-    """The records that are also held outside the packed containers: each one's row, and the original's id."""
-    common: list[Any] = field(default_factory=list)
-    """The objects that records name by position."""
-    near_common: dict[int, Any] = field(default_factory=dict)
-    """The records that a common object is or holds, by id."""
+    slabs: list[Slab] = field(default_factory=list)
+    """They hold the records' tensors."""
+
+
+class Originals:
+    """Tells which objects of the training process have been packed, and where."""
+
+    def __init__(self, ids: Ids, groups: Mapping[int, Ids]) -> None:
+        """`ids` has each row's record, and `groups` the lists of each container that has groups."""
+        self._keys, self._starts = list(groups), list(accumulate(map(len, [ids, *groups.values()])))
+        ids = np.concatenate([ids, *groups.values()])
+        self._order = ids.argsort()
+        self._ids = ids[self._order].data
+
+    def find(self, value: Any) -> Place | None:
+        at = bisect.bisect_left(self._ids, key := id(value))
+        if at == len(self._ids) or self._ids[at] != key:
+            return None
+        which = bisect.bisect_right(self._starts, number := int(self._order[at])) - 1
+        return number if which < 0 else (self._keys[which], number - self._starts[which])
 
 
 class _UnfitError(Exception):
@@ -77,25 +98,18 @@ class _RecordIds:
 class Packer:
     """Packs what it can.
 
-    With `cautious` the result reads as the originals would in a worker. That leaves out any container whose
-    records the `others` hold as well. `held` has the ids of the objects that anything else holds.
+    With `cautious` the result reads as the originals would in a worker that is sent them. That takes sending it the
+    `common` objects too, and telling it of whatever else it is sent that is among the `originals`.
     """
 
-    def __init__(
-        self,
-        sources: Sequence[LargeContainer],
-        others: Sequence[LargeContainer],
-        held: Iterable[int],
-        *,
-        cautious: bool,
-    ):
-        self._sources, self._others = dict.fromkeys(sources), list(others)
-        self._held = np.fromiter(held, np.int64)
-        self._cautious = cautious
+    def __init__(self, sources: Sequence[LargeContainer], *, cautious: bool) -> None:
+        self.common: list[Any] = []
+        """The objects that records name by position."""
+        self.originals = Originals(_NO_IDS, {})
+        self._sources, self._cautious = dict.fromkeys(sources), cautious
         self._dumps = chunks.dumps_plain if cautious else chunks.explaining_dumps()
         self._left_alone: dict[int, str] = {}
         self._scans: dict[LargeContainer, _RecordIds] = {}
-        self._reaches: dict[LargeContainer, Ids] = {}
 
     def pack(self) -> Pack:
         passes = (1 + (s.shape is not ItemShape.LEAVES) + isinstance(s.container, dict) for s in self._sources)
@@ -125,7 +139,6 @@ class Packer:
     def _leave_alone(self, source: LargeContainer, reason: str) -> None:
         self._left_alone[id(source.container)] = reason
         del self._sources[source]
-        self._others.append(source)
         self._scans.pop(source, None)
 
     def _reshape(self, source: LargeContainer) -> None:
@@ -138,8 +151,9 @@ class Packer:
                 with self._working_on(source, retry=False):
                     self._scans[source] = self._scan(source)
         if self._cautious and self._scans:
-            self._check_aliases()
+            self._check_nesting()
 
+        self.common, self.originals = [], Originals(_NO_IDS, {})
         pack = Pack(Arena(), left_alone=self._left_alone)
         values = self._write_records(pack) if self._scans else {}
         for source in list(self._sources):
@@ -160,23 +174,18 @@ class Packer:
         ids, group_ids, sizes = map(np.concatenate, zip(*self._reader.map(source, scan), strict=True))
         return _RecordIds(ids, group_ids, np.concatenate([[0], sizes.cumsum()]) if grouped else None)
 
-    def _check_aliases(self) -> None:
-        """A write to a record must show wherever that record is held, so all its holders must be known."""
-        for other in self._others:
-            if other not in self._reaches and other.shape is not ItemShape.LEAVES:
-                chunks = self._reader.map(other, lambda items, start: np.fromiter(reached(items, 3), np.int64))
-                self._reaches[other] = np.concatenate([_NO_IDS, *chunks])
-        outside = np.concatenate([_NO_IDS, *self._reaches.values()])
-        groups = np.concatenate([scan.group_ids for scan in self._scans.values()])
-        if len(groups):
-            elsewhere = [_repeated(groups), outside, self._held, *(scan.ids for scan in self._scans.values())]
-            groups = groups[np.isin(groups, np.concatenate(elsewhere))]
-        groups, outside, before = np.sort(groups), np.sort(outside), len(self._scans)
-        for source, scan in list(self._scans.items()):
-            if _overlap(scan.group_ids, groups):
+    def _check_nesting(self) -> None:
+        """An object can be only one of a container, a group and a record, and a group can have only one place."""
+        containers = _ids(source.container for source in self._sources)
+        lists = np.concatenate([containers, *(scan.group_ids for scan in self._scans.values())])
+        clashes, before = _repeated(lists), len(self._scans)
+        records = np.concatenate([scan.ids for scan in self._scans.values()])
+        clashes = np.union1d(clashes, lists[np.isin(lists, records)])
+        for source in list(self._sources):
+            if id(source.container) in clashes:
+                self._leave_alone(source, "it is an item of another large container")
+            elif source in self._scans and np.isin(self._scans[source].group_ids, clashes).any():
                 self._reshape(source)
-            elif _overlap(scan.ids, outside):
-                self._leave_alone(source, "its records are also in a container that can't be packed")
         if len(self._scans) < before:
             raise _RetryError
 
@@ -188,7 +197,8 @@ class Packer:
         ends = np.cumsum([len(scan.ids) for scan in scans.values()]).tolist()
         spans = {source: slice(end - len(scans[source].ids), end) for source, end in zip(scans, ends, strict=True)}
 
-        writer, codec = ColumnWriter(pack.arena), RecordCodec(pack.common)
+        tensors = SlabReducer(moves=True)
+        writer, codec = ColumnWriter(pack.arena), RecordCodec(self.common, tensors)
         writer.add(ColumnChunk(chunks.PICKLED, b""))
         for source, span in spans.items():
             with self._working_on(source):
@@ -197,23 +207,24 @@ class Packer:
         records = writer.finish()
         if self._cautious:  # A worker finds out that a record was changed by comparing it with its pickle.
             assert isinstance(records, BlobColumn)
-            pack.records = records
+            pack.records, pack.slabs = records, list(tensors.used.values())
+            groups = {id(source.container): scan.group_ids for source, scan in scans.items() if len(scan.group_ids)}
+            self.originals = Originals(ids if rows is None else ids[first], groups)
         else:
             records = by_column(records)
-        near = reached(pack.common, avoid={id(source.container) for source in (*self._sources, *self._others)})
-        for position in np.flatnonzero(np.isin(ids, np.concatenate([self._held, _ids(near.values())]))).tolist():
-            key = pack.held_rows[position if rows is None else int(rows[position])] = int(ids[position])
-            if key in near:
-                pack.near_common[key] = near[key]
 
-        packed = {}
+        packed: dict[LargeContainer, PackedContainer] = {}
+        row_ends: list[int] = [0]
         for source, span in spans.items():
             picked = PickedColumn(
                 records, range(len(ids))[span] if rows is None else _store_rows(rows[span], pack.arena)
             )
             bounds = scans[source].bounds
             column = picked if bounds is None else GroupColumn(picked, NumberColumn.of_indices(pack.arena, bounds))
-            packed[source] = PackedContainer(column, None)
+            row_ends.append(row_ends[-1] + int(first[span].sum()))
+            packed[source] = PackedContainer(column, None, range(*row_ends[-2:]), family=len(packed))
+            if rows is not None:
+                _join_families(list(packed.values()), np.unique(np.searchsorted(row_ends[1:], rows[span], "right")))
         return packed
 
     def _encode_records(
@@ -233,12 +244,9 @@ class Packer:
                 items = list(compress(items, new.tolist()))
             if not self._cautious:
                 return chunks.join(chunks.PICKLED, map(self._dumps, items))
-            known = len(codec.common)
             blobs = codec.dump_originals(items)
-            if np.isin(_ids(codec.common[known:]), _ids(items)).sum() > len(items) // 2 + _FEW:
-                raise _UnfitError("its records refer to one another")
             if len(codec.common) > most_common:
-                raise _UnfitError("its records refer to objects that can't be stored with them")
+                raise _UnfitError("its records refer to one another, or to objects that can't be stored with them")
             return chunks.join(chunks.PICKLED, blobs)
 
         written = 0
@@ -280,9 +288,12 @@ def _ids(items: Iterable[Any]) -> Ids:
     return np.fromiter(map(id, items), np.int64)
 
 
-def _overlap(ids: Ids, ordered: Ids) -> bool:
-    """Whether any of `ids` is in `ordered`. Unlike `np.isin`, it takes no time for all the rest of that."""
-    return bool(len(ordered)) and bool((ordered.take(ordered.searchsorted(ids), mode="clip") == ids).any())
+def _join_families(containers: list[PackedContainer], related: Ids) -> None:
+    """Put the last container in one family with those at these positions."""
+    families = {containers[position].family for position in related.tolist()}
+    for container in containers:
+        if container.family in families:
+            container.family = containers[-1].family
 
 
 def _repeated(ids: Ids) -> Ids:

@@ -1,28 +1,32 @@
 """What takes a large container's place inside a worker.
 
-A proxy serves the common reads from its `_backing`, and passes `isinstance` as the original does. Any other
-operation makes the real container its backing, from then on. It is no subclass of list or dict, because C code would
-read the empty storage of such a base and carry on.
+A proxy serves the common reads from its `_backing`, and passes `isinstance`, `match` and `type(proxy) == list` as the
+original does. Any other operation makes the real container its backing, from then on. It is no subclass of list or
+dict, because C code would read the empty storage of such a base and carry on.
 """
 
 import copy
+import functools
 import operator
+from collections import abc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from flatload.containers.shared_dict import DictItemsView, DictKeysView, DictValuesView
 
-_READS_PER_LOOK = 2048
+_LEAVES_PER_READ = 16
 
 
 class ProxyTarget(Protocol):
     """Knows how to get one proxy's real container."""
 
     kind: type
+    is_real: bool
+    has_records: bool
 
     def real(self) -> Any: ...
     def copy(self) -> Any: ...
-    def note_reads(self) -> None: ...
+    def note_text(self) -> None: ...
 
 
 def _through_real(operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,15 +52,29 @@ def _as_operand(value: Any) -> Any:
     return value._target.copy() if issubclass(type(value), ContainerProxy) else value
 
 
+class _PassesForItsKind(type):
+    """The metaclass of a proxy's own class, which compares and hashes as the real container's."""
+
+    _kind: type
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls._kind
+
+    def __hash__(cls) -> int:
+        return hash(cls._kind)
+
+
 class ContainerProxy:
-    __slots__ = ("__weakref__", "_backing", "_reads", "_target")
+    __slots__ = ("__weakref__", "_backing", "_reads_left", "_target")
     _backing: Any
     _target: ProxyTarget
-    _reads: int
+    _reads_left: float
+    """Until the time spent on decoding calls for the real container."""
+    _kind: type
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """`type(container)(items)` is a common way to make another of the same kind."""
-        return _BUILTINS[cls](*args, **kwargs)
+        return cls._kind(*args, **kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -65,11 +83,13 @@ class ContainerProxy:
     def __len__(self) -> int:
         return len(self._backing)
 
+    def _reading(self, items: float) -> Any:
+        """Return the backing to read this many items from."""
+        self._reads_left -= items
+        return self._backing if self._reads_left > 0 else self._target.real()
+
     def __contains__(self, item: Any) -> bool:
-        self._reads += 1
-        if not self._reads % _READS_PER_LOOK:
-            self._target.note_reads()
-        return item in self._backing
+        return item in self._reading(1)
 
     def __getattr__(self, name: str) -> Any:
         if not hasattr(self._target.kind, name):
@@ -83,10 +103,11 @@ class ContainerProxy:
         return copy.copy, (self._target.copy(),)
 
     def __repr__(self) -> str:
+        self._target.note_text()
         return repr(self._target.copy())
 
     def __hash__(self) -> int:
-        return hash(self._target.kind() if self._target.kind.__hash__ is None else self._target.copy())
+        return hash(self._target.copy())
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, list | tuple | dict | set | frozenset) and len(other) != len(self):
@@ -103,10 +124,12 @@ class _SubscriptProxy(ContainerProxy):
     __slots__ = ()
 
     def __getitem__(self, key: Any) -> Any:
-        self._reads += 1
-        if not self._reads % _READS_PER_LOOK:
-            self._target.note_reads()
-        return self._backing[key]
+        if type(key) is slice and isinstance(self, list | tuple):
+            return self._reading(len(range(len(self))[key]) / (1 if self._target.has_records else _LEAVES_PER_READ))[
+                key
+            ]
+        self._reads_left -= 1
+        return (self._backing if self._reads_left > 0 else self._target.real())[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._target.real()[key] = value
@@ -119,17 +142,23 @@ class TupleContainerProxy(_SubscriptProxy):
     __slots__ = ()
 
     def __iter__(self) -> Iterator[Any]:
-        # By position, as a list does, so that it follows a change of backing half way.
+        return iter(self._backing) if self._target.is_real else self._by_position()
+
+    def _by_position(self) -> Iterator[Any]:
+        """As a list does it, so that it follows a change of backing half way."""
         position = 0
         while position < len(self._backing):
-            yield self._backing[position]
+            yield self._reading(1)[position]
             position += 1
 
+    def __contains__(self, item: Any) -> bool:
+        return item in (self._backing if self._target.is_real else self._by_position())
+
     def index(self, *args: Any) -> Any:
-        return self._backing.index(*args)
+        return self._reading(len(self)).index(*args)
 
     def count(self, value: Any) -> Any:
-        return self._backing.count(value)
+        return self._reading(len(self)).count(value)
 
     __add__ = _on_copy(operator.add)
     __radd__ = _on_copy(operator.add, reflected=True)
@@ -139,6 +168,7 @@ class TupleContainerProxy(_SubscriptProxy):
 class ListContainerProxy(TupleContainerProxy):
     __slots__ = ()
     copy = ContainerProxy.__copy__
+    __hash__ = None  # type: ignore[assignment]
     __iadd__ = _through_real(operator.iadd)
     __imul__ = _through_real(operator.imul)
 
@@ -147,30 +177,31 @@ class DictContainerProxy(_SubscriptProxy):
     __slots__ = ()
 
     def __iter__(self) -> Any:
-        return iter(self._backing)
+        return self._counted(iter(self._backing))
 
     def __reversed__(self) -> Any:
-        return reversed(self._backing)
+        return self._counted(reversed(self._backing))
+
+    def _counted(self, keys: Iterator[Any]) -> Iterator[Any]:
+        return keys if self._target.is_real else (key for key in keys if self._reading(1) is not None)
 
     def get(self, key: Any, default: Any = None) -> Any:
-        self._reads += 1
-        if not self._reads % _READS_PER_LOOK:
-            self._target.note_reads()
-        return self._backing.get(key, default)
+        return self._reading(1).get(key, default)
 
     def _values(self) -> Iterable[Any]:
         return (self._backing[key] for key in self)
 
     def keys(self) -> Any:
-        return DictKeysView(self)
+        return self._backing.keys() if self._target.is_real else DictKeysView(self)
 
     def values(self) -> Any:
-        return DictValuesView(self)
+        return self._backing.values() if self._target.is_real else DictValuesView(self)
 
     def items(self) -> Any:
-        return DictItemsView(self)
+        return self._backing.items() if self._target.is_real else DictItemsView(self)
 
     copy = ContainerProxy.__copy__
+    __hash__ = None  # type: ignore[assignment]
     __or__ = _on_copy(operator.or_)
     __ror__ = _on_copy(operator.or_, reflected=True)
     __ior__ = _through_real(operator.ior)
@@ -201,20 +232,27 @@ class FrozenSetContainerProxy(ContainerProxy):
 
 class SetContainerProxy(FrozenSetContainerProxy):
     __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
     __iand__, __ior__, __isub__, __ixor__ = map(_set_operator, ("__iand__", "__ior__", "__isub__", "__ixor__"))
 
 
-_BUILTINS: dict[type, type] = {
-    ListContainerProxy: list,
-    TupleContainerProxy: tuple,
-    DictContainerProxy: dict,
-    SetContainerProxy: set,
-    FrozenSetContainerProxy: frozenset,
+_BASES: dict[type, tuple[type, Any]] = {
+    list: (ListContainerProxy, abc.MutableSequence),
+    tuple: (TupleContainerProxy, abc.Sequence),
+    dict: (DictContainerProxy, abc.MutableMapping),
+    set: (SetContainerProxy, abc.MutableSet),
+    frozenset: (FrozenSetContainerProxy, abc.Set),
 }
 
 
-def make_proxy(target: ProxyTarget, backing: Any) -> ContainerProxy:
-    cls = next(cls for cls, builtin in _BUILTINS.items() if issubclass(target.kind, builtin))
-    proxy: ContainerProxy = object.__new__(cls)
-    proxy._target, proxy._backing, proxy._reads = target, backing, 0
+@functools.cache
+def _class_for(kind: type) -> Any:
+    base, interface = next(pair for builtin, pair in _BASES.items() if issubclass(kind, builtin))
+    interface.register(base)  # That is what `match` goes by.
+    return _PassesForItsKind(base.__name__, (base,), {"__slots__": (), "_kind": kind})
+
+
+def make_proxy(target: ProxyTarget, backing: Any, reads: float) -> ContainerProxy:
+    proxy: ContainerProxy = object.__new__(_class_for(target.kind))
+    proxy._target, proxy._backing, proxy._reads_left = target, backing, reads
     return proxy

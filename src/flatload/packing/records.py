@@ -12,21 +12,24 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
-from itertools import compress
+from itertools import compress, repeat
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import torch
 
-from flatload import _torch
-from flatload.ipc.pickler import PROTOCOL, Dumps, is_bare, is_dense, reduce_bare_tensor, reusing_dumps
-from flatload.objects.walk import ATOMS, CODE
-from flatload.packing import plain
+from flatload.ipc.pickler import PROTOCOL, Dumps, reusing_dumps
+from flatload.objects.walk import ATOMS, CODE, instance_dict
+from flatload.packing import plain, slabs
 
 DEEPEST = 32
 _LONG_STRING = 256
 _LARGE_BUFFER = 8192
+_MANY_HOLDERS = 16
+_POOLED_DEPTH = 6
+_MOST_POOLED = 1 << 15
+_NUMBER_DTYPES = {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"}
 _TREES = {list, tuple, dict}
 _PICKLE_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs_ex__", "__del__")
 
@@ -42,10 +45,6 @@ def changeable(parts: list[Any]) -> list[Any]:
     kinds = set(map(type, parts)) - ATOMS
     parts = list(compress(parts, map(kinds.__contains__, map(type, parts)))) if kinds else []
     return parts if kinds <= {list, dict} else list(filter(can_change, parts))
-
-
-def shares_storage(tensor: torch.Tensor) -> bool:
-    return _torch.storage_users(tensor.untyped_storage()) > 2  # The tensor, and the storage's Python object.
 
 
 def _common_parts(records: list[Any]) -> Iterator[Any]:
@@ -68,8 +67,8 @@ def _common_parts(records: list[Any]) -> Iterator[Any]:
 def _has_identity(part: Any) -> bool:
     """Whether copies of an object could be told from it, or would waste memory."""
     kind = type(part)
-    if kind is int:
-        return False
+    if kind not in ATOMS and sys.getrefcount(part) > _MANY_HOLDERS:
+        return not issubclass(kind, CODE) and not (kind is tuple and not part)
     if kind in (str, bytes):
         return len(part) >= _LONG_STRING
     if kind is tuple:
@@ -83,7 +82,7 @@ def _is_unpackable(part: Any) -> bool:
     if issubclass(kind, np.ndarray):
         return bool(kind is not np.ndarray or part.dtype.hasobject or part.nbytes >= _LARGE_BUFFER)
     if issubclass(kind, torch.Tensor):
-        return not _is_small_and_whole(part)
+        return not slabs.fits(part)
     registered = kind in ForkingPickler._extra_reducers or kind in copyreg.dispatch_table  # type: ignore[attr-defined]
     return registered or _has_own_hooks(kind)
 
@@ -96,25 +95,17 @@ def _has_own_hooks(kind: Any) -> bool:
     return hasattr(kind, "__del__") or not sys.stdlib_module_names.issuperset(modules)
 
 
-def _is_simple(tensor: torch.Tensor) -> bool:
-    return is_dense(tensor) and is_bare(tensor) and tensor.is_contiguous()
-
-
-def _is_small_and_whole(tensor: torch.Tensor) -> bool:
-    whole = _is_simple(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes() < _LARGE_BUFFER
-    return whole and not tensor.is_shared() and not shares_storage(tensor)
-
-
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    """A tensor that a worker has transposed in place must pickle differently from the one that it was."""
-    return reduce_bare_tensor(tensor) if _is_simple(tensor) else tensor.__reduce_ex__(PROTOCOL)
+def _reduce_dtype(dtype: np.dtype[Any]) -> Any:
+    """numpy's own way would give each array a dtype object to itself."""
+    return (np.dtype, (dtype.char,)) if dtype.isnative and not dtype.metadata else dtype.__reduce__()
 
 
 class RecordCodec:
     """Pickles and unpickles the records of one pack."""
 
-    def __init__(self, common: list[Any]) -> None:
+    def __init__(self, common: list[Any], tensors: slabs.SlabReducer) -> None:
         self.common = common
+        self._tensors = tensors
         self._positions: dict[int, int] = {}
         self._candidates: set[int] = set()
 
@@ -140,11 +131,23 @@ class RecordCodec:
 
     @cached_property
     def _dumps(self) -> Dumps:
-        return reusing_dumps(_RecordPickler)
+        return self._dumps_by(pickle.Pickler)
 
     @cached_property
     def _dumps_with_common(self) -> Dumps:
-        return reusing_dumps(lambda file: _CommonPickler(file, self._position_of))
+        return self._dumps_by(lambda file: _CommonPickler(file, self._position_of))
+
+    def _dumps_by(self, kind: Callable[[io.BytesIO], pickle.Pickler]) -> Dumps:
+        def make(file: io.BytesIO) -> pickle.Pickler:
+            pickler = kind(file)  # torch sends a dataset with the default protocol too.
+            own = dict.fromkeys(_NUMBER_DTYPES, _reduce_dtype) | {torch.Tensor: self._reduce_tensor}
+            pickler.dispatch_table = {**copyreg.dispatch_table, **own}
+            return pickler
+
+        return reusing_dumps(make)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        return self._tensors.reduce_tensor(tensor) or tensor.__reduce_ex__(PROTOCOL)
 
     def _position_of(self, part: Any) -> int | None:
         key = id(part)
@@ -154,13 +157,7 @@ class RecordCodec:
         return self._positions.get(key)
 
 
-class _RecordPickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)  # torch sends a dataset with the default protocol.
-        self.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
-
-
-class _CommonPickler(_RecordPickler):
+class _CommonPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, position_of: Callable[[Any], int | None]) -> None:
         self._position_of = position_of
         super().__init__(file)
@@ -176,3 +173,36 @@ class _CommonUnpickler(pickle.Unpickler):
 
     def persistent_load(self, position: int) -> Any:
         return self._common[position]
+
+
+class StringPool:
+    """Makes equal strings one object, as one pickle of all the records would have left them. Each was pickled alone."""
+
+    def __init__(self, codec: RecordCodec) -> None:
+        self._codec = codec
+        self._strings: dict[str, str] = {}
+
+    def pooled(self, item: Any, depth: int = _POOLED_DEPTH) -> Any:
+        """Return an equal string or tuple, or change an object in place. Nothing else may be using it."""
+        kind = type(item)
+        if kind is str:
+            if len(self._strings) > _MOST_POOLED:
+                self._strings.clear()
+            return self._strings.setdefault(item, item)
+        if kind in ATOMS or not depth or (self._codec.common and id(item) in self._codec.positions):
+            return item
+        pooled, below = self.pooled, repeat(depth - 1)
+        if type(item) is dict:
+            pairs = list(zip(map(pooled, item, repeat(0)), map(pooled, item.values(), below), strict=True))
+            item.clear()
+            item.update(pairs)
+        elif kind is list or kind is tuple:
+            if not set(map(type, item)) <= {int, float}:
+                if kind is tuple:
+                    return tuple(map(pooled, item, below))
+                for position, part in enumerate(map(pooled, item, below)):
+                    item[position] = part
+        elif kind.__dictoffset__ and can_change(item):
+            attributes = instance_dict(item)
+            attributes.update(zip(list(attributes), list(map(pooled, attributes.values(), below)), strict=True))
+        return item

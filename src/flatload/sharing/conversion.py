@@ -110,7 +110,7 @@ class Conversion:
         return not reason
 
     def _pack(self, sources: list[LargeContainer]) -> None:
-        pack = Packer(sources, (), (), cautious=False).pack()
+        pack = Packer(sources, cautious=False).pack()
         for source in sources:
             original = source.container
             if packed := pack.containers.get(id(original)):

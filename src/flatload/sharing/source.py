@@ -129,11 +129,16 @@ class WorkerDataset:
     def end_batch(self, samples: int) -> None:
         """Let go of whatever reading a batch of this many samples has left in private memory."""
         if self._registry:
-            self._registry.end_batch()
+            self._registry.end_batch(samples)
         if self.copies_on_read:
             copy_on_read.end_batch(samples)
         if self.pages:
             self.pages.end_batch(samples)
+
+    def check(self) -> None:
+        """Raise an exception that sharing is to blame for, if what has been read may be wrong because of it."""
+        if self._registry:
+            self._registry.check()
 
     def is_to_blame(self, error: Exception) -> bool:
         """Whether sharing may have caused an exception. If so, the exception gets a note that says what to do."""

@@ -84,7 +84,7 @@ class WorkerPool(ProcessWorkers):
         return min(slots, key=lambda slot: (bool(slot.unanswered) and self._is_late(slot), len(slot.unanswered)))
 
     def submit(self, task: BatchTask) -> None:
-        self._count_samples(task)
+        self._watch_copying()
         task.deaths = Counter()
         size = samples_in(task.index) if self._settings.spec.batched else 1
         self._assign(_Batch(task, next(self._numbers), size, []), None, self._choose())

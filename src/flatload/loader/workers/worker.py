@@ -116,8 +116,11 @@ class _WorkerLoop:
     def _fetch(self, index: Any, plan: ReadPlan | None) -> Any:
         try:
             if plan is None or plan.part is None:
-                return self._fetcher.fetch(index, plan)
+                batch = self._fetcher.fetch(index, plan)
+                self._dataset.check()
+                return batch
             self._fetcher.fetch_part(index, plan)
+            self._dataset.check()
             raise BatchCut
         finally:
             self._status[READER + POSITION], self._status[READER + DEADLINE] = NO_SAMPLE, 0
