@@ -29,8 +29,8 @@ def test_a_collection_copies_no_page_of_hidden_records(as_table):
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
     records = [{"box": [i / 2], "tags": {i}} for i in range(50_000)]
-    hidden = hide_records(records, [records] if as_table else [])
-    assert hide_records(records, []) is hidden and copied_by_a_collection() < 4
+    hidden = hide_records([(records, [records] if as_table else [])])
+    assert hidden[0] in hide_records([(records, [])]) and copied_by_a_collection() < 4
     del hidden
     assert copied_by_a_collection() > 10
 
@@ -39,7 +39,7 @@ def test_a_collection_copies_no_page_of_hidden_records(as_table):
 def test_hidden_cycles_are_collected_once_they_are_put_back():
     records, other = [Node() for _ in range(100)], Node()
     alive = [weakref.ref(one) for one in (records[0], records[1], other)]
-    hidden, again = hide_records(records, []), hide_records(records[50:], [])
+    hidden, again = hide_records([(records, [])]), hide_records([(records[50:], [])])
     records[1].itself = None
     del records[:2], other
     gc.collect()

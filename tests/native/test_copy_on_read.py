@@ -309,7 +309,7 @@ def test_a_record_is_copied_only_if_all_its_holders_are_known():
     split, by_id = whole[:500], {record["id"]: record for record in whole}
     groups, queue = {k: whole[k::100] for k in range(100)}, collections.deque(whole[:10])
     gc.unfreeze()
-    index = copy_on_read.index_slots([split], [])
+    index = copy_on_read.index_slots([copy_on_read.Sample.of(split, 500, 0)], [])
     assert {id(holder) for holder in index.holders} == {id(whole), id(split), id(by_id), id(groups)}
     copy_on_read.use_index(index)
     copy_on_read.start(split)

@@ -30,11 +30,14 @@ static void join(Header *first, Header *second) {
 /* For now an object is linked only backwards. So it counts as untracked, which marks it as visited. */
 static int hide_part(PyObject *object, void *context) {
     Hidden *hidden = context;
-    if (Py_REFCNT(object) > MOST_HOLDERS || !PyObject_GC_IsTracked(object) || object == hidden->container) return 0;
+    if (!PyType_IS_GC(Py_TYPE(object)) || Py_REFCNT(object) > MOST_HOLDERS || !PyObject_GC_IsTracked(object) || object == hidden->container) return 0;
     if (hidden->depth >= DEEPEST || PyType_Check(object) || PyModule_Check(object) || PyFunction_Check(object)) return 0;
     PyObject_GC_UnTrack(object);
     header_of(object)->previous = (header_of(object)->previous & FLAGS) | hidden->ring.previous;
     hidden->ring.previous = (uintptr_t)header_of(object);
+    /* A list that begins and ends with a number or string is taken to hold only such. Leaving a part out does no harm. */
+    Py_ssize_t length = PyList_CheckExact(object) ? Py_SIZE(object) : 0;
+    if (length > 8 && !PyObject_IS_GC(PyList_GET_ITEM(object, 0)) && !PyObject_IS_GC(PyList_GET_ITEM(object, length - 1))) return 0;
     hidden->depth++;
     Py_TYPE(object)->tp_traverse(object, hide_part, hidden);
     hidden->depth--;
@@ -55,20 +58,23 @@ static void put_back(PyObject *capsule) {
     PyMem_RawFree(hidden);
 }
 
-static PyObject *hide(PyObject *module, PyObject *container) {
+static PyObject *hide(PyObject *module, PyObject *arguments) {
+    PyObject *container, *others;
+    if (!PyArg_ParseTuple(arguments, "OO!", &container, &PyList_Type, &others)) return NULL;
     if (!KNOWN_PYTHON || !PyObject_GC_IsTracked(container)) Py_RETURN_NONE;
     Hidden *hidden = PyMem_RawCalloc(1, sizeof *hidden);
     PyObject *capsule = hidden ? PyCapsule_New(hidden, NULL, put_back) : PyErr_NoMemory();
     if (!capsule) return PyMem_RawFree(hidden), NULL;
     *hidden = (Hidden){{0, (uintptr_t)&hidden->ring}, Py_NewRef(container), getpid(), 0};
     Py_TYPE(container)->tp_traverse(container, hide_part, hidden);
+    if (others != container) PyList_Type.tp_traverse(others, hide_part, hidden);
     Header *header = &hidden->ring;
     do following(header->previous)->next = (uintptr_t)header;
     while ((header = following(header->previous)) != &hidden->ring);
     return capsule;
 }
 
-static PyMethodDef functions[] = {{"hide", hide, METH_O, NULL}, {NULL, NULL, 0, NULL}};
+static PyMethodDef functions[] = {{"hide", hide, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_collector", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__collector(void) { return PyModule_Create(&definition); }

@@ -1,4 +1,4 @@
 from typing import Any
 
-def hide(container: Any, /) -> object:
-    """Take a container's records and their parts out of the collector's generations, until the result dies."""
+def hide(container: Any, others: list[Any], /) -> object:
+    """Take what both hold out of the collector's generations. When the result dies, it joins the container's."""

@@ -50,17 +50,14 @@ static void lend_slice(PyObject *self, PySliceObject *slice) {
     if (!is_plain_bound(slice->start) || !is_plain_bound(slice->stop) || !is_plain_bound(slice->step)) return;
     if (PySlice_Unpack((PyObject *)slice, &start, &stop, &step) < 0) return PyErr_Clear(); /* The builtin raises it again. */
     Py_ssize_t count = PySlice_AdjustIndices(Py_SIZE(self), &start, &stop, step);
-    unsettled_bytes -= MOST_UNSETTLED_BYTES; /* Nothing holds these copies yet, so settling would put them back. */
+    for (Py_ssize_t i = 0; i < count && count <= LONGEST_SLICE; i++) __builtin_prefetch(item_at(self, start + i * step));
     for (Py_ssize_t i = 0; i < count && count <= LONGEST_SLICE; i++) lend(self, start + i * step);
-    unsettled_bytes += MOST_UNSETTLED_BYTES;
 }
 
 static PyObject *index_sequence(PyObject *self, PyObject *key) {
     binaryfunc subscript = (PyList_Check(self) ? &PyList_Type : &PyTuple_Type)->tp_as_mapping->mp_subscript;
-    if (PySlice_Check(key)) {
-        if (unsettled_bytes > MOST_UNSETTLED_BYTES) settle_loans();
-        lend_slice(self, (PySliceObject *)key);
-    }
+    settle_if_due();
+    if (PySlice_Check(key)) lend_slice(self, (PySliceObject *)key);
     if (!PyIndex_Check(key)) return subscript(self, key);
     PyObject *index = PyNumber_Index(key);
     if (!index) return NULL;
@@ -84,6 +81,7 @@ static int are_equal_keys(PyObject *key, PyObject *stored) {
 
 /* The value of a plain key, borrowed, or NULL if the dict must look for it. */
 static PyObject *find_value(PyObject *self, PyObject *key, int lending) {
+    if (lending) settle_if_due();
     if (!may_lend() || !is_plain_key(key, 2)) return NULL;
     Py_hash_t hash = PyObject_Hash(key);
     Py_ssize_t slot = hash == -1 ? -1 : slot_with_hash(self, hash);
@@ -114,6 +112,7 @@ static int dict_contains(PyObject *self, PyObject *key) {
 typedef struct { PyObject_HEAD PyObject *builtin, *container; Py_ssize_t slot; int with_keys; } Iterator;
 
 static PyObject *next_item(Iterator *self) {
+    settle_if_due();
     if (PyDict_Check(self->container)) {
         while (self->slot < count_slots(self->container) && !item_at(self->container, self->slot + 1)) self->slot += 2;
         if (self->with_keys) lend(self->container, self->slot);
@@ -254,7 +253,7 @@ static PyObject *end_batch(PyObject *module, PyObject *argument) {
     Py_ssize_t samples = PyLong_AsSsize_t(argument);
     if (samples == -1 && PyErr_Occurred()) return NULL;
     batch++;
-    settle_loans();
+    settle_loans(1);
     reads_left = 4096 + READS_PER_SAMPLE * samples;
     return PyLong_FromSsize_t(recent.count + kept.count);
 }
@@ -298,7 +297,7 @@ static PyObject *parts_held_elsewhere(PyObject *module, PyObject *arguments) {
     Py_ssize_t position;
     if (!PyArg_ParseTuple(arguments, "On", &container, &position) || !(found = PyList_New(0))) return NULL;
     if (survey_position(container, position, (SlotIndex){NULL, NULL}, 1) < 0) return found;
-    for (Py_ssize_t i = 0; i < survey.parts.count; i++) {
+    for (Py_ssize_t i = 0; i < survey.parts.count && Py_SIZE(found) < 32; i++) {
         PyObject *part = survey.parts.items[i].original;
         if (Py_REFCNT(part) > Py_MAX(map_get(&survey.seen, part) + !i, 1) && PyList_Append(found, part) < 0) return Py_DECREF(found), NULL;
     }

@@ -31,6 +31,7 @@ _BUILTINS = (list, tuple, dict)
 _KNOWN = (*_BUILTINS, defaultdict, OrderedDict, Counter)
 _HOOKS = ("__getitem__", "get", "__contains__", "__init_subclass__", "__class__", "__getattribute__", "__del__")
 _SAMPLED = 64
+_SAMPLED_BYTES = 256 << 10
 _LEAST_SLOTS = 256
 
 
@@ -71,36 +72,41 @@ def use_tensor_layout(layout: tuple[Any, ...] | None) -> None:
         _copy_on_read.set_tensor_layout(*layout)
 
 
-def _positions(container: Any) -> range:
-    """Some that are spread evenly, by a step that is unlikely to follow a pattern in the data."""
-    length = next(base for base in _BUILTINS if issubclass(type(container), base)).__len__(container)
-    return range(0, length, length // _SAMPLED | 1)
+class Sample(NamedTuple):
+    container: Any
+    positions: range
+
+    @classmethod
+    def of(cls, container: Any, length: int, size: int) -> "Sample":
+        """Records that are spread evenly, by a step that is unlikely to follow a pattern. Of large ones, only a few."""
+        count = min(max(_SAMPLED_BYTES * length // max(size, 1), 2), _SAMPLED)
+        return cls(container, range(0, length, length // count | 1))
 
 
-def index_slots(containers: list[Any], nearby: Iterable[Any]) -> SlotIndex:
-    """Index these containers and all others that hold their records, or parts of them, if any do.
+def index_slots(samples: list[Sample], nearby: Iterable[Any]) -> SlotIndex:
+    """Index all the containers that hold these records, or parts of them, if any has a second holder.
 
-    The others are looked for among those `nearby` and those that the garbage collector knows.
+    They are looked for among those `nearby`, and those that the garbage collector knows.
     """
-    places = ((container, position) for container in containers for position in _positions(container))
+    places = ((container, position) for container, positions in samples for position in positions)
     if not (parts := [part for place in places for part in _copy_on_read.parts_held_elsewhere(*place)]):
         return SlotIndex()
     found = _copy_on_read.find_holders(gc.get_objects(), parts, _LEAST_SLOTS)
-    tracked = set(map(id, found))
-    found += _copy_on_read.find_holders([one for one in nearby if id(one) not in tracked], parts, 0)
-    holders = tuple(holder for holder in found if not _is_namespace(holder))
+    known = set(map(id, found))
+    found += _copy_on_read.find_holders([one for one in nearby if id(one) not in known], parts, 0)
     del parts
+    holders = tuple(one for one in found if not _is_namespace(one))
     return SlotIndex(holders, _copy_on_read.index_slots(holders))
 
 
-def passed_by_reference(container: Any, index: SlotIndex) -> tuple[list[Any], Counter[type | None], int]:
-    """Try some records. Returns what isn't copied of them, why, and how many were tried.
+def passed_by_reference(sample: Sample, index: SlotIndex) -> tuple[list[Any], Counter[type | None]]:
+    """What wouldn't be copied of these records, and why.
 
     A cause is the type of an object that can't be copied, or None for one that has a holder which isn't known.
     """
-    positions = _positions(container)
-    outcomes = list(filter(None, (_copy_on_read.passed_by_reference(container, one, *index) for one in positions)))
-    return [passed for passed, _ in outcomes], Counter(cause for _, cause in outcomes), len(positions)
+    tried = (_copy_on_read.passed_by_reference(sample.container, one, *index) for one in sample.positions)
+    outcomes = list(filter(None, tried))
+    return [passed for passed, _ in outcomes], Counter(cause for _, cause in outcomes)
 
 
 def take_ints(numbers: Any, places: npt.NDArray[np.int64]) -> npt.NDArray[np.int64] | None:

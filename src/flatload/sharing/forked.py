@@ -8,7 +8,7 @@ from flatload.memory.segment import Segment
 from flatload.packing.discovery import LargeContainer
 from flatload.sharing import collector, copy_on_read, exposure
 from flatload.sharing.automatic import AutoShare, PlannedData, object_columns
-from flatload.sharing.copy_on_read import SlotIndex
+from flatload.sharing.copy_on_read import Sample, SlotIndex
 from flatload.sharing.exposure import Exposure
 from flatload.sharing.plan import Choice, Means
 
@@ -42,13 +42,18 @@ class ForkedShare(AutoShare):
         return Choice(Means.NONE, obstacle) if obstacle else Choice(Means.COPY_ON_READ)
 
     def _index_slots(self) -> None:
-        containers = [one.node.value for one in self._lending]
-        index = copy_on_read.index_slots(containers, (node.value for node in self._found.nodes.values()))
-        if index.holders and self._uncovered_bytes(SlotIndex()) - self._uncovered_bytes(index) > 2 * len(index.table):
+        nearby = (node.value for node in self._found.nodes.values())
+        index = copy_on_read.index_slots(list(map(_sample, self._lending)), nearby)
+        if index.holders and self._passed_bytes(SlotIndex()) - self._passed_bytes(index) > 2 * len(index.table):
             self._index = index
 
-    def _uncovered_bytes(self, index: SlotIndex) -> int:
-        return sum(_uncovered(one, index)[0].size for one in self._lending)
+    def _passed_bytes(self, index: SlotIndex) -> float:
+        """A rough measure, which counts a whole record for any part of it that isn't copied."""
+        return sum(
+            len(copy_on_read.passed_by_reference(sample, index)[0]) / len(sample.positions) * data.exposure.size
+            for data in self._lending
+            for sample in [_sample(data)]
+        )
 
     def _try_records(self, data: PlannedData) -> None:
         data.uncovered, cause = _uncovered(data, self._index)
@@ -68,8 +73,8 @@ class ForkedShare(AutoShare):
     def before_fork(self) -> None:
         if not self._is_read_widely:
             return
-        large = (one for one in self.planned if one.exposure.size >= _LEAST_HIDDEN_BYTES)
-        self._hidden = [collector.hide_records(one.node.value, object_columns(one.node.value)) for one in large]
+        large = (one.node.value for one in self.planned if one.exposure.size >= _LEAST_HIDDEN_BYTES)
+        self._hidden = collector.hide_records([(one, object_columns(one)) for one in large])
         # Each worker copies the pages of the slots that it lends from. Giving those back costs microseconds a read.
         written = {id(one): one for one in (*self._index.holders, *(data.node.value for data in self._lending))}
         least = max(_LEAST_MIRRORED_BYTES, sum(data.exposure.size for data in self._lending) // 8)
@@ -91,9 +96,13 @@ class ForkedShare(AutoShare):
         return True
 
 
+def _sample(data: PlannedData) -> Sample:
+    return Sample.of(data.node.value, data.items, data.exposure.size)
+
+
 def _uncovered(data: PlannedData, index: SlotIndex) -> tuple[Exposure, type | None]:
     """What workers would still copy of a container, and the commonest cause."""
-    passed, causes, tried = copy_on_read.passed_by_reference(data.node.value, index)
+    passed, causes = copy_on_read.passed_by_reference(sample := _sample(data), index)
     if not passed:
         return Exposure(), None
-    return exposure.estimate(passed, data.items * len(passed) // tried), causes.most_common(1)[0][0]
+    return exposure.estimate(passed, data.items * len(passed) // len(sample.positions)), causes.most_common(1)[0][0]

@@ -5,7 +5,7 @@
  * Until then, id() and the default hash() of a copy answer as for its original.
  */
 
-#define MOST_UNSETTLED_BYTES (4 << 20) /* One large batch must not have all of its copies at once. */
+#define MOST_UNSETTLED_BYTES (512 << 10) /* Copies are settled within a batch too, while the processor's cache has them. */
 
 typedef struct {
     PyObject *copy, *original;
@@ -30,6 +30,7 @@ typedef struct {
 
 static VECTOR(Loan *) recent; /* Made in this batch or the one before. */
 static VECTOR(Loan *) kept;   /* Older: the program holds on to a part. All of these are indexed. */
+static Py_ssize_t outlasting; /* How many of `recent`, from the first, have been looked at. */
 static Py_ssize_t indexed;    /* How many of `recent`, from the first, are known to be indexed. */
 static Map copies;            /* The LentPart of each copy that is in a slot, or in an indexed loan. */
 static Objects words;         /* Scratch. */
@@ -44,7 +45,7 @@ static Py_ssize_t reads_left = 65536;
 
 static Runs describe(PyObject *copy, Kind kind) {
     Runs runs = list_references(copy, kind, &words);
-    PUSH(words, (void *)(runs.items - runs.fields));
+    PUSH(words, (void *)(intptr_t)(runs.items - runs.fields));
     list_state(copy, kind, &words);
     return runs;
 }
@@ -148,20 +149,22 @@ static int return_changes(Loan *loan) {
 
 /* Returns whether the loan has ended. */
 static int settle(Loan *loan) {
-    int as_lent = 1;
+    int is_held = 0, is_changed = 0, as_lent = 1;
     PyObject **before = loan->words;
     out_of_memory = 0;
     FOR_EACH_PART(loan, part) {
         as_lent &= Py_REFCNT(part->copy) == part->holders;
+        is_held |= Py_REFCNT(part->copy) > part->holders && !part->is_constant;
         part->met = 1;
         if (!can_change(part->kind)) continue;
         if (!can_return(part)) return 0;
         words.count = 0;
         describe(part->copy, part->kind);
         part->is_changed = words.count != part->words || memcmp(words.items, before, words.count * sizeof *before);
-        as_lent &= !part->is_changed;
+        as_lent &= !part->is_changed, is_changed |= part->is_changed;
         before += part->words;
     }
+    if (!is_changed && is_held) return 0;
     if (as_lent && !(as_lent = restore_slots(loan, 0))) undo_restore(loan);
     if (!as_lent && !return_changes(loan)) return 0;
 
@@ -175,7 +178,8 @@ static int settle(Loan *loan) {
         if (can_change(part->kind) && first_weak_reference(part->copy) && !first_weak_reference(part->original))
             move_weak_references(part->copy, part->original);
         if (part->kind == TENSOR) end_tensor_loan(part->copy, part->extra);
-        PUSH(spent, part->copy);
+        if (part->kind == ATOM) Py_DECREF(part->copy);
+        else PUSH(spent, part->copy);
     }
     PyMem_Free(loan);
     return 1;
@@ -188,33 +192,37 @@ static void dispose_of(PyObject *copy) {
     Py_DECREF(copy);
 }
 
-/* Look at all the recent loans, and at as many kept ones, in turn. */
-static void settle_loans(void) {
+/* Look at the new loans, or at all the recent ones, and at as many kept ones in turn. */
+static void settle_loans(int all) {
     static Py_ssize_t next_kept;
     if (busy) return;
     int collecting = PyGC_Disable();
     busy = 1;
-    for (Py_ssize_t left = Py_MIN(kept.count, recent.count + 16); left > 0; left--) {
+    for (Py_ssize_t left = Py_MIN(kept.count, recent.count - outlasting + 16); left > 0; left--) {
         if (next_kept >= kept.count) next_kept = 0;
         Py_ssize_t bytes = kept.items[next_kept]->bytes;
         if (settle(kept.items[next_kept])) kept.items[next_kept] = kept.items[--kept.count], kept_bytes -= bytes;
         else next_kept++;
     }
-    Py_ssize_t remaining = 0;
-    for (Py_ssize_t i = 0; i < recent.count; i++) {
+    Py_ssize_t remaining = all ? 0 : outlasting;
+    indexed = Py_MIN(indexed, remaining);
+    for (Py_ssize_t i = remaining; i < recent.count; i++) {
         Loan *loan = recent.items[i];
         if (settle(loan)) continue;
-        index_loan(loan);
-        if (loan->batch < batch - 1) PUSH(kept, loan), kept_bytes += loan->bytes;
+        if (loan->batch < batch - 1) index_loan(loan), PUSH(kept, loan), kept_bytes += loan->bytes;
         else recent.items[remaining++] = loan;
     }
-    recent.count = indexed = remaining;
+    recent.count = outlasting = remaining;
     unsettled_bytes = 0;
     give_back_slots();
     for (Py_ssize_t i = 0; i < dropped.count; i++) Py_DECREF(dropped.items[i]);
     for (Py_ssize_t i = 0; i < spent.count; i++) dispose_of(spent.items[i]);
     dropped.count = spent.count = busy = 0;
     if (collecting) PyGC_Enable();
+}
+
+static void settle_if_due(void) {
+    if (unsettled_bytes > MOST_UNSETTLED_BYTES) settle_loans(0);
 }
 
 /* ---- Starting a loan ---- */
@@ -260,7 +268,6 @@ static void lend(PyObject *container, Py_ssize_t slot) {
     if (!may_lend() || slot > UINT32_MAX) return;
     PyObject *root = item_at(container, slot);
     if (!root || root == refused || Py_REFCNT(root) > MOST_HOLDERS || (Py_REFCNT(root) > 1 && map_get(&copies, root))) return;
-    if (unsettled_bytes > MOST_UNSETTLED_BYTES) settle_loans();
     Place place = {container, slot, 0};
     reads_left--;
     busy = 1;

@@ -92,7 +92,7 @@ static Py_ssize_t header_size(PyObject *object) {
         for (Py_ssize_t i = 0, offset; i < Py_SIZE(owner) && (offset = owner->tp_members[i].offset); i++)
 
 /* An object's references are listed in three runs: fields, which may be NULL; attributes, as names and values; items. */
-typedef struct { Py_ssize_t fields, attributes, items, end; } Runs;
+typedef struct { int fields, attributes, items, end; } Runs;
 
 static Runs list_references(PyObject *object, Kind kind, Objects *out) {
     Runs runs = {.fields = out->count};
@@ -106,8 +106,7 @@ static Runs list_references(PyObject *object, Kind kind, Objects *out) {
     runs.items = out->count;
     if (kind == DICT) list_entries(object, out);
     if (kind == SET) list_members(object, out);
-    for (Py_ssize_t i = 0; (kind == LIST || kind == TUPLE) && i < Py_SIZE(object); i++)
-        PUSH(*out, PySequence_Fast_ITEMS(object)[i]);
+    if (kind == LIST || kind == TUPLE) extend(out, PySequence_Fast_ITEMS(object), Py_SIZE(object));
     runs.end = out->count;
     return runs;
 }

@@ -69,13 +69,16 @@ static int has_groups(PyObject *container) {
 }
 
 /* Call `visit` for each slot, until it returns true. Lists and tuples directly inside count too, as groups of records. */
-static int any_slot(PyObject *container, int (*visit)(void *, PyObject *, uint64_t slot, uint64_t inner), void *context) {
+static inline int any_slot(PyObject *container, int (*visit)(void *, PyObject *, uint64_t slot, uint64_t inner), void *context) {
     int grouped = has_groups(container);
     for (Py_ssize_t slot = 0, count = count_slots(container); slot < count; slot++) {
         PyObject *item = item_at(container, slot);
+        __builtin_prefetch(item_at(container, slot + 16));
         if (item && visit(context, item, slot, 0)) return 1;
-        for (Py_ssize_t i = 0; grouped && item && is_sequence(item) && i < Py_MIN(Py_SIZE(item), MOST_INNER - 1); i++)
+        for (Py_ssize_t i = 0; grouped && item && is_sequence(item) && i < Py_MIN(Py_SIZE(item), MOST_INNER - 1); i++) {
+            __builtin_prefetch(item_at(item, i + 16));
             if (item_at(item, i) && visit(context, item_at(item, i), slot, i + 1)) return 1;
+        }
     }
     return 0;
 }
@@ -91,13 +94,24 @@ static int count_entry(void *count, PyObject *item, uint64_t slot, uint64_t inne
 
 static uint64_t first_bucket(const Index *index, uint64_t hash) { return (hash >> 32) * index->size >> 32; }
 
+/* Each entry waits while its bucket is fetched into the processor's cache. */
+typedef struct { Index *index; uint64_t first, count, entries[32], buckets[32]; } Filling;
+
+static void queue_entry(Filling *filling, uint64_t entry, uint64_t bucket) {
+    Index *index = filling->index;
+    uint64_t *entries = index->words + index->holders, turn = filling->count++ % 32, due = filling->buckets[turn];
+    if (filling->entries[turn]) {
+        while (entries[due]) due = due + 1 < index->size ? due + 1 : 0;
+        entries[due] = filling->entries[turn];
+    }
+    filling->entries[turn] = entry, filling->buckets[turn] = bucket;
+    __builtin_prefetch(&entries[bucket], 1);
+}
+
 static int add_entry(void *context, PyObject *item, uint64_t slot, uint64_t inner) {
-    Index *index = ((Index **)context)[0];
-    uint64_t hash = scatter(item), *entries = index->words + index->holders, *first = ((uint64_t **)context)[1];
-    if (!has_few_holders(item)) return 0;
-    uint64_t bucket = first_bucket(index, hash);
-    while (entries[bucket]) bucket = bucket + 1 < index->size ? bucket + 1 : 0;
-    entries[bucket] = hash << 56 | (*first + slot) << 24 | inner;
+    Filling *filling = context;
+    uint64_t hash = scatter(item);
+    if (has_few_holders(item)) queue_entry(filling, hash << 56 | (filling->first + slot) << 24 | inner, first_bucket(filling->index, hash));
     return 0;
 }
 
@@ -113,12 +127,14 @@ static PyObject *make_index(PyObject *holders) {
     PyObject *bytes = PyBytes_FromStringAndSize(NULL, sizeof(Index) + (length + size) * sizeof(uint64_t));
     if (!bytes) return NULL;
     Index *index = memset(PyBytes_AS_STRING(bytes), 0, PyBytes_GET_SIZE(bytes));
-    index->size = size, index->holders = length, slots = 1;
+    Filling filling = {.index = index, .first = 1};
+    index->size = size, index->holders = length;
     for (uint64_t i = 0; i < length; i++) {
-        index->words[i] = slots;
-        any_slot(PyTuple_GET_ITEM(holders, i), add_entry, (void *[]){index, &index->words[i]});
-        slots += count_slots(PyTuple_GET_ITEM(holders, i));
+        index->words[i] = filling.first;
+        any_slot(PyTuple_GET_ITEM(holders, i), add_entry, &filling);
+        filling.first += count_slots(PyTuple_GET_ITEM(holders, i));
     }
+    for (int i = 0; i < 32; i++) queue_entry(&filling, 0, 0);
     return bytes;
 }
 
@@ -133,6 +149,11 @@ static void add_found(Found *found, Place place, PyObject *object) {
         return;
     }
     found->places[found->count] = place, found->slots[found->count++] = slot;
+}
+
+static void prefetch_slots(PyObject *object) {
+    const Index *index = slot_index.table && PyBytes_GET_SIZE(slot_index.table) ? (const Index *)PyBytes_AS_STRING(slot_index.table) : NULL;
+    if (index) __builtin_prefetch(index->words + index->holders + first_bucket(index, scatter(object)));
 }
 
 /* Add the slots that hold an object, each once. */

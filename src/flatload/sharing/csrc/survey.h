@@ -8,8 +8,7 @@
 
 typedef struct {
     PyObject *original, *copy;
-    Kind kind;
-    int is_constant; /* It is of a constant class, or inside such an object. */
+    uint8_t kind, is_constant; /* The latter is of a constant class, or inside such an object. */
     Runs runs;       /* In `references`. */
     void *extra;
 } Part;
@@ -72,6 +71,11 @@ static int accounts_for(PyObject *object, Found *found, Py_ssize_t part) {
 static Py_ssize_t meet(PyObject *object, int in_constant) {
     Py_ssize_t holders = object ? Py_REFCNT(object) : 0;
     if (!object || holders > MOST_HOLDERS) return COMMON;
+    if (holders == 1 && (PyFloat_CheckExact(object) || PyLong_CheckExact(object))) { /* The commonest case, without the questions. */
+        PUSH(survey.parts, (Part){.original = object, .kind = ATOM, .is_constant = in_constant});
+        survey.copied_bytes += 32;
+        return survey.parts.count - 1;
+    }
     Kind kind = kind_of(Py_TYPE(object));
     if (holders == 1) {
         if (is_copyable(object, kind, in_constant)) return add_part(object, kind, in_constant);
@@ -104,6 +108,7 @@ static int survey_record(Place place, PyObject *root) {
     Kind kind = kind_of(Py_TYPE(root));
     if (Py_REFCNT(root) > MOST_HOLDERS || !is_replaceable(place, root) || !is_copyable(root, kind, 0)) return 0;
     add_part(root, kind, 0);
+    if (Py_REFCNT(root) > 1) prefetch_slots(root);
 
     for (Py_ssize_t i = 0; i < survey.parts.count && !out_of_memory; i++) {
         Part part = survey.parts.items[i];
@@ -111,6 +116,9 @@ static int survey_record(Place place, PyObject *root) {
         Runs runs = survey.parts.items[i].runs = list_references(part.original, part.kind, &survey.references);
         /* A class holds the names of its instances' attributes, once for all of them. */
         Py_ssize_t names_end = part.kind == DICT && KNOWN_PYTHON && shares_keys(part.original) ? runs.end : runs.items;
+        for (Py_ssize_t k = runs.fields; k < runs.end; k++) __builtin_prefetch(survey.references.items[k]);
+        for (Py_ssize_t k = runs.fields; slot_index.table && k < runs.end; k++)
+            if (survey.references.items[k] && has_few_holders(survey.references.items[k])) prefetch_slots(survey.references.items[k]);
         for (Py_ssize_t k = runs.fields; k < runs.end; k++) {
             int is_name = k >= runs.attributes && k < names_end && (k - runs.attributes) % 2 == 0;
             if (is_name && k < runs.items && dict_of(part.original)) is_name = shares_keys(dict_of(part.original));
