@@ -3,9 +3,14 @@
 Memory is read from /proc/meminfo, which is cheap enough not to slow the epoch. It covers the whole machine.
 """
 
+import collections
 import copy
 import dataclasses
+import gc
 import hashlib
+import itertools
+import os
+import pathlib
 import re
 import threading
 import time
@@ -22,8 +27,10 @@ SHAPES = {}
 
 
 class Rows:
-    def __init__(self, rows, read, length=None):
+    def __init__(self, rows, read, length=None, epochs=1, most_batches=None):
+        """Several epochs run on persistent workers."""
         self.rows, self.read, self.length = rows, read, length or len(rows)
+        self.epochs, self.most_batches = epochs, most_batches
 
     def __len__(self):
         return self.length
@@ -47,8 +54,14 @@ def records():
 
 
 @shape
+def collected():
+    """The training loop makes a full collection."""
+    return records()
+
+
+@shape
 def ten_million():
-    return Rows(list(generate_records(10_000_000)), from_dict)
+    return Rows(list(generate_records(10_000_000)), from_dict, most_batches=1)
 
 
 def from_global(_, index):
@@ -73,6 +86,59 @@ def from_instance(rows, index):
 @shape
 def plain_class():
     return Rows([Annotation(**record) for record in generate_records(1_000_000)], from_instance)
+
+
+@shape
+def split():
+    GLOBAL_ROWS.extend(Annotation(**record) for record in generate_records(1_000_000))
+    return Rows(GLOBAL_ROWS[:900_000], from_instance)
+
+
+@shape
+def models():
+    import pydantic
+
+    model = pydantic.create_model("Model", path=str, label=int, box=list[float])
+    return Rows([model(**record) for record in generate_records(500_000)], from_instance)
+
+
+@shape
+def paths():
+    files = [(pathlib.Path("/data", record["path"]), record["box"]) for record in generate_records(400_000)]
+    return Rows(files, lambda rows, index: len(os.fspath(rows[index][0])) + sum(rows[index][1]), epochs=3)
+
+
+@shape
+def windows():
+    steps = list(generate_records(700_000))
+    return Rows(steps, lambda rows, index: sum(step["box"][0] for step in rows[index : index + 4]))
+
+
+@shape
+def sets():
+    clicks = {f"user {number}": {300 + number * k % 99_991 for k in range(20)} for number in range(250_000)}
+    return Rows(clicks, lambda rows, index: min(rows[f"user {index}"]))
+
+
+def count_visit(rows, index):
+    rows[index]["visits"] = rows[index].get("visits", 0) + 1
+    return from_dict(rows, index)
+
+
+@shape
+def written():
+    return Rows(list(generate_records(400_000)), count_visit, epochs=5)
+
+
+@shape
+def many_ints():
+    return Rows(list(range(24_000_000)), lambda rows, index: rows[index], most_batches=6000)
+
+
+@shape
+def deques():
+    episodes = [collections.deque(generate_records(1000)) for _ in range(600)]
+    return Rows(episodes, lambda rows, index: from_dict(rows[index // 1000], index % 1000), 600_000)
 
 
 @shape
@@ -174,9 +240,8 @@ def machine_bytes():
 @case
 def epoch(shape_name, loader_name, workers, method):
     dataset = SHAPES[shape_name]()
-    loader = loader_class(loader_name)(
-        dataset, min(512, len(dataset) // 20), shuffle=True, num_workers=workers, multiprocessing_context=method
-    )
+    options = {"num_workers": workers, "multiprocessing_context": method, "persistent_workers": dataset.epochs > 1}
+    loader = loader_class(loader_name)(dataset, min(512, len(dataset) // 20), shuffle=True, **options)
     alone, before, readings, ended = footprint().total, machine_bytes(), [], threading.Event()
 
     def watch():
@@ -186,12 +251,13 @@ def epoch(shape_name, loader_name, workers, method):
     threading.Thread(target=watch, daemon=True).start()
     torch.manual_seed(0)
     digest, started, first = hashlib.sha256(), time.monotonic(), None
-    for batch in loader:
+    batches = itertools.chain.from_iterable(itertools.repeat(loader, dataset.epochs))
+    for step, batch in enumerate(itertools.islice(batches, dataset.most_batches)):
         first = first or time.monotonic() - started
         digest.update(batch.numpy().tobytes())
-        if shape_name == "ten_million":
-            break
-    seconds, peak = time.monotonic() - started, alone + max([machine_bytes(), *readings]) - before
+        if shape_name == "collected" and step == 100:
+            gc.collect()
+    seconds, peak = (time.monotonic() - started) / dataset.epochs, alone + max([machine_bytes(), *readings]) - before
     ended.set()
     return {"ratio": peak / alone, "mib": peak / MIB, "first": first, "seconds": seconds, "digest": digest.hexdigest()}
 
@@ -215,17 +281,21 @@ def beside_torch(share, slowdown):
 
 @table
 def copied_on_read():
-    """Records that one container holds: peak over that without workers; first batch; epoch"""
-    for name in ("records", "module_global", "plain_class"):
+    """Records that are copied on read: peak over that without workers; first batch; epoch"""
+    for name in ("records", "collected", "module_global", "plain_class"):
         yield row(name, 4, within(1.2), "1.2x, no slower")
-    yield row("small_arrays", 8, within(1.6, 1.25), "1.6x, 1.25x the time")
+    for name in ("split", "models", "paths", "windows", "sets"):
+        yield row(name, 4, within(1.3, 1.2), "1.3x, 1.2x the time")
+    for name in ("small_arrays", "small_tensors"):
+        yield row(name, 8, within(1.3, 1.2), "1.3x, 1.2x the time")
+    yield row("many_ints", 18, within(1.6, 1.2), "1.6x, 1.2x the time")
 
 
 @table
 def given_back():
     """Records that only giving pages back can serve: peak over that without workers; first batch; epoch"""
-    for name, count in (("small_tensors", 300_000), ("data_frame", 600_000)):
-        yield row(name, 8, within(2.1, seconds=count * 60e-6), "2.1x, 60 µs a sample more")
+    for name in ("deques", "data_frame"):
+        yield row(name, 8, within(2.0, seconds=600_000 * 60e-6), "2.0x, 60 µs a sample more")
         (more,) = medians(epoch, (name, "flatload", 16, "fork"))
         yield f"{name}, 16 workers, fork", "", f"{more['ratio']:.2f}x", "a tenth more than with 8", None
 
@@ -233,7 +303,7 @@ def given_back():
 @table
 def awkward():
     """Records that gain little from any means: peak over that without workers; first batch; epoch"""
-    for name in ("common_inner", "blobs", "linked", "scan"):
+    for name in ("written", "common_inner", "blobs", "linked", "scan"):
         yield row(name, 4, beside_torch(1.05, 1.25), "1.05x torch's, 1.25x the time")
 
 

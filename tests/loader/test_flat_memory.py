@@ -1,9 +1,11 @@
 """Each workload runs in a fresh process, with our loader and then torch's, under which it is seen to grow."""
 
 import collections
+import gc
 import itertools
 import multiprocessing
 import os
+import pathlib
 import warnings
 
 import pytest
@@ -14,7 +16,7 @@ from support.processes import MIB, in_fresh_process
 import flatload
 from flatload.memory import mirror
 from flatload.memory.usage import footprint, kernel_fields
-from flatload.sharing import copy_watch
+from flatload.sharing import copy_on_read, copy_watch
 
 pytestmark = pytest.mark.slow
 LOADERS = flatload.DataLoader, torch.utils.data.DataLoader
@@ -46,6 +48,37 @@ def over_records(method, count, workers):
 def test_records_under_fork():
     ours, theirs = in_fresh_process(over_records, "fork", 300_000, 3)
     assert ours < 90 * MIB and theirs > 330 * MIB
+
+
+def over_a_split():
+    """Its records have a second holder, a tensor and a path, and the loop makes full collections."""
+    whole = [record | {"ids": torch.arange(4), "file": pathlib.Path(record["path"])} for record in records(80_000)]
+    dataset, grown = Holder(72_000, read_all, records=whole[:72_000]), []
+    for kind in LOADERS:
+        before = footprint().total
+        for step, _ in enumerate(kind(dataset, 2000, shuffle=True, num_workers=2)):
+            if step == 30:
+                gc.collect()
+                grown.append(footprint().total - before)
+    return grown
+
+
+def read_all(dataset, index):
+    return len(dataset.records[index]["ids"]) + len(os.fspath(dataset.records[index]["file"]))
+
+
+def test_a_split_under_fork():
+    ours, theirs = in_fresh_process(over_a_split)
+    assert ours < 0.4 * theirs, (ours / MIB, theirs / MIB)
+
+
+def test_without_the_extension_a_forked_loader_says_so_once(monkeypatch):
+    monkeypatch.setattr(copy_on_read, "AVAILABLE", False)
+    monkeypatch.setattr(copy_watch, "WORTH_A_WARNING", MIB)
+    loader = flatload.DataLoader(Holder(5000, read_box, records=records(5000)), 2500, num_workers=2)
+    with pytest.warns(flatload.FlatloadWarning, match="without its C extension. Install a C compiler") as said:
+        assert len([*loader, *loader]) == 4
+    assert len(said) == 1 and not loader.stats().shared
 
 
 def test_records_that_are_sent_to_workers():

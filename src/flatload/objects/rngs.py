@@ -7,6 +7,7 @@ import functools
 import itertools
 import pickle
 import random
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -35,7 +36,14 @@ GLOBAL_RNGS: dict[str, Any] = {
 def seed_worker(base_seed: int, worker_id: int) -> None:
     """Seed the three global RNGs as torch does in a worker."""
     random.seed(base_seed + worker_id)
-    torch.manual_seed(base_seed + worker_id)
+    # For each kind of device, torch formats the call stack, which reads over a megabyte of source into every worker.
+    limit, sys.tracebacklimit = getattr(sys, "tracebacklimit", None), 0
+    try:
+        torch.manual_seed(base_seed + worker_id)
+    finally:
+        del sys.tracebacklimit
+        if limit is not None:
+            sys.tracebacklimit = limit
     np.random.seed(np.random.SeedSequence([worker_id, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]).generate_state(4))
 
 

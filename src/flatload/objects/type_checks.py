@@ -12,6 +12,8 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from torch.utils.data import Dataset
+
 from flatload.objects.code import CodeFollower, is_the_programs, nested
 from flatload.objects.walk import CONTAINERS, ObjectNode, instance_dict
 
@@ -36,8 +38,11 @@ def type_is_checked(nodes: Mapping[int, ObjectNode]) -> Callable[[ObjectNode], b
     """Return a function that says whether the code that these nodes reach may test a node's type with `is`."""
     checks: set[tuple[_Subject, type | None]] = set()
     code = _code_of(nodes)
-    for function in code:
-        if type(function) is types.FunctionType and is_the_programs(function.__globals__.get("__name__")):
+    # The datasets have been made already, before any container was shared.
+    made = {base for node in nodes.values() for base in type(node.value).__mro__ if issubclass(base, Dataset)}
+    constructors = {id(vars(base).get("__init__")) for base in made}
+    for function in (one for one in code if type(one) is types.FunctionType and id(one) not in constructors):
+        if is_the_programs(function.__globals__.get("__name__")):
             for subject, against, certain in _tests(function.__code__):
                 kind = _class_named(against, function.__globals__)
                 if certain or kind is not None:
