@@ -41,7 +41,7 @@ _CHUNK = _CHUNK_PAGES * mmap.PAGESIZE
 _ANONYMOUS = re.compile(r"^(\w+)-(\w+) rw-p \w+ 00:00 0 *(?:\[heap\]|\[anon:cpython:pymalloc\])?$", re.MULTILINE)
 LEAST_WORKERS = 3
 LEAST_SAVING = 256 << 20
-_CREDIT = 0.04
+_LEAST_CREDIT, _MOST_CREDIT = 0.015, 0.05
 """How far the mirror may outgrow its savings, as a share of the memory that there would be without it."""
 _PAGES_PER_PASS = 512
 _BATCHES_OF_GRACE = 16
@@ -253,7 +253,7 @@ class PageReturner:
         mirror.accounts[self._worker, 0] += (len(claimed) - len(unwritten)) * _CHUNK_PAGES
 
     def _claim(self, wanted: npt.NDArray[np.intp]) -> npt.NDArray[np.intp] | None:
-        """Claim as many chunks as the savings allow. None if this worker may map nothing now."""
+        """Claim as many chunks as the savings so far allow. None if this worker may map nothing now."""
         mirror = self._mirror
         unmirrored = mirror.inherited_pages + len(mirror.copied) * _total(mirror.copied[self._worker])
         with mirror.turn() as has_turn:
@@ -262,7 +262,9 @@ class PageReturner:
             if not self._has_joined:
                 _give_back.note_forks(mirror.forked)
                 mirror.needed[self._worker], self._has_joined = ~np.uint64(0), True
-            room = int(mirror.accounts[:, 2].sum() + _CREDIT * unmirrored) // _CHUNK_PAGES
+            _, copies, saved = mirror.accounts.sum(0).tolist()
+            credit = _LEAST_CREDIT + (_MOST_CREDIT - _LEAST_CREDIT) * max(saved, 0) / max(copies, 1)
+            room = int(saved + credit * unmirrored) // _CHUNK_PAGES
             claimed = wanted[mirror.states[wanted] == EMPTY][: max(room - np.count_nonzero(mirror.states), 0)]
             mirror.states[claimed] = CLAIMED
             return np.asarray(claimed)
