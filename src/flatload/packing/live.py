@@ -81,7 +81,7 @@ class LiveRecords:
         table = [None] * (max(span.stop for span in rows) - start)
         held, pooled, load, raw = self.held, pool.pooled, self._codec.load, self._raw
         for row in chain(*rows):
-            table[row - start] = held[row] if row in held else pooled(load(raw(row)))
+            table[row - start] = held.pop(row) if row in held else pooled(load(raw(row)))
 
         def items_of(column: PickedColumn | GroupColumn) -> list[Any]:
             if isinstance(column, PickedColumn):
@@ -91,11 +91,10 @@ class LiveRecords:
             return [kept((column, position), members[span.start : span.stop]) for position, span in spans]
 
         taken = list(map(items_of, columns))
-        gone = {row for row in held if any(row in span for span in rows)}
-        self.held = {row: item for row, item in held.items() if row not in gone}
-        self._new_rows = {row: stored for row, stored in self._new_rows.items() if row not in gone}
-        self._busy_rows = [row for row in self._busy_rows if row not in gone]
-        self._permanent = self._permanent - gone
+        self.held = dict(held.items())  # A dict never shrinks.
+        self._new_rows = {row: stored for row, stored in self._new_rows.items() if row in held}
+        self._busy_rows = [row for row in self._busy_rows if row in held]
+        self._permanent = self._permanent & held.keys()
         self._new_lists = [key for key in self._new_lists if key in self.lists]
         self._busy_lists = [key for key in self._busy_lists if key in self.lists]
         return taken

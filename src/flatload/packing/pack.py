@@ -224,7 +224,7 @@ class Packer:
             row_ends.append(row_ends[-1] + int(first[span].sum()))
             packed[source] = PackedContainer(column, None, range(*row_ends[-2:]), family=len(packed))
             if rows is not None:
-                _join_families(list(packed.values()), np.unique(np.searchsorted(row_ends[1:], rows[span], "right")))
+                _join_families(list(packed.values()), np.searchsorted(row_ends[1:], rows[span], "right"))
         return packed
 
     def _encode_records(
@@ -290,7 +290,7 @@ def _ids(items: Iterable[Any]) -> Ids:
 
 def _join_families(containers: list[PackedContainer], related: Ids) -> None:
     """Put the last container in one family with those at these positions."""
-    families = {containers[position].family for position in related.tolist()}
+    families = {containers[position].family for position in np.flatnonzero(np.bincount(related)).tolist()}
     for container in containers:
         if container.family in families:
             container.family = containers[-1].family

@@ -67,10 +67,10 @@ def _common_parts(records: list[Any]) -> Iterator[Any]:
 def _has_identity(part: Any) -> bool:
     """Whether copies of an object could be told from it, or would waste memory."""
     kind = type(part)
-    if kind not in ATOMS and sys.getrefcount(part) > _MANY_HOLDERS:
-        return not issubclass(kind, CODE) and not (kind is tuple and not part)
-    if kind in (str, bytes):
-        return len(part) >= _LONG_STRING
+    if kind in ATOMS:
+        return kind in (str, bytes) and len(part) >= _LONG_STRING
+    if sys.getrefcount(part) > _MANY_HOLDERS:
+        return not issubclass(kind, CODE) and (kind is not tuple or len(part) > 0)
     if kind is tuple:
         return any(_has_identity(item) for item in part)
     return can_change(part)

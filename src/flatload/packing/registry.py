@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from flatload.containers.columns import GroupColumn, PickedColumn
+from flatload.memory import heap
 from flatload.objects import walk
 from flatload.packing.backings import PackedDefaultDict, container_over
 from flatload.packing.live import LiveColumn, LiveRecords
@@ -112,6 +113,7 @@ class ProxyRegistry:
                 self._count_held_at = 128 + len(self._live.held) * 9 // 8
         if self._has_switched:
             self._replace_switched()
+            heap.trim()
 
     def _switch_the_mostly_held(self, held: Any) -> None:
         """A record that was changed, or is still in use, takes more memory here than in a real container."""

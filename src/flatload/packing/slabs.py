@@ -62,10 +62,10 @@ def _is_whole(tensor: torch.Tensor) -> bool:
 
 def fits(tensor: torch.Tensor) -> bool:
     """Whether a tensor is in a slab, or is small and could move to one without leaving a view behind."""
-    if not _is_whole(tensor) or tensor.nbytes >= _LARGE_TENSOR or tensor.is_shared():
+    if not _is_whole(tensor) or tensor.nbytes >= _LARGE_TENSOR or (storage := tensor.untyped_storage()).is_shared():
         return False
     # Two users are the tensor and the storage's Python object.
-    return _torch.storage_users(tensor.untyped_storage()) <= 2 or _slab_at(tensor.data_ptr()) is not None
+    return _torch.storage_users(storage) <= 2 or _slab_at(tensor.data_ptr()) is not None
 
 
 class SlabReducer:
