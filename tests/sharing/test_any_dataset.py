@@ -254,7 +254,7 @@ class TestExplain:
             "frame": "not shared",
         }
         assert not rows["records"].reason and rows["records"].size == pytest.approx(N * 450, rel=0.25)
-        assert "Tensor" in rows["tensors"].reason and "DataFrame" in rows["frame"].reason
+        assert not rows["tensors"].reason and "DataFrame" in rows["frame"].reason
         assert "flatload.share(dataset)" in rows["frame"].advice
 
     def test_a_missing_extension_is_named(self, monkeypatch):

@@ -242,6 +242,7 @@ def test_the_datasets_own_type_error_is_not_blamed_on_sharing(read):
 
 def test_changes_between_epochs_are_seen(each_means):
     def consume(loader):
+        loader.dataset.records = records(N)
         first = epochs_of(loader, 1)
         loader.dataset.records[4]["box"][0] = "changed"
         loader.dataset.records.reverse()

@@ -98,7 +98,7 @@ def coco(coco_file):
 
 @pytest.mark.slow
 def test_coco_is_shared_automatically(coco):
-    loader = same_as_torch(coco, batch_size=50, shuffle=True, num_workers=2, collate_fn=as_list)
+    loader = same_as_torch(coco, copies=False, batch_size=50, shuffle=True, num_workers=2, collate_fn=as_list)
     assert {"dataset.coco.anns", "dataset.coco.imgToAnns"} <= {part.path for part in loader.stats().shared}
 
 

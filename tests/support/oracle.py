@@ -62,8 +62,11 @@ def epochs_of(loader, epochs=2, stop_after=None):
     return seen
 
 
-def same_as_torch(dataset, *, consume=epochs_of, **options):
-    """Runs both loaders, each on its own copy of the arguments, and returns ours."""
+def same_as_torch(dataset, *, consume=epochs_of, copies=True, **options):
+    """Runs both loaders, each on its own copy of the arguments, and returns ours.
+
+    A copy has its strings and numbers in common with the original, so tests of sharing turn `copies` off.
+    """
     results = []
     for kind in (torch.utils.data.DataLoader, flatload.DataLoader):
         wanted = {
@@ -72,7 +75,7 @@ def same_as_torch(dataset, *, consume=epochs_of, **options):
         if kind is not flatload.DataLoader and wanted.get("multiprocessing_context") == "spawn":
             # These workers too get the dataset by pickle and inherit nothing, but they needn't import torch.
             wanted["multiprocessing_context"] = "forkserver"
-        own_dataset, own_options = copy.deepcopy((dataset, wanted))
+        own_dataset, own_options = copy.deepcopy((dataset, wanted)) if copies else (dataset, wanted)
         seed_all()
         loader = kind(own_dataset, **own_options)
         # torch's batches each hold a descriptor, and copies don't.
