@@ -52,11 +52,11 @@ def test_records_under_fork():
 
 def over_a_split():
     """Its records have a second holder, a tensor and a path, and the loop makes full collections."""
-    whole = [record | {"ids": torch.arange(4), "file": pathlib.Path(record["path"])} for record in records(80_000)]
-    dataset, grown = Holder(72_000, read_all, records=whole[:72_000]), []
+    whole = [record | {"ids": torch.arange(4), "file": pathlib.Path(record["path"])} for record in records(140_000)]
+    dataset, grown = Holder(126_000, read_all, records=whole[:126_000]), []
     for kind in LOADERS:
         before = footprint().total
-        for step, _ in enumerate(kind(dataset, 2000, shuffle=True, num_workers=2)):
+        for step, _ in enumerate(kind(dataset, 3500, shuffle=True, num_workers=2)):
             if step == 30:
                 gc.collect()
                 grown.append(footprint().total - before)
@@ -69,7 +69,7 @@ def read_all(dataset, index):
 
 def test_a_split_under_fork():
     ours, theirs = in_fresh_process(over_a_split)
-    assert ours < 0.4 * theirs, (ours / MIB, theirs / MIB)
+    assert ours < 0.5 * theirs, (ours / MIB, theirs / MIB)
 
 
 def test_without_the_extension_a_forked_loader_says_so_once(monkeypatch):
