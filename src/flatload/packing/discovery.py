@@ -108,17 +108,20 @@ def find_outside_records(name: str, root: Any, least: int, *, through_code: bool
 
     nodes = walk({name: root}, enter, through_code=through_code)
     # The walk does reach a record, or a list in one, that an attribute holds too.
-    inside = {key for one in sources if one.parts >= least for key in _ids_inside(one) if key in nodes}
-    return FoundContainers(nodes, [one for one in sources if inside.isdisjoint(_way_to(one.node))])
+    ways = {one: _way_to(one.node) for one in sources}
+    inside: set[int] = set()
+    for one in (one for one in sources if one.parts >= least):
+        if wanted := {key: value for way in ways.values() for key, value in way.items() if key not in ways[one]}:
+            inside.update(_ids_inside(one, wanted))
+    return FoundContainers(nodes, [one for one in sources if inside.isdisjoint(ways[one])])
 
 
-def _ids_inside(source: LargeContainer) -> Iterator[int]:
-    """Those of its records, and of the builtin containers that they hold directly, other than itself."""
-    for record in source.values():
-        if not issubclass(type(record), Dataset):
-            yield id(record)
-            fields = () if type(record) in CONTAINERS and len(record) > _MOST_NAMES else gc.get_referents(record)
-            yield from (id(field) for field in fields if type(field) in CONTAINERS and field is not source.container)
+def _ids_inside(source: LargeContainer, wanted: dict[int, Any]) -> Iterator[int]:
+    """Which of these objects are its records, or builtin containers that those hold directly."""
+    yield from (key for key in wanted.keys() & map(id, source.values()) if not issubclass(type(wanted[key]), Dataset))
+    records = (one for one in source.values() if type(one) not in CONTAINERS or len(one) <= _MOST_NAMES)
+    fields = gc.get_referents(*(one for one in records if not issubclass(type(one), Dataset)))
+    yield from (key for key in wanted.keys() & map(id, fields) if type(wanted[key]) in CONTAINERS)
 
 
 def _holds_records(node: ObjectNode, least: int, lengths: "_DatasetLengths") -> bool:
