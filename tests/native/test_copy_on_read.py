@@ -369,7 +369,7 @@ def test_copies_that_the_dataset_holds_on_to_are_bounded():
     for start in range(0, 50_000, 100):
         cache += rows[start : start + 100]
         kept = native.end_batch(100)
-    assert 1000 < kept < 8000
+    assert 1000 < kept < 4000
     cache.clear()
     assert min(native.end_batch(1) for _ in range(1000)) == 0 and is_lent(rows, 0)
 
@@ -380,6 +380,36 @@ def test_a_record_that_is_mostly_held_elsewhere_is_passed_whole():
     rows, queue = [tags[:50], [[0.5] * 50, tags[99]]], collections.deque(tags)
     copy_on_read.start(rows)
     assert [is_lent(rows, 0), is_lent(rows, 1)] == [False, True] and rows[1][1] is queue[99]
+
+
+@in_a_fork
+def test_one_batch_does_not_hold_copies_of_everything():
+    rows = [[i + k / 2 for k in range(500)] for i in range(2000)]
+    copy_on_read.start(rows)
+    held = list(rows)
+    assert 0 < native.end_batch(8) < len(held) / 10
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: float("nan"), object, lambda: (np.float32("nan"),), lambda: Frozen(float("nan"))]
+)
+@in_a_fork
+def test_a_part_of_a_key_keeps_its_hash(make):
+    rows = [{"site": i, "age": make(), "more": [0.5] * 200} for i in range(10)]
+    keys = [(row["site"], row["age"]) for row in rows]
+    groups = dict.fromkeys(keys)
+    copy_on_read.use_index(index_of(rows, keys))
+    copy_on_read.start(rows)
+    assert all((row["site"], row["age"]) in groups for row in rows)
+
+
+@in_a_fork
+def test_another_container_of_the_same_type_does_not_lend():
+    rows = Row([[0.5]])
+    copy_on_read.start(rows)
+    other = list.__new__(type(rows))
+    other.append([1.5])
+    assert not is_lent(other, 0) and type(type(rows).__new__(type(rows))) is Row
 
 
 @pytest.mark.parametrize("kind", [list, dict])

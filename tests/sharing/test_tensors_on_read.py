@@ -92,6 +92,21 @@ def test_every_use_gives_what_the_original_would():
 
 
 @in_a_fork
+def test_an_interrupt_while_blanks_are_made_is_raised():
+    def interrupt(count):
+        raise KeyboardInterrupt
+
+    copy_on_read.use_tensor_layout(
+        tuple(interrupt if part is _torch._blank_tensors else part for part in _torch.tensor_layout())
+    )
+    rows, table = [torch.ones(1)], {1: torch.ones(1)}
+    copy_on_read.start(rows), copy_on_read.start(table)
+    for read in (lambda: rows[0], lambda: rows[:1], lambda: [*rows], lambda: table[1], lambda: table.get(1)):
+        with pytest.raises(KeyboardInterrupt):
+            read()
+
+
+@in_a_fork
 def test_which_tensors_are_copied_and_that_their_loans_end():
     copy_on_read.use_tensor_layout(_torch.tensor_layout())
     rows = [make() for make in (COPIED | BY_REFERENCE).values()]

@@ -45,25 +45,26 @@
 
 static int is_plain_bound(PyObject *bound) { return bound == Py_None || PyLong_Check(bound) || PyArray_IsScalar(bound, Integer); }
 
-static void lend_slice(PyObject *self, PySliceObject *slice) {
+static int lend_slice(PyObject *self, PySliceObject *slice) {
     Py_ssize_t start, stop, step;
-    if (!is_plain_bound(slice->start) || !is_plain_bound(slice->stop) || !is_plain_bound(slice->step)) return;
-    if (PySlice_Unpack((PyObject *)slice, &start, &stop, &step) < 0) return PyErr_Clear(); /* The builtin raises it again. */
+    if (!is_plain_bound(slice->start) || !is_plain_bound(slice->stop) || !is_plain_bound(slice->step)) return 0;
+    if (PySlice_Unpack((PyObject *)slice, &start, &stop, &step) < 0) return PyErr_Clear(), 0; /* The builtin raises it again. */
     Py_ssize_t count = PySlice_AdjustIndices(Py_SIZE(self), &start, &stop, step);
     for (Py_ssize_t i = 0; i < count && count <= LONGEST_SLICE; i++) __builtin_prefetch(item_at(self, start + i * step));
-    for (Py_ssize_t i = 0; i < count && count <= LONGEST_SLICE; i++) lend(self, start + i * step);
+    for (Py_ssize_t i = 0; i < count && count <= LONGEST_SLICE; i++)
+        if (lend(self, start + i * step) < 0) return -1;
+    return 0;
 }
 
 static PyObject *index_sequence(PyObject *self, PyObject *key) {
     binaryfunc subscript = (PyList_Check(self) ? &PyList_Type : &PyTuple_Type)->tp_as_mapping->mp_subscript;
     settle_if_due();
-    if (PySlice_Check(key)) lend_slice(self, (PySliceObject *)key);
+    if (PySlice_Check(key) && lend_slice(self, (PySliceObject *)key) < 0) return NULL;
     if (!PyIndex_Check(key)) return subscript(self, key);
     PyObject *index = PyNumber_Index(key);
     if (!index) return NULL;
     Py_ssize_t position = PyNumber_AsSsize_t(index, NULL);
-    lend(self, position < 0 ? position + Py_SIZE(self) : position);
-    Py_SETREF(index, subscript(self, index));
+    Py_SETREF(index, lend(self, position < 0 ? position + Py_SIZE(self) : position) < 0 ? NULL : subscript(self, index));
     return index;
 }
 
@@ -79,28 +80,28 @@ static int are_equal_keys(PyObject *key, PyObject *stored) {
     return is_answer(Py_TYPE(key)->tp_richcompare(key, stored, Py_EQ), Py_True);
 }
 
-/* The value of a plain key, borrowed, or NULL if the dict must look for it. */
+/* The value of a plain key, borrowed, or NULL if the dict must look for it or there is an exception. */
 static PyObject *find_value(PyObject *self, PyObject *key, int lending) {
     if (lending) settle_if_due();
     if (!may_lend() || !is_plain_key(key, 2)) return NULL;
     Py_hash_t hash = PyObject_Hash(key);
     Py_ssize_t slot = hash == -1 ? -1 : slot_with_hash(self, hash);
     if (slot < 0) return PyErr_Clear(), NULL;
-    if (lending) lend(self, slot + 1);
+    if (lending && lend(self, slot + 1) < 0) return NULL;
     return are_equal_keys(key, item_at(self, slot)) ? item_at(self, slot + 1) : NULL;
 }
 
 static PyObject *index_dict(PyObject *self, PyObject *key) {
     PyObject *value = find_value(self, key, 1);
-    return value ? Py_NewRef(value) : PyDict_Type.tp_as_mapping->mp_subscript(self, key);
+    return value || PyErr_Occurred() ? Py_XNewRef(value) : PyDict_Type.tp_as_mapping->mp_subscript(self, key);
 }
 
 static PyObject *get_from_dict(PyObject *self, PyObject *arguments) {
     PyObject *key, *fallback = Py_None;
     if (!PyArg_UnpackTuple(arguments, "get", 1, 2, &key, &fallback)) return NULL;
     PyObject *value = find_value(self, key, 1);
-    if (!value && !(value = PyDict_GetItemWithError(self, key)) && PyErr_Occurred()) return NULL;
-    return Py_NewRef(value ? value : fallback);
+    if (!value && !PyErr_Occurred()) value = PyDict_GetItemWithError(self, key);
+    return PyErr_Occurred() ? NULL : Py_NewRef(value ? value : fallback);
 }
 
 static int dict_contains(PyObject *self, PyObject *key) {
@@ -115,10 +116,10 @@ static PyObject *next_item(Iterator *self) {
     settle_if_due();
     if (PyDict_Check(self->container)) {
         while (self->slot < count_slots(self->container) && !item_at(self->container, self->slot + 1)) self->slot += 2;
-        if (self->with_keys) lend(self->container, self->slot);
+        if (self->with_keys && lend(self->container, self->slot) < 0) return NULL;
         self->slot++;
     }
-    lend(self->container, self->slot++);
+    if (lend(self->container, self->slot++) < 0) return NULL;
     return Py_TYPE(self->builtin)->tp_iternext(self->builtin);
 }
 
@@ -157,7 +158,7 @@ static PyTypeObject iterator_type = {
 
 /* Takes over `builtin`. The container is borrowed, since one that lends is never freed. */
 static PyObject *lend_ahead_of(PyObject *builtin, PyObject *container, int with_keys) {
-    Iterator *self = builtin && reads_left > 0 ? PyObject_GC_New(Iterator, &iterator_type) : NULL;
+    Iterator *self = builtin && reads_left > 0 && map_get(&lenders, container) ? PyObject_GC_New(Iterator, &iterator_type) : NULL;
     if (!self) return builtin ? (PyErr_Clear(), builtin) : NULL;
     self->builtin = builtin, self->container = container, self->slot = 0, self->with_keys = with_keys;
     PyObject_GC_Track(self);
@@ -241,7 +242,8 @@ static PyObject *start_lending(PyObject *module, PyObject *arguments) {
         if (result < 0) return NULL;
     }
     Py_INCREF(container); /* Loans borrow it, and freeing it would write to every page of its records. */
-    most_kept_bytes += size / 32;
+    map_set(&lenders, container, 1);
+    most_kept_bytes += size / 64, most_held_bytes += size / 32;
 
     subclass->tp_as_mapping->mp_subscript = PyDict_Check(container) ? index_dict : index_sequence;
     if (type->tp_iter == PyList_Type.tp_iter || type->tp_iter == PyTuple_Type.tp_iter) subclass->tp_iter = iterate_sequence;
@@ -324,27 +326,37 @@ static PyObject *passed_by_reference(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "OnO!S", &container, &position, &PyTuple_Type, &index.holders, &index.table)) return NULL;
     int copied = survey_position(container, position, index, 0);
     if (copied < 0) Py_RETURN_NONE;
-    PyObject *root = item_at(container, PyDict_Check(container) ? 2 * position + 1 : position), *cause = costliest_by_reference();
+    PyObject *root = item_at(container, PyDict_Check(container) ? 2 * position + 1 : position);
+    if (survey.is_too_large) return Py_BuildValue("Os", root, "size");
+    PyObject *cause = costliest_by_reference();
     if (!cause && (copied || Py_REFCNT(root) > MOST_HOLDERS)) Py_RETURN_NONE;
     if (!cause || (!copied && !survey.places.count && Py_REFCNT(root) > 1)) cause = root;
     int has_holders = Py_REFCNT(cause) > 1 && kind_of(Py_TYPE(cause)) != UNKNOWN;
-    return PyTuple_Pack(2, copied ? cause : root, has_holders ? Py_None : (PyObject *)Py_TYPE(cause));
+    PyObject *passed = copied ? cause : root;
+    if (count_items(cause, kind_of(Py_TYPE(cause))) > MOST_REFERENCES) return Py_BuildValue("Os", passed, "size");
+    return has_holders ? Py_BuildValue("Os", passed, "holders") : PyTuple_Pack(2, passed, Py_TYPE(cause));
 }
 
+/* The candidates are asked for here, because no other thread may run while they are held: it may be building one. */
 static PyObject *find_holders(PyObject *module, PyObject *arguments) {
-    PyObject *candidates, *objects, *found;
+    PyObject *get_candidates, *objects, *candidates;
     Py_ssize_t least;
-    if (!PyArg_ParseTuple(arguments, "O!O!n", &PyList_Type, &candidates, &PyList_Type, &objects, &least) || !(found = PyList_New(0))) return NULL;
+    if (!PyArg_ParseTuple(arguments, "OO!n", &get_candidates, &PyList_Type, &objects, &least)) return NULL;
+    if (!(candidates = PyObject_CallNoArgs(get_candidates))) return NULL;
+    int collecting = PyGC_Disable();
+    PyObject *found = PyList_New(0);
     Map wanted = {NULL, 0, 0};
     for (Py_ssize_t i = 0; i < 8 * Py_SIZE(objects); i++) /* The odd addresses make room, so that most misses take one step. */
         map_set(&wanted, i % 8 ? (void *)(16 * i + 1) : PyList_GET_ITEM(objects, i / 8), 1);
-    for (Py_ssize_t i = 0; found && i < Py_SIZE(candidates); i++) {
-        PyObject *one = PyList_GET_ITEM(candidates, i);
+    for (Py_ssize_t i = 0; found && i < count_slots(candidates); i++) {
+        PyObject *one = item_at(candidates, i);
         Py_ssize_t slots = count_slots(one), size = slots >= 16 && has_groups(one) ? slots * 16 : slots;
-        if (size >= least && one != objects && one != candidates && any_slot(one, is_wanted, &wanted) && PyList_Append(found, one) < 0)
-            Py_CLEAR(found);
+        if (size < least || one == objects || (is_sequence(one) && !item_at(one, slots - 1))) continue;
+        if (any_slot(one, is_wanted, &wanted) && PyList_Append(found, one) < 0) Py_CLEAR(found);
     }
     PyMem_RawFree(wanted.entries);
+    Py_DECREF(candidates);
+    if (collecting) PyGC_Enable();
     return found;
 }
 

@@ -14,7 +14,7 @@ def set_tensor_layout(*layout: Any) -> None: ...
 def parts_held_elsewhere(container: Any, position: int, /) -> list[Any]:
     """The parts of a record, itself included, that could be copied if their other holders were known."""
 
-def find_holders(candidates: list[Any], objects: list[Any], least_slots: int, /) -> list[Any]:
+def find_holders(get_candidates: Callable[[], list[Any]], objects: list[Any], least_slots: int, /) -> list[Any]:
     """The lists, tuples and dicts among the candidates that hold one of the objects, directly or in a group."""
 
 def index_slots(holders: tuple[Any, ...], /) -> bytes:
@@ -22,8 +22,8 @@ def index_slots(holders: tuple[Any, ...], /) -> bytes:
 
 def passed_by_reference(
     container: Any, position: int, holders: tuple[Any, ...], table: bytes, /
-) -> tuple[Any, type | None] | None:
-    """What a read would pass by reference, and the type that is to blame, or None if an unknown holder is."""
+) -> tuple[Any, type | str] | None:
+    """What a read would pass by reference, and why: a type that can't be copied, "holders" or "size"."""
 
 def size_of_slots(container: Any, /) -> int: ...
 def save_slots(container: Any, file: int, /) -> None: ...

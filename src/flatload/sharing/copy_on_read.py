@@ -91,18 +91,18 @@ def index_slots(samples: list[Sample], nearby: Iterable[Any]) -> SlotIndex:
     places = ((container, position) for container, positions in samples for position in positions)
     if not (parts := [part for place in places for part in _copy_on_read.parts_held_elsewhere(*place)]):
         return SlotIndex()
-    found = _copy_on_read.find_holders(gc.get_objects(), parts, _LEAST_SLOTS)
+    found = _copy_on_read.find_holders(gc.get_objects, parts, _LEAST_SLOTS)
     known = set(map(id, found))
-    found += _copy_on_read.find_holders([one for one in nearby if id(one) not in known], parts, 0)
+    found += _copy_on_read.find_holders([one for one in nearby if id(one) not in known].copy, parts, 0)
     del parts
     holders = tuple(one for one in found if not _is_namespace(one))
     return SlotIndex(holders, _copy_on_read.index_slots(holders))
 
 
-def passed_by_reference(sample: Sample, index: SlotIndex) -> tuple[list[Any], Counter[type | None]]:
+def passed_by_reference(sample: Sample, index: SlotIndex) -> tuple[list[Any], Counter[type | str]]:
     """What wouldn't be copied of these records, and why.
 
-    A cause is the type of an object that can't be copied, or None for one that has a holder which isn't known.
+    A cause is the type of an object that can't be copied, "holders" if one of those isn't known, or "size".
     """
     tried = (_copy_on_read.passed_by_reference(sample.container, one, *index) for one in sample.positions)
     outcomes = list(filter(None, tried))
@@ -155,6 +155,9 @@ class _LookAlike(type):
     def __hash__(cls) -> int:
         return hash(cls.__base__)
 
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.__mro__[1](*args, **kwargs)
+
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, cls.__mro__[1])
 
@@ -179,7 +182,7 @@ def _subclass(kind: Any) -> type:
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         "__class__": property(lambda self: kind),
-        "__new__": lambda cls, *args, **kwargs: kind(*args, **kwargs),
+        "__new__": lambda cls, *args, **kwargs: kind.__new__(kind, *args, **kwargs),
         "__reduce_ex__": reduce,
     }
     subclass = _LookAlike(kind.__name__, (kind,), namespace)

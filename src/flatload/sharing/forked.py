@@ -16,6 +16,10 @@ from flatload.sharing.plan import Choice, Means
 _RECORDS_PER_SAMPLE = 200
 _LEAST_HIDDEN_BYTES = 8 << 20
 _LEAST_MIRRORED_BYTES = 64 << 20
+_REASONS = {
+    "holders": "its records, or parts of them, have a holder that is no large list, tuple or dict",
+    "size": "its items are too large to copy at each read",
+}
 
 
 class ForkedShare(AutoShare):
@@ -58,11 +62,7 @@ class ForkedShare(AutoShare):
     def _try_records(self, data: PlannedData) -> None:
         data.uncovered, cause = _uncovered(data, self._index)
         if (share := data.uncovered.size / max(data.exposure.size, 1)) >= 0.1:
-            reason = (
-                f"{cause.__name__} objects like these can't be copied on read"
-                if cause
-                else "its records, or parts of them, have a holder that is no large list, tuple or dict"
-            )
+            reason = _REASONS[cause] if isinstance(cause, str) else f"{cause.__name__} objects can't be copied on read"
             data.choice = Choice(Means.NONE if share > 0.9 else Means.COPY_ON_READ, reason)
 
     def advice(self, data: PlannedData) -> str:
@@ -100,9 +100,9 @@ def _sample(data: PlannedData) -> Sample:
     return Sample.of(data.node.value, data.items, data.exposure.size)
 
 
-def _uncovered(data: PlannedData, index: SlotIndex) -> tuple[Exposure, type | None]:
+def _uncovered(data: PlannedData, index: SlotIndex) -> tuple[Exposure, type | str]:
     """What workers would still copy of a container, and the commonest cause."""
     passed, causes = copy_on_read.passed_by_reference(sample := _sample(data), index)
     if not passed:
-        return Exposure(), None
+        return Exposure(), ""
     return exposure.estimate(passed, data.items * len(passed) // len(sample.positions)), causes.most_common(1)[0][0]

@@ -36,11 +36,12 @@ static Map copies;            /* The LentPart of each copy that is in a slot, or
 static Objects words;         /* Scratch. */
 static Objects spent;         /* The copies of loans that have ended, holders first. */
 static int busy;              /* Python code may run while this is set, but starts and ends no loan. */
-static Py_ssize_t batch, unsettled_bytes, kept_bytes;
+static Py_ssize_t batch, unsettled_bytes, kept_bytes, outlasting_bytes;
 
-/* Past either limit, records are passed by reference. A kept copy costs more than torch's worker pays for the record,
- * and a scan would take many times as long. */
-static Py_ssize_t most_kept_bytes = 2 << 20;
+/* Past any of these limits, records are passed by reference. A copy that the program holds costs more than torch's
+ * worker pays for the record, and a scan would take many times as long. */
+static Py_ssize_t most_kept_bytes = 1 << 20;
+static Py_ssize_t most_held_bytes = 4 << 20; /* That includes what the samples of one batch hold. */
 static Py_ssize_t reads_left = 65536;
 
 static Runs describe(PyObject *copy, Kind kind) {
@@ -126,8 +127,8 @@ static int return_changes(Loan *loan) {
     }
     restore_slots(loan, 1);
     int idle = !out_of_memory;
-    /* A string in a constant may live on by itself, as it does once Python 3.12 has interned it. */
-    FOR_EACH_PART(loan, part) idle &= Py_REFCNT(part->copy) == part->met || (part->is_constant && part->kind == ATOM);
+    /* Python 3.12 makes a string immortal as it interns it, as it does with those in a path. */
+    FOR_EACH_PART(loan, part) idle &= Py_REFCNT(part->copy) == part->met || (part->is_constant && Py_REFCNT(part->copy) > 1 << 29);
     Py_ssize_t dropped_before = dropped.count;
     for (LentPart *part = loan->parts; idle && part < loan->parts + loan->part_count; part++) {
         if (!part->is_changed || part->is_constant) continue;
@@ -198,7 +199,7 @@ static void settle_loans(int all) {
     if (busy) return;
     int collecting = PyGC_Disable();
     busy = 1;
-    for (Py_ssize_t left = Py_MIN(kept.count, recent.count - outlasting + 16); left > 0; left--) {
+    for (Py_ssize_t left = Py_MIN(kept.count, recent.count - outlasting + 16 + kept.count / 32); left > 0; left--) {
         if (next_kept >= kept.count) next_kept = 0;
         Py_ssize_t bytes = kept.items[next_kept]->bytes;
         if (settle(kept.items[next_kept])) kept.items[next_kept] = kept.items[--kept.count], kept_bytes -= bytes;
@@ -206,11 +207,12 @@ static void settle_loans(int all) {
     }
     Py_ssize_t remaining = all ? 0 : outlasting;
     indexed = Py_MIN(indexed, remaining);
+    if (all) outlasting_bytes = 0;
     for (Py_ssize_t i = remaining; i < recent.count; i++) {
         Loan *loan = recent.items[i];
         if (settle(loan)) continue;
         if (loan->batch < batch - 1) index_loan(loan), PUSH(kept, loan), kept_bytes += loan->bytes;
-        else recent.items[remaining++] = loan;
+        else recent.items[remaining++] = loan, outlasting_bytes += loan->bytes;
     }
     recent.count = outlasting = remaining;
     unsettled_bytes = 0;
@@ -260,28 +262,42 @@ static Loan *record_loan(void) {
     return loan;
 }
 
-static int may_lend(void) { return reads_left > 0 && !busy && kept_bytes < most_kept_bytes; }
+static int may_lend(void) {
+    return reads_left > 0 && !busy && kept_bytes < most_kept_bytes && kept_bytes + outlasting_bytes < most_held_bytes;
+}
 
-/* Put a copy in a slot, if its record can be copied. Failing to is never an error. It may run Python code. */
-static void lend(PyObject *container, Py_ssize_t slot) {
-    static PyObject *refused; /* Only ever compared. A dataset often reads one record several times in a row. */
-    if (!may_lend() || slot > UINT32_MAX) return;
-    PyObject *root = item_at(container, slot);
-    if (!root || root == refused || Py_REFCNT(root) > MOST_HOLDERS || (Py_REFCNT(root) > 1 && map_get(&copies, root))) return;
-    Place place = {container, slot, 0};
+/* The program may make more containers of a lending class, and free those while a loan borrows them. */
+static Map lenders;
+
+/* Only ever compared. A dataset often reads one record several times in a row, and a large one is slow to survey. */
+static PyObject *last_refused;
+static Map large_and_refused;
+
+static int is_worth_a_survey(PyObject *root) {
+    if (!root || root == last_refused || Py_REFCNT(root) > MOST_HOLDERS || map_get(&large_and_refused, root)) return 0;
+    return Py_REFCNT(root) == 1 || !map_get(&copies, root);
+}
+
+/* Put a copy in a slot, if its record can be copied. This may run Python code, and fails only if that raises. */
+static int lend(PyObject *container, Py_ssize_t slot) {
+    if (!may_lend() || slot > UINT32_MAX || !is_worth_a_survey(item_at(container, slot)) || !map_get(&lenders, container)) return 0;
+    int result = 0;
     reads_left--;
     busy = 1;
-    for (int attempt = 0; attempt < 2 && (root = item_at(container, slot)); attempt++) {
-        int collecting = PyGC_Disable(), copyable = survey_record(place, root), ready = survey.tensors <= blanks.count;
-        if (!copyable) refused = root;
-        if (copyable && ready && (clone_parts() < 0 || !record_loan())) {
+    for (int attempt = 0; attempt < 2 && !result && item_at(container, slot); attempt++) {
+        PyObject *root = item_at(container, slot);
+        int collecting = PyGC_Disable(), copyable = survey_record((Place){container, slot, 0}, root);
+        int lacks_blanks = copyable && survey.tensors > blanks.count;
+        if (!copyable) last_refused = root;
+        if (!copyable && survey.references.count > 512) map_set(&large_and_refused, root, 1);
+        if (copyable && !lacks_blanks && (clone_parts() < 0 || !record_loan())) {
             for (Py_ssize_t i = 0; i < survey.parts.count; i++) Py_XDECREF(survey.parts.items[i].copy);
             PyErr_Clear();
         }
         if (collecting) PyGC_Enable();
-        if (!copyable || ready) break;
-        add_blanks(survey.tensors + 16);
-        PyErr_Clear();
+        if (!lacks_blanks) break;
+        result = add_blanks(survey.tensors + 16);
     }
     busy = 0;
+    return result;
 }

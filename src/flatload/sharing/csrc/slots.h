@@ -50,8 +50,14 @@ static int is_plain_key(PyObject *key, int depth) {
     return 1;
 }
 
+static Py_hash_t hash_of_original(PyObject *object);
+
+/* A key must keep its hash. So must what is in a short tuple, which may be a key, unless it has none or we answer for it. */
 static int is_replaceable(Place place, PyObject *object) {
-    return place.inner || !PyDict_Check(place.container) || place.slot % 2 || is_plain_key(object, 2);
+    if (!place.inner) return !PyDict_Check(place.container) || place.slot % 2 || is_plain_key(object, 2);
+    hashfunc hash = Py_TYPE(object)->tp_hash;
+    int is_ours = is_python_class(Py_TYPE(object)) && (hash == PyBaseObject_Type.tp_hash || hash == hash_of_original);
+    return PyList_Check(owner_of(place)) || hash == PyObject_HashNotImplemented || is_ours || is_plain_key(object, 2);
 }
 
 /* ---- The index ---- */

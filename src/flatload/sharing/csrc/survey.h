@@ -4,7 +4,9 @@
  * reference is replaced if it is such a part itself. So nothing can see that there are two objects.
  */
 
-#define MOST_REFERENCES 16384 /* Of one record. What goes beyond that is passed by reference. */
+/* A larger record is passed by reference. The program may want only a little of it, and a read copies it all. */
+#define MOST_REFERENCES 8192
+#define MOST_PLACES 1024
 
 typedef struct {
     PyObject *original, *copy;
@@ -23,7 +25,7 @@ static struct {
     Map seen;    /* For an object with several holders, or a weak one: how many references to it have been met. */
     Map numbers; /* For those of them that are copied: the number in `parts`, from 1. */
     Py_ssize_t tensors, copied_bytes, touched_bytes;
-    int refused;
+    int refused, is_too_large;
     int trusting; /* Take it that every holder will be found. */
 } survey;
 
@@ -49,7 +51,9 @@ static Py_ssize_t add_part(PyObject *object, Kind kind, int in_constant) {
 }
 
 static int is_copyable(PyObject *object, Kind kind, int in_constant) {
-    if (survey.references.count + count_items(object, kind) > MOST_REFERENCES || !can_clone(object, kind, in_constant)) return 0;
+    /* One long list is left out by itself, at the cost of touching it. */
+    if (count_items(object, kind) > MOST_REFERENCES) return survey.is_too_large |= !survey.parts.count, 0;
+    if (!can_clone(object, kind, in_constant)) return 0;
     if (kind == WEAK_REFERENCE) return number_of(((PyWeakReference *)object)->wr_object) >= 0;
     PyWeakReference *weak = kind >= ARRAY ? first_weak_reference(object) : NULL;
     return !weak || (kind == INSTANCE && !weak->wr_next);
@@ -93,9 +97,9 @@ static Py_ssize_t meet(PyObject *object, int in_constant) {
     if (!seen) survey.touched_bytes += cost_of_touching(object, holders);
     Found found;
     found.count = 0;
-    if (is_copyable(object, kind, in_constant) && accounts_for(object, &found, survey.parts.count)) {
+    if (is_copyable(object, kind, 0) && accounts_for(object, &found, survey.parts.count)) {
         survey.touched_bytes -= cost_of_touching(object, holders);
-        add_part(object, kind, in_constant);
+        add_part(object, kind, 0);
     }
     return LOOK_UP;
 }
@@ -103,7 +107,7 @@ static Py_ssize_t meet(PyObject *object, int in_constant) {
 /* Returns whether the record in this slot is to be copied. It fills `survey`, and writes to no object. */
 static int survey_record(Place place, PyObject *root) {
     survey.parts.count = survey.references.count = survey.links.count = survey.places.count = 0;
-    survey.tensors = survey.copied_bytes = survey.touched_bytes = survey.refused = out_of_memory = 0;
+    survey.tensors = survey.copied_bytes = survey.touched_bytes = survey.refused = survey.is_too_large = out_of_memory = 0;
     map_clear(&survey.seen), map_clear(&survey.numbers);
     Kind kind = kind_of(Py_TYPE(root));
     if (Py_REFCNT(root) > MOST_HOLDERS || !is_replaceable(place, root) || !is_copyable(root, kind, 0)) return 0;
@@ -113,6 +117,8 @@ static int survey_record(Place place, PyObject *root) {
     for (Py_ssize_t i = 0; i < survey.parts.count && !out_of_memory; i++) {
         Part part = survey.parts.items[i];
         if (part.kind == ATOM) continue;
+        if (survey.references.count + count_items(part.original, part.kind) > MOST_REFERENCES || survey.places.count > MOST_PLACES)
+            return survey.is_too_large = 1, 0;
         Runs runs = survey.parts.items[i].runs = list_references(part.original, part.kind, &survey.references);
         /* A class holds the names of its instances' attributes, once for all of them. */
         Py_ssize_t names_end = part.kind == DICT && KNOWN_PYTHON && shares_keys(part.original) ? runs.end : runs.items;

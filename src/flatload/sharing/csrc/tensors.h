@@ -82,7 +82,7 @@ static int is_plain_tensor(PyObject *tensor) {
 }
 
 /* This runs Python code, and lets other threads run. */
-static void add_blanks(Py_ssize_t count) {
+static int add_blanks(Py_ssize_t count) {
     PyObject *made = PyObject_CallFunction(torch.make_blanks, "n", count);
     for (Py_ssize_t i = 0; made && i < PyList_GET_SIZE(made); i++) {
         PyObject *blank = PyList_GET_ITEM(made, i);
@@ -90,6 +90,7 @@ static void add_blanks(Py_ssize_t count) {
             PUSH(blanks, Py_NewRef(blank));
     }
     Py_XDECREF(made);
+    return made ? 0 : -1;
 }
 
 /* `*own` gets the storage that the blank came with. */
