@@ -44,6 +44,8 @@ CASES = {
     "return any(type(value) is list for value in x)": "part",
     "return type(self.parts['a']) is list": "part",
     "for rows in (self.rows, self.other):\n  if type(rows) is list: return": LISTS,
+    "rows, key = self.locate(x)\nreturn type(rows) is list": LISTS,
+    "ids, label = self.rows[x]\nreturn type(ids) is list": "part",
     "return is_a_list(x)": LISTS,
     "return cached_is_a_list(x)": LISTS,
     "return dataclasses.asdict(x), Point(1) == x": "",

@@ -237,7 +237,8 @@ class _Reader:
             elif op == "CALL" and (owner := self._asked_for_an_item(end)):
                 yield from self._items(owner, further)
             elif self._steps[self._first(end)].op == "UNPACK_SEQUENCE":
-                yield _Subject(inside=True)
+                # The parts of an item lie inside a container. Those of a function's result may be anything.
+                yield _Subject(inside=self._steps[self._first(end) - 1].op in ("FOR_ITER", "BINARY_SUBSCR"))
             elif op not in ("LOAD_CONST", "BUILD_TUPLE", "BUILD_MAP"):
                 yield _Subject()
 
