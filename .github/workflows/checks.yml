@@ -29,7 +29,7 @@ jobs:
         include:
           # Later releases of pyarrow install beside numpy 1, but fail to import.
           - { python: "3.11", packages: "torch==2.6.0 torchvision==0.21.0 numpy==1.26.4 pyarrow==25.0.1" }
-          - { python: "3.14", packages: "torch torchvision" }
+          - { python: "3.15", packages: "torch torchvision" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -45,7 +45,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.12", "3.13", "3.14"]
+        python: ["3.12", "3.13", "3.14", "3.15"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -304,3 +304,18 @@ def test_rows_of_shared_memory_stay_live():
     for epoch in range(2):
         weights.fill_(epoch)
         assert all(batch["weight"].eq(epoch).all() for batch in loader)
+
+
+def go_round(dataset, index):
+    pool = dataset.records[index % 2]["pool"]
+    pool.add(taken := pool.pop())
+    return taken
+
+
+def test_a_set_remembers_where_it_was_popped(each_means):
+    def epoch(kind):
+        dataset = Holder(12, go_round, records=[{"pool": set(range(6))} for _ in range(N)])
+        return list(loader := kind(dataset, None, num_workers=1, **each_means)), loader
+
+    (ours, loader), (theirs, _) = epoch(flatload.DataLoader), epoch(torch.utils.data.DataLoader)
+    assert ours == theirs == [n // 2 for n in range(12)] and loader.stats().shared

@@ -9,10 +9,10 @@ import functools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from flatload._signals import ordinary
+from flatload._signals import ordinary, suppress
 
 _FIELD = re.compile(r"^(\w+):\s+(\d+) kB$", re.MULTILINE)
 _MAPPING = re.compile(r"^(\w+-\w+ .*)\n((?:[A-Z].*\n)+)", re.MULTILINE)
@@ -162,6 +162,16 @@ def has_copied_pages(address: int) -> bool:
     return found is None or found.groups() != ("0", "0")
 
 
+def _whole_mappings(pid: int) -> Iterator[str]:
+    """A process's smaps, a few mappings at a time. All of it is over a megabyte, which a worker's heap would keep."""
+    with suppress(OSError), open(f"/proc/{pid}/smaps", errors="replace") as file:
+        rest = ""
+        while text := file.read(32768):
+            whole, _, rest = (rest + text).rpartition("VmFlags:")
+            yield whole
+        yield rest
+
+
 def private_bytes(pid: int) -> int:
     """What ending a process would free, apart from shared segments: the pages that it allocated or copied.
 
@@ -170,7 +180,7 @@ def private_bytes(pid: int) -> int:
     if not shows_sharing():
         return memory_totals(pid).get("Anonymous", 0)
     # A page of a segment counts as private and dirty while one process maps it. Its copies are the anonymous ones.
-    found = _PRIVATE.findall(kernel_text(pid, "smaps"))
+    found = (one for piece in _whole_mappings(pid) for one in _PRIVATE.findall(piece))
     return (
         sum(min(int(dirty), int(anonymous)) if "/memfd:" in name else int(dirty) for name, dirty, anonymous in found)
         * 1024

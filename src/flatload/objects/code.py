@@ -51,10 +51,15 @@ class CodeFollower:
                     namespaces.append(vars(value))
 
 
+def is_foundation(module: Any) -> bool:
+    """Whether a module is part of Python, torch or the like, which keep nothing of a dataset's."""
+    return package_of(module) in _NEVER_FOLLOWED
+
+
 def is_the_programs(module: Any) -> bool:
     """Whether a module is the program's own, and not a library's."""
     file = getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__")
-    return package_of(module) not in _NEVER_FOLLOWED and not any(folder in str(file) for folder in _INSTALLED)
+    return not is_foundation(module) and not any(folder in str(file) for folder in _INSTALLED)
 
 
 @functools.lru_cache(maxsize=1024)

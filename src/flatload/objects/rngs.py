@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from flatload.objects import walk
-from flatload.objects.code import global_names
+from flatload.objects.code import global_names, is_foundation
 from flatload.objects.walk import ObjectNode
 
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)
@@ -240,6 +240,8 @@ class OwnedRngs:
             }
             for name, holder in (walk.namespaces(self.nodes) | ambient).items():
                 self._holders[name] = holder
+                if is_foundation(name.partition(":")[0]):  # Looking at all that these hold would copy megabytes.
+                    continue
                 for key, value in list((holder if isinstance(holder, dict) else vars(holder)).items()):
                     if issubclass(type(value), _KINDS) and _kind(value) and not _is_global(value):
                         self._places.append((f"{name}.{key}", value, name, key))

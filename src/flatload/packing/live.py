@@ -5,6 +5,7 @@ as long as anything refers to it or to a part of it, and for good if it was chan
 is dropped, and nobody can tell that from its having stayed.
 """
 
+import ctypes
 import gc
 import operator
 import re
@@ -164,7 +165,7 @@ class LiveRecords:
     def _any_part_referenced(self, level: list[Any]) -> bool:
         """A quick test over many records, which may give a false alarm."""
         for _ in range(DEEPEST):
-            if _any_weakly_held(level):
+            if _any_has_unseen_state(level):
                 return True
             if not (level := self._inner(level)):
                 return False
@@ -186,7 +187,7 @@ class LiveRecords:
     def _part_referenced(self, item: Any) -> bool:
         """Whether anything outside a record refers to one of its parts, which may refer to each other."""
         parts, inside = self._parts(item)
-        if len(parts) > _MOST_PARTS or _any_weakly_held([item, *parts.values()]):
+        if len(parts) > _MOST_PARTS or _any_has_unseen_state([item, *parts.values()]):
             return True
         counts = map(sys.getrefcount, parts.values())
         return any(count > 2 + inside[key] for key, count in zip(parts, counts, strict=True))
@@ -203,8 +204,17 @@ class LiveRecords:
         return now == [stored] or now == self._pickles([self._codec.load(stored)])
 
 
-def _any_weakly_held(parts: list[Any]) -> bool:
-    return not set(map(type, parts)) <= {list, tuple, dict} and any(map(weakref.getweakrefcount, parts))
+def _any_has_unseen_state(parts: list[Any]) -> bool:
+    """Whether one of these is weakly held, or is a set whose future order depends on what was taken out of it."""
+    if set(map(type, parts)) <= {list, tuple, dict}:
+        return False
+    return any(map(weakref.getweakrefcount, parts)) or any(_has_lost_members(one) for one in parts if type(one) is set)
+
+
+def _has_lost_members(members: set[Any]) -> bool:
+    """No pickle shows the marks that removed members leave, or where `pop` goes on from."""
+    filled, used, _, _, _, finger = (ctypes.c_ssize_t * 6).from_address(id(members) + object.__basicsize__)
+    return bool(filled != used or finger)
 
 
 def member_rows(groups: GroupColumn, position: int) -> list[int]:

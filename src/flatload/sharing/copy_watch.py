@@ -13,8 +13,8 @@ from flatload.sharing.exposure import Exposure
 WORTH_A_WARNING = 256 << 20
 _SECONDS_BETWEEN_LOOKS = 1.0
 _MOST_WATCHED = 8
-# Workers start giving pages back before their copies add up to this share of one whole copy.
-_BEYOND_THE_MIRROR = 0.75
+# Workers that give pages back never have this many whole copies between them.
+_BEYOND_THE_MIRROR = 2.0
 
 
 class CopyWatch:

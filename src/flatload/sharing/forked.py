@@ -1,9 +1,11 @@
 """Automatic sharing under fork, where a worker inherits its dataset and copies records as it reads them."""
 
+import math
 from typing import Any
 
 from flatload import _torch
 from flatload._signals import suppress
+from flatload.memory.pages import PAGE
 from flatload.memory.segment import Segment
 from flatload.packing.discovery import LargeContainer
 from flatload.sharing import collector, copy_on_read, exposure
@@ -28,7 +30,8 @@ class ForkedShare(AutoShare):
     def __init__(self, root: Any, workers: int, expected_samples: int | None = None) -> None:
         super().__init__(root, workers)
         items = max((one.items for one in self.planned), default=0)
-        self._is_read_widely = expected_samples is None or expected_samples * _RECORDS_PER_SAMPLE >= items
+        self._reads = math.inf if expected_samples is None else expected_samples
+        self._is_read_widely = self._reads * _RECORDS_PER_SAMPLE >= items
         self._lending = [one for one in self.planned if one.choice.means is Means.COPY_ON_READ]
         self._index = SlotIndex()
         self._hidden: list[collector.Hidden] = []
@@ -48,8 +51,21 @@ class ForkedShare(AutoShare):
     def _index_slots(self) -> None:
         nearby = (node.value for node in self._found.nodes.values())
         index = copy_on_read.index_slots(list(map(_sample, self._lending)), nearby)
-        if index.holders and self._passed_bytes(SlotIndex()) - self._passed_bytes(index) > 2 * len(index.table):
+        if not index.holders:
+            return
+        # Lending writes to a page of slots in each holder, where torch's worker writes to the record's own pages.
+        saved = self._passed_bytes(SlotIndex()) - self._passed_bytes(index)
+        record = max(data.exposure.size / data.items for data in self._lending)
+        slots = (copy_on_read.size_of_slots(holder) for holder in index.holders)
+        cost = sum(size if self._is_mirrored(size) else min(size * self.workers, self._reads * PAGE) for size in slots)
+        if len(index.table) + cost < min(saved * self.workers, self._reads * (PAGE + record)):
             self._index = index
+
+    def _is_mirrored(self, size_of_slots: int) -> bool:
+        """Whether workers give back the pages of a container's slots, which costs microseconds a read."""
+        copied = min(size_of_slots * self.workers, self._reads * PAGE)
+        least = max(_LEAST_MIRRORED_BYTES, sum(data.exposure.size for data in self._lending) // 8)
+        return copied - size_of_slots > least
 
     def _passed_bytes(self, index: SlotIndex) -> float:
         """A rough measure, which counts a whole record for any part of it that isn't copied."""
@@ -75,11 +91,9 @@ class ForkedShare(AutoShare):
             return
         large = (one.node.value for one in self.planned if one.exposure.size >= _LEAST_HIDDEN_BYTES)
         self._hidden = collector.hide_records([(one, object_columns(one)) for one in large])
-        # Each worker copies the pages of the slots that it lends from. Giving those back costs microseconds a read.
         written = {id(one): one for one in (*self._index.holders, *(data.node.value for data in self._lending))}
-        least = max(_LEAST_MIRRORED_BYTES, sum(data.exposure.size for data in self._lending) // 8)
         for container in written.values():
-            if copy_on_read.size_of_slots(container) * (self.workers - 1) > least:
+            if self._is_mirrored(copy_on_read.size_of_slots(container)):
                 with suppress(OSError):  # Such as a limit on the size of files.
                     copy_on_read.save_slots(container, (file := Segment.create("slots")).fd)
                     self._mirrors.append((container, file))

@@ -48,6 +48,8 @@ class DatasetSource:
             self._sharing.before_fork()
         elif not forked:
             self._parcel = spawned.wrap_unshared(root, workers)
+        # Making it looks at every module, which after the fork would copy their pages.
+        self.report = _report(self._sharing) if self._sharing else _UNSHARED
         self._mirror = HeapMirror.if_useful(workers, expected_samples) if forked and share else None
         self.watch = CopyWatch(self._sharing if forked else None, mirrored=self._mirror is not None)
 
@@ -77,9 +79,6 @@ class DatasetSource:
 
     def parts(self) -> tuple[SharedPart, ...]:
         return self._sharing.parts() if self._sharing else ()
-
-    def report(self) -> SharingReport:
-        return _report(self._sharing) if self._sharing else _UNSHARED
 
     def packed_bytes(self) -> int:
         return self._sharing.packed_bytes if self._sharing else 0

@@ -85,7 +85,7 @@ class ProcessWorkers(WorkerGroup):
         except BaseException:
             self._launcher.close()
             raise
-        history.shared, history.sharing = self._source.parts(), self._source.report()
+        history.shared, history.sharing = self._source.parts(), self._source.report
         if settings.forks and settings.options.budget_bytes() and not shows_sharing():
             history.warn_once(
                 "blind",
