@@ -412,6 +412,21 @@ def test_another_container_of_the_same_type_does_not_lend():
     assert not is_lent(other, 0) and type(type(rows).__new__(type(rows))) is Row
 
 
+@in_a_fork
+def test_slots_that_get_new_memory_at_the_same_address_keep_their_items():
+    numbers = list(
+        range(1000, 5_001_000)
+    )  # glibc maps so large an array by itself, and again in the gap that it leaves.
+    copy_on_read.save_slots(numbers, (file := Segment.create("slots")).fd)
+    copy_on_read.mirror_slots(numbers, file.fd)
+    spare = numbers.copy()
+    copy_on_read.start(numbers)
+    numbers.clear(), numbers.extend(spare), spare.clear()
+    for _ in range(2):
+        assert all(numbers[i] == i + 1000 for i in range(0, 5_000_000, 9000))
+        native.end_batch(1000)
+
+
 @pytest.mark.parametrize("kind", [list, dict])
 @in_a_fork
 def test_the_pages_of_slots_are_given_back(kind):

@@ -23,7 +23,6 @@
 #endif
 #include <datetime.h>
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <structmember.h>
 #include <sys/mman.h>
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
@@ -387,10 +386,7 @@ static PyObject *mirror_slots(PyObject *module, PyObject *arguments) {
     size_t size = mirror.stop - mirror.start;
     if (!size || lseek(file, 0, SEEK_END) != (off_t)size) Py_RETURN_NONE;
     if ((mirror.contents = mmap(NULL, size, PROT_READ, MAP_SHARED, file, 0)) == MAP_FAILED) Py_RETURN_NONE;
-    if ((mirror.file = fcntl(file, F_DUPFD_CLOEXEC, 0)) < 0) Py_RETURN_NONE;
-    map_if_equal(&mirror, mirror.start, size);
-    Py_INCREF(container);
-    PUSH(mirrors, mirror);
+    if (map_onto(&mirror, file)) Py_INCREF(container), PUSH(mirrors, mirror);
     Py_RETURN_NONE;
 }
 

@@ -181,10 +181,10 @@ static void find_slots(PyObject *object, Found *found) {
 /* ---- Giving back the pages of slots ----
  *
  * Putting a copy in a slot copies the slot's page. So a worker maps the slots of a very large container privately onto
- * a file that has their contents, and maps a page afresh once it equals the file's again.
+ * a file that has their contents, and drops its own copy of a page once it equals the file's again.
  */
 
-typedef struct { PyObject *container; char *start, *stop; const char *contents; int file; } Mirror;
+typedef struct { PyObject *container; char *start, *stop; const char *contents; } Mirror;
 
 static VECTOR(Mirror) mirrors;
 static VECTOR(char *) written_pages;
@@ -192,10 +192,10 @@ static VECTOR(char *) written_pages;
 /* The whole pages that a container's slots fill. */
 static Mirror pages_of(PyObject *container) {
     Py_ssize_t count = count_slots(container);
-    if (!count) return (Mirror){container, NULL, NULL, NULL, -1};
+    if (!count) return (Mirror){container, NULL, NULL, NULL};
     uintptr_t start = ((uintptr_t)slot_of(container, 0) + PAGE - 1) / PAGE * PAGE;
     uintptr_t stop = Py_MAX((uintptr_t)slot_of(container, count - 1) / PAGE * PAGE, start);
-    return (Mirror){container, (char *)start, (char *)stop, NULL, -1};
+    return (Mirror){container, (char *)start, (char *)stop, NULL};
 }
 
 /* Once the container frees them, the pages go to its allocator. Others than glibc's expect MADV_DONTNEED to give zeros. */
@@ -204,14 +204,23 @@ static int allocator_takes_any_pages(void) {
     return dlsym(RTLD_DEFAULT, "malloc") == dlsym(RTLD_DEFAULT, "__libc_malloc") && !(setting && strstr(setting, "mimalloc"));
 }
 
-static void map_if_equal(const Mirror *mirror, char *start, size_t size) {
-    const char *contents = mirror->contents + (start - mirror->start);
-    int flags = MAP_PRIVATE | MAP_FIXED;
-    if (memcmp(start, contents, size) || mmap(start, size, PROT_READ | PROT_WRITE, flags, mirror->file, start - mirror->start) == start)
-        return;
+/* Returns whether the slots are now mapped onto the file, which they aren't if they have changed since it was written. */
+static int map_onto(const Mirror *mirror, int file) {
+    size_t size = mirror->stop - mirror->start;
+    int protection = PROT_READ | PROT_WRITE, flags = MAP_PRIVATE | MAP_FIXED;
+    if (memcmp(mirror->start, mirror->contents, size)) return 0;
+    if (mmap(mirror->start, size, protection, flags, file, 0) != MAP_FAILED) return 1;
     /* A call that fails may have unmapped what was there. If this one does too, the loader replaces the worker. */
-    if (mmap(start, size, PROT_READ | PROT_WRITE, flags | MAP_ANONYMOUS, -1, 0) != start) _exit(ENOMEM);
-    memcpy(start, contents, size);
+    if (mmap(mirror->start, size, protection, flags | MAP_ANONYMOUS, -1, 0) == MAP_FAILED) _exit(ENOMEM);
+    memcpy(mirror->start, mirror->contents, size);
+    return 0;
+}
+
+static void drop_if_equal(Mirror *mirror, char *page) {
+    const char *contents = mirror->contents + (page - mirror->start);
+    if (memcmp(page, contents, PAGE) || madvise(page, PAGE, MADV_DONTNEED) || !memcmp(page, contents, PAGE)) return;
+    memcpy(page, contents, PAGE); /* The container has got other memory at the same address. */
+    mirror->stop = mirror->start;
 }
 
 static void note_written(PyObject **slot) {
@@ -227,7 +236,7 @@ static void give_back_slots(void) {
         if (now.start != mirror->start || now.stop < mirror->stop) mirror->stop = mirror->start; /* It was resized. */
         for (char **page = written_pages.items; page < written_pages.items + written_pages.count; page++)
             if (mirror->start <= *page && *page < mirror->stop && (page == written_pages.items || *page != page[-1]))
-                map_if_equal(mirror, *page, PAGE);
+                drop_if_equal(mirror, *page);
     }
     written_pages.count = 0;
 }
