@@ -18,6 +18,7 @@ class Node:
         self.itself, self.parts = self, [[0.5]]
 
 
+@pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer writes to pages of its own")
 @pytest.mark.parametrize("as_table", [False, True])
 @in_a_fork
 def test_a_collection_copies_no_page_of_hidden_records(as_table):

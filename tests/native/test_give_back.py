@@ -265,6 +265,15 @@ def test_waiting_threads_never_notice_and_the_programs_signals_stay_its_own():
     worker()
 
 
+@in_a_fork
+def test_a_signal_that_the_program_has_blocked_stays_pending():
+    shared = mirror.HeapMirror(3, None)
+    start(threading.Event().wait)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMAX])
+    signal.raise_signal(signal.SIGRTMAX)
+    assert give_back_soon(shared) and signal.sigpending() == {signal.SIGRTMAX}
+
+
 @in_the_brk_heap_or_skip
 def test_no_write_is_lost_of_a_thread_that_computes():
     """The thread works without the GIL, and its bytes keep returning to those in the mirror."""

@@ -229,10 +229,11 @@ static int list_thread(int folder, const char *name) {
 
 static int borrow_signal(void) {
     struct sigaction ours = {.sa_sigaction = stay_parked, .sa_flags = SA_SIGINFO | SA_RESTART | SA_ONSTACK}, theirs;
-    sigfillset(&ours.sa_mask);
+    sigset_t own;
+    sigfillset(&ours.sa_mask), pthread_sigmask(SIG_BLOCK, NULL, &own);
     for (int signal = Py_MIN(SIGRTMAX, 64); signal >= SIGRTMIN; signal--)
-        if (!(parking.blocked >> (signal - 1) & 1) && !sigaction(signal, NULL, &theirs) && theirs.sa_handler == SIG_DFL)
-            if (!sigaction(signal, &ours, NULL)) return parking.signal = signal;
+        if (!(parking.blocked >> (signal - 1) & 1) && !sigismember(&own, signal) && !sigaction(signal, NULL, &theirs))
+            if (theirs.sa_handler == SIG_DFL && !sigaction(signal, &ours, NULL)) return parking.signal = signal;
     return 0;
 }
 
@@ -270,6 +271,10 @@ static void release_threads(void) {
     if (!parking.signal) return;
     for (int i = 1; i < parking.count; i++)
         if (parking.threads[i].timer >= 0) syscall(SYS_timer_delete, parking.threads[i].timer);
+    /* Only the handler can resume a wait that the signal has ended, so let it run before the signal is discarded. */
+    for (Thread *thread = parking.threads + 1; thread < parking.threads + parking.count; thread++)
+        while (thread->was_sent && __atomic_load_n(&thread->state, __ATOMIC_SEQ_CST) != PARKED)
+            if (!approach(thread) || !pause_within_deadline()) break;
     signal(parking.signal, SIG_IGN); /* This discards it wherever it is still pending. */
     signal(parking.signal, SIG_DFL);
     for (int i = 1; i < parking.count; i++) {
@@ -508,11 +513,15 @@ static int run_pass(Pass *pass) {
     pass->scratch = mmap(NULL, SCRATCH, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (pass->scratch == MAP_FAILED) return 0;
     sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, &before);
-    int has_run = park_threads() && is_only_writer(pass->scratch, SCRATCH) &&
+    int has_run = park_threads();
+    /* While this thread blocks signals, the kernel gives the program's to any other that isn't parked. */
+    if (has_run) {
+        pthread_sigmask(SIG_BLOCK, &all, &before);
+        has_run = is_only_writer(pass->scratch, SCRATCH) &&
                   visit_mappings(pass, pass->scratch + 2 * CHUNK, SCRATCH - 2 * CHUNK);
+        pthread_sigmask(SIG_SETMASK, &before, NULL);
+    }
     release_threads();
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     munmap(pass->scratch, SCRATCH);
     return has_run;
 }

@@ -30,14 +30,19 @@ static void join(Header *first, Header *second) {
 /* For now an object is linked only backwards. So it counts as untracked, which marks it as visited. */
 static int hide_part(PyObject *object, void *context) {
     Hidden *hidden = context;
-    if (!PyType_IS_GC(Py_TYPE(object)) || Py_REFCNT(object) > MOST_HOLDERS || !PyObject_GC_IsTracked(object) || object == hidden->container) return 0;
-    if (hidden->depth >= DEEPEST || PyType_Check(object) || PyModule_Check(object) || PyFunction_Check(object)) return 0;
+    if (!PyType_IS_GC(Py_TYPE(object)) || Py_REFCNT(object) > MOST_HOLDERS || !PyObject_GC_IsTracked(object) ||
+        object == hidden->container)
+        return 0;
+    if (hidden->depth >= DEEPEST || PyType_Check(object) || PyModule_Check(object) || PyFunction_Check(object))
+        return 0;
     PyObject_GC_UnTrack(object);
     header_of(object)->previous = (header_of(object)->previous & FLAGS) | hidden->ring.previous;
     hidden->ring.previous = (uintptr_t)header_of(object);
-    /* A list that begins and ends with a number or string is taken to hold only such. Leaving a part out does no harm. */
+    /* A list that begins and ends with a number or string is taken to hold only such. A wrong guess does no harm. */
     Py_ssize_t length = PyList_CheckExact(object) ? Py_SIZE(object) : 0;
-    if (length > 8 && !PyObject_IS_GC(PyList_GET_ITEM(object, 0)) && !PyObject_IS_GC(PyList_GET_ITEM(object, length - 1))) return 0;
+    if (length > 8 && !PyObject_IS_GC(PyList_GET_ITEM(object, 0)) &&
+        !PyObject_IS_GC(PyList_GET_ITEM(object, length - 1)))
+        return 0;
     hidden->depth++;
     Py_TYPE(object)->tp_traverse(object, hide_part, hidden);
     hidden->depth--;
@@ -75,6 +80,7 @@ static PyObject *hide(PyObject *module, PyObject *arguments) {
 }
 
 static PyMethodDef functions[] = {{"hide", hide, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_collector", .m_size = -1, .m_methods = functions};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_collector", .m_size = -1,
+                                        .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__collector(void) { return PyModule_Create(&definition); }

@@ -42,14 +42,18 @@
 
 /* ---- Indexing. Lending is harmless whichever slot it is for, and the builtin then does the reading. ---- */
 
-static int is_plain_bound(PyObject *bound) { return bound == Py_None || PyLong_Check(bound) || PyArray_IsScalar(bound, Integer); }
+static int is_plain_bound(PyObject *bound) {
+    return bound == Py_None || PyLong_Check(bound) || PyArray_IsScalar(bound, Integer);
+}
 
 static int lend_slice(PyObject *self, PySliceObject *slice) {
     Py_ssize_t start, stop, step;
     if (!is_plain_bound(slice->start) || !is_plain_bound(slice->stop) || !is_plain_bound(slice->step)) return 0;
-    if (PySlice_Unpack((PyObject *)slice, &start, &stop, &step) < 0) return PyErr_Clear(), 0; /* The builtin raises it again. */
+    /* The builtin raises it again. */
+    if (PySlice_Unpack((PyObject *)slice, &start, &stop, &step) < 0) return PyErr_Clear(), 0;
     Py_ssize_t count = PySlice_AdjustIndices(Py_SIZE(self), &start, &stop, step);
-    for (Py_ssize_t i = 0; i < count && count <= LONGEST_SLICE; i++) __builtin_prefetch(item_at(self, start + i * step));
+    for (Py_ssize_t i = 0; i < count && count <= LONGEST_SLICE; i++)
+        __builtin_prefetch(item_at(self, start + i * step));
     for (Py_ssize_t i = 0; i < count && count <= LONGEST_SLICE; i++)
         if (lend(self, start + i * step) < 0) return -1;
     return 0;
@@ -63,7 +67,8 @@ static PyObject *index_sequence(PyObject *self, PyObject *key) {
     PyObject *index = PyNumber_Index(key);
     if (!index) return NULL;
     Py_ssize_t position = PyNumber_AsSsize_t(index, NULL);
-    Py_SETREF(index, lend(self, position < 0 ? position + Py_SIZE(self) : position) < 0 ? NULL : subscript(self, index));
+    Py_SETREF(index,
+              lend(self, position < 0 ? position + Py_SIZE(self) : position) < 0 ? NULL : subscript(self, index));
     return index;
 }
 
@@ -73,7 +78,8 @@ static int are_equal_keys(PyObject *key, PyObject *stored) {
     if (!stored || Py_TYPE(key) != Py_TYPE(stored)) return 0;
     if (PyTuple_CheckExact(key)) {
         int equal = Py_SIZE(key) == Py_SIZE(stored);
-        for (Py_ssize_t i = 0; equal && i < Py_SIZE(key); i++) equal = are_equal_keys(PyTuple_GET_ITEM(key, i), PyTuple_GET_ITEM(stored, i));
+        for (Py_ssize_t i = 0; equal && i < Py_SIZE(key); i++)
+            equal = are_equal_keys(PyTuple_GET_ITEM(key, i), PyTuple_GET_ITEM(stored, i));
         return equal;
     }
     return is_answer(Py_TYPE(key)->tp_richcompare(key, stored, Py_EQ), Py_True);
@@ -135,13 +141,17 @@ static void free_iterator(Iterator *self) {
 
 /* That includes `__class__` and `__reduce_ex__`. */
 static PyObject *builtins_attribute(Iterator *self, PyObject *name) {
-    int is_ours = !PyUnicode_CompareWithASCIIString(name, "__next__") || !PyUnicode_CompareWithASCIIString(name, "__iter__");
+    int is_ours =
+        !PyUnicode_CompareWithASCIIString(name, "__next__") || !PyUnicode_CompareWithASCIIString(name, "__iter__");
     return is_ours ? PyObject_GenericGetAttr((PyObject *)self, name) : PyObject_GetAttr(self->builtin, name);
 }
 
-static PyObject *length_hint(Iterator *self, PyObject *unused) { return PyObject_CallMethod(self->builtin, "__length_hint__", NULL); }
+static PyObject *length_hint(Iterator *self, PyObject *unused) {
+    return PyObject_CallMethod(self->builtin, "__length_hint__", NULL);
+}
 
-static PyMethodDef iterator_methods[] = {{"__length_hint__", (PyCFunction)length_hint, METH_NOARGS, NULL}, {NULL, NULL, 0, NULL}};
+static PyMethodDef iterator_methods[] = {{"__length_hint__", (PyCFunction)length_hint, METH_NOARGS, NULL},
+                                         {NULL, NULL, 0, NULL}};
 
 static PyTypeObject iterator_type = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "flatload.iterator",
@@ -157,7 +167,8 @@ static PyTypeObject iterator_type = {
 
 /* Takes over `builtin`. The container is borrowed, since one that lends is never freed. */
 static PyObject *lend_ahead_of(PyObject *builtin, PyObject *container, int with_keys) {
-    Iterator *self = builtin && reads_left > 0 && map_get(&lenders, container) ? PyObject_GC_New(Iterator, &iterator_type) : NULL;
+    Iterator *self =
+        builtin && reads_left > 0 && map_get(&lenders, container) ? PyObject_GC_New(Iterator, &iterator_type) : NULL;
     if (!self) return builtin ? (PyErr_Clear(), builtin) : NULL;
     self->builtin = builtin, self->container = container, self->slot = 0, self->with_keys = with_keys;
     PyObject_GC_Track(self);
@@ -208,7 +219,9 @@ static PyObject *methods_for(PyObject *module, PyObject *type) {
 
 static PyMethodDef real_id, our_id;
 
-static PyObject *id_of_original(PyObject *module, PyObject *object) { return real_id.ml_meth(module, original_of(object)); }
+static PyObject *id_of_original(PyObject *module, PyObject *object) {
+    return real_id.ml_meth(module, original_of(object));
+}
 
 /* Changing the function itself also reaches the names that were bound to it before the fork. */
 static int replace_id_and_hash(void) {
@@ -219,7 +232,8 @@ static int replace_id_and_hash(void) {
     ((PyCFunctionObject *)id)->m_ml = &our_id;
     PyObject *hash = PyObject_GetAttrString((PyObject *)&PyBaseObject_Type, "__hash__");
     if (!hash) return -1;
-    if (KNOWN_PYTHON) ((PyWrapperDescrObject *)hash)->d_wrapped = hash_of_original; /* What `super().__hash__()` calls. */
+    /* What `super().__hash__()` calls. */
+    if (KNOWN_PYTHON) ((PyWrapperDescrObject *)hash)->d_wrapped = hash_of_original;
     Py_DECREF(hash);
     return 0;
 }
@@ -230,7 +244,8 @@ static PyObject *start_lending(PyObject *module, PyObject *arguments) {
     Py_ssize_t size;
     if (!PyArg_ParseTuple(arguments, "OO!n", &container, &PyType_Type, &subclass, &size)) return NULL;
     PyTypeObject *type = Py_TYPE(container);
-    if (subclass->tp_base != type || subclass->tp_basicsize != type->tp_basicsize || has_dict(subclass) != has_dict(type))
+    if (subclass->tp_base != type || subclass->tp_basicsize != type->tp_basicsize ||
+        has_dict(subclass) != has_dict(type))
         return PyErr_Format(PyExc_TypeError, "expected a direct subclass of the container's type, of the same layout");
     if (!is_python_class(type)) {
         Py_SET_TYPE(container, (PyTypeObject *)Py_NewRef(subclass));
@@ -245,7 +260,8 @@ static PyObject *start_lending(PyObject *module, PyObject *arguments) {
     most_kept_bytes += size / 64, most_held_bytes += size / 32;
 
     subclass->tp_as_mapping->mp_subscript = PyDict_Check(container) ? index_dict : index_sequence;
-    if (type->tp_iter == PyList_Type.tp_iter || type->tp_iter == PyTuple_Type.tp_iter) subclass->tp_iter = iterate_sequence;
+    if (type->tp_iter == PyList_Type.tp_iter || type->tp_iter == PyTuple_Type.tp_iter)
+        subclass->tp_iter = iterate_sequence;
     if (PyDict_Check(container)) subclass->tp_as_sequence->sq_contains = dict_contains;
     return replace_id_and_hash() < 0 ? NULL : Py_NewRef(Py_None);
 }
@@ -260,14 +276,17 @@ static PyObject *end_batch(PyObject *module, PyObject *argument) {
 }
 
 static PyObject *set_types(PyObject *module, PyObject *arguments) {
-    if (!PyArg_ParseTuple(arguments, "O!OO!", &PyType_Type, &decimal_type, &negate_decimal, &PyTuple_Type, &constant_types)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "O!OO!", &PyType_Type, &decimal_type, &negate_decimal, &PyTuple_Type,
+                          &constant_types))
+        return NULL;
     Py_INCREF(arguments);
     Py_RETURN_NONE;
 }
 
 static PyObject *set_tensor_layout(PyObject *module, PyObject *arguments) {
-    if (!PyArg_ParseTuple(arguments, "nnnOOOOOO", &torch.impl_offset, &torch.shape_offset, &torch.storage_object_offset, &torch.plain,
-                          &torch.borrowing, &torch.make_blanks, &torch.has_mode, &torch.requires_grad, &torch.grad))
+    if (!PyArg_ParseTuple(arguments, "nnnOOOOOO", &torch.impl_offset, &torch.shape_offset, &torch.storage_object_offset,
+                          &torch.plain, &torch.borrowing, &torch.make_blanks, &torch.has_mode, &torch.requires_grad,
+                          &torch.grad))
         return NULL;
     Py_INCREF(arguments);
     torch.type = Py_TYPE(torch.plain);
@@ -300,12 +319,13 @@ static PyObject *parts_held_elsewhere(PyObject *module, PyObject *arguments) {
     if (survey_position(container, position, (SlotIndex){NULL, NULL}, 1) < 0) return found;
     for (Py_ssize_t i = 0; i < survey.parts.count && Py_SIZE(found) < 32; i++) {
         PyObject *part = survey.parts.items[i].original;
-        if (Py_REFCNT(part) > Py_MAX(map_get(&survey.seen, part) + !i, 1) && PyList_Append(found, part) < 0) return Py_DECREF(found), NULL;
+        if (Py_REFCNT(part) > Py_MAX(map_get(&survey.seen, part) + !i, 1) && PyList_Append(found, part) < 0)
+            return Py_DECREF(found), NULL;
     }
     return found;
 }
 
-/* Of the surveyed record's parts that aren't copied, the one that is likely to cost most. NULL if all are common ones. */
+/* Of the surveyed record's parts that aren't copied, the likely costliest. NULL if all are common ones. */
 static PyObject *costliest_by_reference(void) {
     PyObject *costliest = NULL;
     Py_ssize_t most = 0;
@@ -322,7 +342,8 @@ static PyObject *passed_by_reference(PyObject *module, PyObject *arguments) {
     PyObject *container;
     Py_ssize_t position;
     SlotIndex index;
-    if (!PyArg_ParseTuple(arguments, "OnO!S", &container, &position, &PyTuple_Type, &index.holders, &index.table)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "OnO!S", &container, &position, &PyTuple_Type, &index.holders, &index.table))
+        return NULL;
     int copied = survey_position(container, position, index, 0);
     if (copied < 0) Py_RETURN_NONE;
     PyObject *root = item_at(container, PyDict_Check(container) ? 2 * position + 1 : position);
@@ -345,7 +366,8 @@ static PyObject *find_holders(PyObject *module, PyObject *arguments) {
     int collecting = PyGC_Disable();
     PyObject *found = PyList_New(0);
     Map wanted = {NULL, 0, 0};
-    for (Py_ssize_t i = 0; i < 8 * Py_SIZE(objects); i++) /* The odd addresses make room, so that most misses take one step. */
+    /* The odd addresses make room, so that most misses take one step. */
+    for (Py_ssize_t i = 0; i < 8 * Py_SIZE(objects); i++)
         map_set(&wanted, i % 8 ? (void *)(16 * i + 1) : PyList_GET_ITEM(objects, i / 8), 1);
     for (Py_ssize_t i = 0; found && i < count_slots(candidates); i++) {
         PyObject *one = item_at(candidates, i);
@@ -365,7 +387,8 @@ static PyObject *index_slots(PyObject *module, PyObject *holders) {
 
 static PyObject *size_of_slots(PyObject *module, PyObject *container) {
     Mirror pages = pages_of(container);
-    return PyLong_FromSsize_t(sysconf(_SC_PAGESIZE) == PAGE && allocator_takes_any_pages() ? pages.stop - pages.start : 0);
+    return PyLong_FromSsize_t(sysconf(_SC_PAGESIZE) == PAGE && allocator_takes_any_pages() ? pages.stop - pages.start
+                                                                                           : 0);
 }
 
 static PyObject *save_slots(PyObject *module, PyObject *arguments) {
@@ -374,7 +397,8 @@ static PyObject *save_slots(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "Oi", &container, &file)) return NULL;
     Mirror pages = pages_of(container);
     for (ssize_t done = 0, count; pages.start + done < pages.stop; done += count)
-        if ((count = pwrite(file, pages.start + done, pages.stop - pages.start - done, done)) <= 0) return PyErr_SetFromErrno(PyExc_OSError);
+        if ((count = pwrite(file, pages.start + done, pages.stop - pages.start - done, done)) <= 0)
+            return PyErr_SetFromErrno(PyExc_OSError);
     Py_RETURN_NONE;
 }
 
@@ -430,19 +454,22 @@ static PyMethodDef functions[] = {
     {NULL, NULL, 0, NULL},
 };
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_copy_on_read", .m_size = -1, .m_methods = functions};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_copy_on_read", .m_size = -1,
+                                        .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__copy_on_read(void) {
     import_array();
     PyDateTime_IMPORT;
     values_type.tp_base = &PyDictValues_Type, items_type.tp_base = &PyDictItems_Type;
-    if (!PyDateTimeAPI || PyType_Ready(&iterator_type) || PyType_Ready(&values_type) || PyType_Ready(&items_type)) return NULL;
+    if (!PyDateTimeAPI || PyType_Ready(&iterator_type) || PyType_Ready(&values_type) || PyType_Ready(&items_type))
+        return NULL;
     timezone_type = Py_TYPE(PyDateTime_TimeZone_UTC);
     namespace_type = Py_TYPE(PySys_GetObject("implementation"));
     python_class = (PyTypeObject *)PyObject_CallFunction((PyObject *)&PyType_Type, "s(){}", "Example");
     no_arguments = PyTuple_New(0);
     borrowed_memory = PyCapsule_New(&borrowing, "mem_handler", NULL);
     PyObject *module = python_class && no_arguments && borrowed_memory ? PyModule_Create(&definition) : NULL;
-    if (module && PyModule_AddObjectRef(module, "KNOWN_PYTHON", KNOWN_PYTHON ? Py_True : Py_False) < 0) Py_CLEAR(module);
+    if (module && PyModule_AddObjectRef(module, "KNOWN_PYTHON", KNOWN_PYTHON ? Py_True : Py_False) < 0)
+        Py_CLEAR(module);
     return module;
 }

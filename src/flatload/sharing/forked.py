@@ -27,7 +27,7 @@ _REASONS = {
 class ForkedShare(AutoShare):
     forked = True
 
-    def __init__(self, root: Any, workers: int, expected_samples: int | None = None) -> None:
+    def __init__(self, root: Any, workers: int, expected_samples: int | None) -> None:
         super().__init__(root, workers)
         items = max((one.items for one in self.planned), default=0)
         self._reads = math.inf if expected_samples is None else expected_samples

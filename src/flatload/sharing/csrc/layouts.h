@@ -132,7 +132,7 @@ static void list_members(PyObject *set, Objects *out) {
         if (is_member(&((PySetObject *)set)->table[i])) PUSH(*out, ((PySetObject *)set)->table[i].key);
 }
 
-/* Give a set the table of another, and so its order, with `members` in the places of the other's. Counts no reference. */
+/* Give a set the table of another, and so its order, with `members` in place of the other's. Counts no reference. */
 static int set_table(PyObject *object, PyObject *model, PyObject **members) {
     PySetObject *set = (PySetObject *)object, *from = (PySetObject *)model;
     if (set->mask != from->mask) {

@@ -5,7 +5,8 @@
  * Until then, id() and the default hash() of a copy answer as for its original.
  */
 
-#define MOST_UNSETTLED_BYTES (512 << 10) /* Copies are settled within a batch too, while the processor's cache has them. */
+/* Copies are settled within a batch too, while the processor's cache has them. */
+#define MOST_UNSETTLED_BYTES (512 << 10)
 
 typedef struct {
     PyObject *copy, *original;
@@ -25,8 +26,10 @@ typedef struct {
     PyObject **words;
     LentPart parts[];
 } Loan;
-#define FOR_EACH_PART(loan, part) for (LentPart *part = (loan)->parts; part < (loan)->parts + (loan)->part_count; part++)
-#define FOR_EACH_LENT_SLOT(loan, lent) for (LentSlot *lent = (loan)->slots; lent < (loan)->slots + (loan)->slot_count; lent++)
+#define FOR_EACH_PART(loan, part)                                                                                      \
+    for (LentPart *part = (loan)->parts; part < (loan)->parts + (loan)->part_count; part++)
+#define FOR_EACH_LENT_SLOT(loan, lent)                                                                                 \
+    for (LentSlot *lent = (loan)->slots; lent < (loan)->slots + (loan)->slot_count; lent++)
 
 static VECTOR(Loan *) recent; /* Made in this batch or the one before. */
 static VECTOR(Loan *) kept;   /* Older: the program holds on to a part. All of these are indexed. */
@@ -85,7 +88,7 @@ static LentPart *part_in(Loan *loan, PyObject *object) {
     return part >= loan->parts && part < loan->parts + loan->part_count && part->copy == object ? part : NULL;
 }
 
-/* Whether nothing uses a part in a way that its reference count doesn't show, and a change to it can be written back. */
+/* Whether nothing uses a part in a way that its reference count doesn't show, and a change can be written back. */
 static int can_return(LentPart *part) {
     PyObject *copy = part->copy;
     if (!Py_IS_TYPE(copy, Py_TYPE(part->original))) return 0;
@@ -128,7 +131,8 @@ static int return_changes(Loan *loan) {
     restore_slots(loan, 1);
     int idle = !out_of_memory;
     /* Python 3.12 makes a string immortal as it interns it, as it does with those in a path. */
-    FOR_EACH_PART(loan, part) idle &= Py_REFCNT(part->copy) == part->met || (part->is_constant && Py_REFCNT(part->copy) > 1 << 29);
+    FOR_EACH_PART(loan, part)
+        idle &= Py_REFCNT(part->copy) == part->met || (part->is_constant && Py_REFCNT(part->copy) > 1 << 29);
     Py_ssize_t dropped_before = dropped.count;
     for (LentPart *part = loan->parts; idle && part < loan->parts + loan->part_count; part++) {
         if (!part->is_changed || part->is_constant) continue;
@@ -175,7 +179,8 @@ static int settle(Loan *loan) {
         map_remove(&copies, lent->part->copy, (intptr_t)lent->part);
     }
     FOR_EACH_PART(loan, part) {
-        if (loan->is_indexed) map_remove(&copies, part->copy, (intptr_t)part), map_remove(&copies, part->extra, (intptr_t)part);
+        if (loan->is_indexed)
+            map_remove(&copies, part->copy, (intptr_t)part), map_remove(&copies, part->extra, (intptr_t)part);
         if (can_change(part->kind) && first_weak_reference(part->copy) && !first_weak_reference(part->original))
             move_weak_references(part->copy, part->original);
         if (part->kind == TENSOR) end_tensor_loan(part->copy, part->extra);
@@ -237,7 +242,8 @@ static Loan *record_loan(void) {
         if (can_change(part->kind)) describe(part->copy, part->kind);
         part->runs.end = words.count;
     }
-    Loan *loan = PyMem_Malloc(sizeof(Loan) + count * sizeof(LentPart) + survey.places.count * sizeof(LentSlot) + words.count * sizeof(void *));
+    Loan *loan = PyMem_Malloc(sizeof(Loan) + count * sizeof(LentPart) + survey.places.count * sizeof(LentSlot) +
+                              words.count * sizeof(void *));
     if (loan && !out_of_memory) PUSH(recent, loan);
     if (!loan || out_of_memory) return PyMem_Free(loan), NULL;
     *loan = (Loan){.part_count = count, .batch = batch, .slots = (LentSlot *)(loan->parts + count)};
@@ -245,10 +251,12 @@ static Loan *record_loan(void) {
     if (words.count) memcpy(loan->words, words.items, words.count * sizeof(void *));
     for (Py_ssize_t i = 0; i < count; i++) {
         Part *part = &survey.parts.items[i];
-        loan->parts[i] = (LentPart){part->copy, part->original, part->extra, .words = part->runs.end - part->runs.fields,
+        loan->parts[i] = (LentPart){part->copy,         part->original,
+                                    part->extra,        .words = part->runs.end - part->runs.fields,
                                     .kind = part->kind, .is_constant = part->is_constant};
         PyTypeObject *type = Py_TYPE(part->copy);
-        if (part->kind >= INSTANCE && type->tp_hash == PyBaseObject_Type.tp_hash && is_python_class(type)) type->tp_hash = hash_of_original;
+        if (part->kind >= INSTANCE && type->tp_hash == PyBaseObject_Type.tp_hash && is_python_class(type))
+            type->tp_hash = hash_of_original;
     }
     for (PartPlace *one = survey.places.items; one < survey.places.items + survey.places.count; one++) {
         LentPart *part = &loan->parts[one->part];
@@ -257,7 +265,8 @@ static Loan *record_loan(void) {
         map_set(&copies, part->copy, (intptr_t)part);
     }
     FOR_EACH_PART(loan, part) part->holders = Py_REFCNT(part->copy);
-    loan->bytes = survey.copied_bytes + count * (sizeof(LentPart) + 3 * sizeof(Entry)) + 2 * words.count * sizeof(void *) + 128;
+    loan->bytes =
+        survey.copied_bytes + count * (sizeof(LentPart) + 3 * sizeof(Entry)) + 2 * words.count * sizeof(void *) + 128;
     unsettled_bytes += loan->bytes;
     return loan;
 }
@@ -280,7 +289,9 @@ static int is_worth_a_survey(PyObject *root) {
 
 /* Put a copy in a slot, if its record can be copied. This may run Python code, and fails only if that raises. */
 static int lend(PyObject *container, Py_ssize_t slot) {
-    if (!may_lend() || slot > UINT32_MAX || !is_worth_a_survey(item_at(container, slot)) || !map_get(&lenders, container)) return 0;
+    if (!may_lend() || slot > UINT32_MAX || !is_worth_a_survey(item_at(container, slot)) ||
+        !map_get(&lenders, container))
+        return 0;
     int result = 0;
     reads_left--;
     busy = 1;

@@ -19,7 +19,8 @@ typedef enum {
 
 static PyTypeObject *namespace_type, *decimal_type, *timezone_type;
 static PyObject *no_arguments, *borrowed_memory, *negate_decimal;
-static PyObject *constant_types; /* A tuple of classes that are immutable by contract, so that what changes is a cache. */
+/* A tuple of classes that are immutable by contract, so that what changes is a cache. */
+static PyObject *constant_types;
 
 static int lies_in(Py_ssize_t offset, PyTypeObject *type) {
     return type->tp_base->tp_basicsize <= offset && offset < type->tp_basicsize;
@@ -31,7 +32,8 @@ static PyTypeObject *builtin_base(PyTypeObject *type) {
     for (; KNOWN_PYTHON && is_python_class(type); type = type->tp_base) {
         Py_ssize_t fields = Py_SIZE(type) + lies_in(type->tp_weaklistoffset, type) + lies_in(type->tp_dictoffset, type);
         /* Before Python 3.12, a tuple's dict lies after its items. */
-        fields += !(type->tp_flags & Py_TPFLAGS_MANAGED_DICT) && type->tp_dictoffset < 0 && !type->tp_base->tp_dictoffset;
+        fields +=
+            !(type->tp_flags & Py_TPFLAGS_MANAGED_DICT) && type->tp_dictoffset < 0 && !type->tp_base->tp_dictoffset;
         if (type->tp_basicsize - type->tp_base->tp_basicsize != fields * (Py_ssize_t)sizeof(PyObject *)) return NULL;
         for (Py_ssize_t i = 0; i < Py_SIZE(type); i++)
             if (type->tp_members[i].type != T_OBJECT_EX) return NULL;
@@ -64,7 +66,9 @@ static int is_constant(PyTypeObject *type) {
     return 0;
 }
 
-static int is_aware(PyObject *value) { return (PyDateTime_Check(value) || PyTime_Check(value)) && ((PyDateTime_Time *)value)->hastzinfo; }
+static int is_aware(PyObject *value) {
+    return (PyDateTime_Check(value) || PyTime_Check(value)) && ((PyDateTime_Time *)value)->hastzinfo;
+}
 
 /* Whether its references lie at fixed offsets, from `*first` to its end, and so what its size is. */
 static Py_ssize_t size_of_value(PyObject *value, Py_ssize_t *first) {
@@ -91,7 +95,7 @@ static Py_ssize_t header_size(PyObject *object) {
     for (PyTypeObject *owner = Py_TYPE(object); is_python_class(owner); owner = owner->tp_base) \
         for (Py_ssize_t i = 0, offset; i < Py_SIZE(owner) && (offset = owner->tp_members[i].offset); i++)
 
-/* An object's references are listed in three runs: fields, which may be NULL; attributes, as names and values; items. */
+/* References are listed in three runs: fields, which may be NULL; attributes, as names and values; items. */
 typedef struct { int fields, attributes, items, end; } Runs;
 
 static Runs list_references(PyObject *object, Kind kind, Objects *out) {
@@ -150,7 +154,10 @@ static int has_plain_contents(PyObject *object, Kind kind) {
 }
 
 static Py_ssize_t count_items(PyObject *object, Kind kind) {
-    return kind == DICT ? 2 * PyDict_GET_SIZE(object) : kind == SET ? PySet_GET_SIZE(object) : kind > INSTANCE ? Py_SIZE(object) : 0;
+    return kind == DICT      ? 2 * PyDict_GET_SIZE(object)
+           : kind == SET     ? PySet_GET_SIZE(object)
+           : kind > INSTANCE ? Py_SIZE(object)
+                             : 0;
 }
 
 /* Nobody can ask for the interned strings inside a constant by identity. */
@@ -158,7 +165,8 @@ static int can_clone(PyObject *object, Kind kind, int in_constant) {
     switch (kind) {
     case UNKNOWN: return 0;
     case ATOM:
-        if (PyUnicode_CheckExact(object) && (!PyUnicode_IS_COMPACT(object) || (PyUnicode_CHECK_INTERNED(object) && !in_constant)))
+        if (PyUnicode_CheckExact(object) &&
+            (!PyUnicode_IS_COMPACT(object) || (PyUnicode_CHECK_INTERNED(object) && !in_constant)))
             return 0;
         return header_size(object) <= LONGEST_ATOM;
     case VALUE: return 1;
@@ -174,7 +182,8 @@ static int can_clone(PyObject *object, Kind kind, int in_constant) {
 /* ---- Cloning. `references` are the clone's, as `list_references` orders them. ---- */
 
 static PyObject *negate(PyObject *number) {
-    return PyLong_CheckExact(number) ? PyNumber_Negative(number) : PyObject_Vectorcall(negate_decimal, &number, 1, NULL);
+    return PyLong_CheckExact(number) ? PyNumber_Negative(number)
+                                     : PyObject_Vectorcall(negate_decimal, &number, 1, NULL);
 }
 
 static PyObject *negate_twice(PyObject *number) {
@@ -191,13 +200,15 @@ static PyObject *clone_atom(PyObject *original) {
         return overflow ? negate_twice(original) : PyLong_FromLongLong(value);
     }
     if (PyBytes_CheckExact(original)) {
-        PyObject *copy = PyBytes_FromStringAndSize(NULL, PyBytes_GET_SIZE(original)); /* Never a common one-byte object. */
+        /* Never a common one-byte object. */
+        PyObject *copy = PyBytes_FromStringAndSize(NULL, PyBytes_GET_SIZE(original));
         if (copy) memcpy(PyBytes_AS_STRING(copy), PyBytes_AS_STRING(original), PyBytes_GET_SIZE(original));
         return copy;
     }
     PyObject *copy = PyUnicode_New(PyUnicode_GET_LENGTH(original), PyUnicode_MAX_CHAR_VALUE(original));
     if (copy && PyUnicode_GET_LENGTH(original)) {
-        memcpy(PyUnicode_DATA(copy), PyUnicode_DATA(original), PyUnicode_GET_LENGTH(original) * PyUnicode_KIND(original));
+        memcpy(PyUnicode_DATA(copy), PyUnicode_DATA(original),
+               PyUnicode_GET_LENGTH(original) * PyUnicode_KIND(original));
         ((PyASCIIObject *)copy)->hash = ((PyASCIIObject *)original)->hash; /* A dict reads it from its key. */
     }
     return copy;
@@ -225,7 +236,8 @@ static PyObject *clone_array(PyArrayObject *original, PyObject *base) {
     if (copy) {
         ((PyArrayObject_fields *)copy)->flags = PyArray_FLAGS(original);
         ((PyArrayObject_fields *)copy)->base = Py_XNewRef(base);
-        if (PyArray_FLAGS(original) & NPY_ARRAY_OWNDATA) ((PyArrayObject_fields *)copy)->mem_handler = Py_NewRef(borrowed_memory);
+        if (PyArray_FLAGS(original) & NPY_ARRAY_OWNDATA)
+            ((PyArrayObject_fields *)copy)->mem_handler = Py_NewRef(borrowed_memory);
     }
     return copy;
 }
@@ -306,7 +318,8 @@ static int put(PyObject *object, int is_attribute, PyObject *key, PyObject *valu
 }
 
 /* The keys that kept their order stay. The other old ones go, and then the remaining new ones are added. */
-static int update(PyObject *object, int is_attribute, PyObject **old, Py_ssize_t old_count, PyObject **new, Py_ssize_t new_count) {
+static int update(PyObject *object, int is_attribute, PyObject **old, Py_ssize_t old_count, PyObject **new,
+                  Py_ssize_t new_count) {
     PyObject **new_end = new + new_count;
     for (PyObject **end = old + old_count; old < end; old += 2) {
         int stays = new < new_end && *new == *old;
@@ -347,9 +360,11 @@ static int write_back(PyObject *copy, PyObject *original, Kind kind, PyObject **
         if (FIELD(original, offset) != *field) FIELD(original, offset) = *field;
         field++;
     }
-    if (update(original, 1, old + from.attributes, from.items - from.attributes, new + to.attributes, to.items - to.attributes) < 0)
+    if (update(original, 1, old + from.attributes, from.items - from.attributes, new + to.attributes,
+               to.items - to.attributes) < 0)
         return -1;
-    if (kind == DICT) return update(original, 0, old + from.items, from.end - from.items, new + to.items, to.end - to.items);
+    if (kind == DICT)
+        return update(original, 0, old + from.items, from.end - from.items, new + to.items, to.end - to.items);
     if (kind != LIST && kind != SET) return 0;
     if (set_items(original, kind, copy, new + to.items, to.end - to.items) < 0) return -1;
     exchange(old + from.items, from.end - from.items, new + to.items, to.end - to.items);

@@ -52,7 +52,7 @@ static int is_plain_key(PyObject *key, int depth) {
 
 static Py_hash_t hash_of_original(PyObject *object);
 
-/* A key must keep its hash. So must what is in a short tuple, which may be a key, unless it has none or we answer for it. */
+/* A key must keep its hash, and so must the items of a short tuple, which may be a key. */
 static int is_replaceable(Place place, PyObject *object) {
     if (!place.inner) return !PyDict_Check(place.container) || place.slot % 2 || is_plain_key(object, 2);
     hashfunc hash = Py_TYPE(object)->tp_hash;
@@ -65,7 +65,8 @@ static int is_replaceable(Place place, PyObject *object) {
 /* An entry has 8 bits of its object's hash, 32 that number the slot among all the holders', and 24 for `inner`. */
 typedef struct { uint64_t size, holders, words[]; /* The holders' first numbers, and then the entries. */ } Index;
 
-typedef struct { PyObject *holders, *table; } SlotIndex; /* A tuple of containers, and an Index as bytes, which may be empty. */
+/* A tuple of containers, and an Index as bytes, which may be empty. */
+typedef struct { PyObject *holders, *table; } SlotIndex;
 
 static SlotIndex slot_index;
 
@@ -74,8 +75,9 @@ static int has_groups(PyObject *container) {
     return item && is_sequence(item) && Py_SIZE(item) < MOST_INNER;
 }
 
-/* Call `visit` for each slot, until it returns true. Lists and tuples directly inside count too, as groups of records. */
-static inline int any_slot(PyObject *container, int (*visit)(void *, PyObject *, uint64_t slot, uint64_t inner), void *context) {
+/* Call `visit` for each slot, until it returns true. Lists and tuples directly inside count too, as groups. */
+static inline int any_slot(PyObject *container, int (*visit)(void *, PyObject *, uint64_t slot, uint64_t inner),
+                           void *context) {
     int grouped = has_groups(container);
     for (Py_ssize_t slot = 0, count = count_slots(container); slot < count; slot++) {
         PyObject *item = item_at(container, slot);
@@ -117,7 +119,8 @@ static void queue_entry(Filling *filling, uint64_t entry, uint64_t bucket) {
 static int add_entry(void *context, PyObject *item, uint64_t slot, uint64_t inner) {
     Filling *filling = context;
     uint64_t hash = scatter(item);
-    if (has_few_holders(item)) queue_entry(filling, hash << 56 | (filling->first + slot) << 24 | inner, first_bucket(filling->index, hash));
+    if (has_few_holders(item))
+        queue_entry(filling, hash << 56 | (filling->first + slot) << 24 | inner, first_bucket(filling->index, hash));
     return 0;
 }
 
@@ -157,22 +160,27 @@ static void add_found(Found *found, Place place, PyObject *object) {
     found->places[found->count] = place, found->slots[found->count++] = slot;
 }
 
+static const Index *index_in_use(void) {
+    return slot_index.table && PyBytes_GET_SIZE(slot_index.table) ? (void *)PyBytes_AS_STRING(slot_index.table) : NULL;
+}
+
 static void prefetch_slots(PyObject *object) {
-    const Index *index = slot_index.table && PyBytes_GET_SIZE(slot_index.table) ? (const Index *)PyBytes_AS_STRING(slot_index.table) : NULL;
+    const Index *index = index_in_use();
     if (index) __builtin_prefetch(index->words + index->holders + first_bucket(index, scatter(object)));
 }
 
 /* Add the slots that hold an object, each once. */
 static void find_slots(PyObject *object, Found *found) {
-    if (!slot_index.table || !PyBytes_GET_SIZE(slot_index.table)) return;
-    const Index *index = (const Index *)PyBytes_AS_STRING(slot_index.table);
+    const Index *index = index_in_use();
+    if (!index) return;
     const uint64_t hash = scatter(object), *entries = index->words + index->holders;
     for (uint64_t bucket = first_bucket(index, hash), entry; (entry = entries[bucket]);) {
         if (entry >> 56 == (hash & 255)) {
             uint64_t number = (uint32_t)(entry >> 24), low = 0;
             for (uint64_t high = index->holders, middle; high - low > 1;)
                 middle = (low + high) / 2, *(index->words[middle] <= number ? &low : &high) = middle;
-            add_found(found, (Place){PyTuple_GET_ITEM(slot_index.holders, low), number - index->words[low], entry % MOST_INNER}, object);
+            PyObject *holder = PyTuple_GET_ITEM(slot_index.holders, low);
+            add_found(found, (Place){holder, number - index->words[low], entry % MOST_INNER}, object);
         }
         bucket = bucket + 1 < index->size ? bucket + 1 : 0;
     }
@@ -198,13 +206,14 @@ static Mirror pages_of(PyObject *container) {
     return (Mirror){container, (char *)start, (char *)stop, NULL};
 }
 
-/* Once the container frees them, the pages go to its allocator. Others than glibc's expect MADV_DONTNEED to give zeros. */
+/* Once the container frees them, the pages go to its allocator. Any but glibc's expects MADV_DONTNEED to zero. */
 static int allocator_takes_any_pages(void) {
     const char *setting = getenv("PYTHONMALLOC");
-    return dlsym(RTLD_DEFAULT, "malloc") == dlsym(RTLD_DEFAULT, "__libc_malloc") && !(setting && strstr(setting, "mimalloc"));
+    return dlsym(RTLD_DEFAULT, "malloc") == dlsym(RTLD_DEFAULT, "__libc_malloc") &&
+           !(setting && strstr(setting, "mimalloc"));
 }
 
-/* Returns whether the slots are now mapped onto the file, which they aren't if they have changed since it was written. */
+/* Returns whether the slots are now mapped onto the file. They aren't if they have changed since it was written. */
 static int map_onto(const Mirror *mirror, int file) {
     size_t size = mirror->stop - mirror->start;
     int protection = PROT_READ | PROT_WRITE, flags = MAP_PRIVATE | MAP_FIXED;

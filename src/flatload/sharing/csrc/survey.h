@@ -39,8 +39,11 @@ static Py_ssize_t cost_of_touching(PyObject *object, Py_ssize_t holders) {
 static Py_ssize_t number_of(PyObject *object) { return map_get(&survey.numbers, object) - 1; }
 
 static Py_ssize_t add_part(PyObject *object, Kind kind, int in_constant) {
-    PUSH(survey.parts, (Part){.original = object, .kind = kind, .is_constant = in_constant || (kind == INSTANCE && is_constant(Py_TYPE(object)))});
-    if (Py_REFCNT(object) > 1 || (kind >= ARRAY && first_weak_reference(object))) map_set(&survey.numbers, object, survey.parts.count);
+    PUSH(survey.parts, (Part){.original = object,
+                              .kind = kind,
+                              .is_constant = in_constant || (kind == INSTANCE && is_constant(Py_TYPE(object)))});
+    if (Py_REFCNT(object) > 1 || (kind >= ARRAY && first_weak_reference(object)))
+        map_set(&survey.numbers, object, survey.parts.count);
     survey.copied_bytes += header_size(object);
     if (kind == TENSOR) {
         Storage *storage = impl_of(object)->storage;
@@ -64,7 +67,8 @@ static int accounts_for(PyObject *object, Found *found, Py_ssize_t part) {
     Py_ssize_t first = survey.places.count;
     find_slots(object, found);
     for (int i = 0; i < found->count; i++) /* A slot of a list that is copied is met as one of its references. */
-        if (!found->places[i].inner || (owner_of(found->places[i]) != survey.parts.items[0].original && number_of(owner_of(found->places[i])) < 0))
+        if (!found->places[i].inner ||
+            (owner_of(found->places[i]) != survey.parts.items[0].original && number_of(owner_of(found->places[i])) < 0))
             PUSH(survey.places, (PartPlace){found->places[i], part});
     if (survey.trusting || map_get(&survey.seen, object) + survey.places.count - first == Py_REFCNT(object)) return 1;
     survey.places.count = first;
@@ -75,7 +79,8 @@ static int accounts_for(PyObject *object, Found *found, Py_ssize_t part) {
 static Py_ssize_t meet(PyObject *object, int in_constant) {
     Py_ssize_t holders = object ? Py_REFCNT(object) : 0;
     if (!object || holders > MOST_HOLDERS) return COMMON;
-    if (holders == 1 && (PyFloat_CheckExact(object) || PyLong_CheckExact(object))) { /* The commonest case, without the questions. */
+    /* The commonest case, without the questions. */
+    if (holders == 1 && (PyFloat_CheckExact(object) || PyLong_CheckExact(object))) {
         PUSH(survey.parts, (Part){.original = object, .kind = ATOM, .is_constant = in_constant});
         survey.copied_bytes += 32;
         return survey.parts.count - 1;
@@ -83,7 +88,7 @@ static Py_ssize_t meet(PyObject *object, int in_constant) {
     Kind kind = kind_of(Py_TYPE(object));
     if (holders == 1) {
         if (is_copyable(object, kind, in_constant)) return add_part(object, kind, in_constant);
-        /* The program can see such an object die when it is taken out of its record, and the original keeps it alive. */
+        /* The program can see such an object die once it leaves its record, and the original keeps it alive. */
         survey.refused |= Py_TYPE(object)->tp_finalize || first_weak_reference(object);
         survey.touched_bytes += cost_of_touching(object, 1);
         return BY_REFERENCE;
@@ -107,7 +112,8 @@ static Py_ssize_t meet(PyObject *object, int in_constant) {
 /* Returns whether the record in this slot is to be copied. It fills `survey`, and writes to no object. */
 static int survey_record(Place place, PyObject *root) {
     survey.parts.count = survey.references.count = survey.links.count = survey.places.count = 0;
-    survey.tensors = survey.copied_bytes = survey.touched_bytes = survey.refused = survey.is_too_large = out_of_memory = 0;
+    survey.tensors = survey.copied_bytes = survey.touched_bytes = 0;
+    survey.refused = survey.is_too_large = out_of_memory = 0;
     map_clear(&survey.seen), map_clear(&survey.numbers);
     Kind kind = kind_of(Py_TYPE(root));
     if (Py_REFCNT(root) > MOST_HOLDERS || !is_replaceable(place, root) || !is_copyable(root, kind, 0)) return 0;
@@ -117,14 +123,16 @@ static int survey_record(Place place, PyObject *root) {
     for (Py_ssize_t i = 0; i < survey.parts.count && !out_of_memory; i++) {
         Part part = survey.parts.items[i];
         if (part.kind == ATOM) continue;
-        if (survey.references.count + count_items(part.original, part.kind) > MOST_REFERENCES || survey.places.count > MOST_PLACES)
+        if (survey.references.count + count_items(part.original, part.kind) > MOST_REFERENCES ||
+            survey.places.count > MOST_PLACES)
             return survey.is_too_large = 1, 0;
         Runs runs = survey.parts.items[i].runs = list_references(part.original, part.kind, &survey.references);
         /* A class holds the names of its instances' attributes, once for all of them. */
         Py_ssize_t names_end = part.kind == DICT && KNOWN_PYTHON && shares_keys(part.original) ? runs.end : runs.items;
         for (Py_ssize_t k = runs.fields; k < runs.end; k++) __builtin_prefetch(survey.references.items[k]);
-        for (Py_ssize_t k = runs.fields; slot_index.table && k < runs.end; k++)
-            if (survey.references.items[k] && has_few_holders(survey.references.items[k])) prefetch_slots(survey.references.items[k]);
+        for (Py_ssize_t k = runs.fields; index_in_use() && k < runs.end; k++)
+            if (survey.references.items[k] && has_few_holders(survey.references.items[k]))
+                prefetch_slots(survey.references.items[k]);
         for (Py_ssize_t k = runs.fields; k < runs.end; k++) {
             int is_name = k >= runs.attributes && k < names_end && (k - runs.attributes) % 2 == 0;
             if (is_name && k < runs.items && dict_of(part.original)) is_name = shares_keys(dict_of(part.original));
@@ -135,7 +143,8 @@ static int survey_record(Place place, PyObject *root) {
     }
     if (out_of_memory) return 0;
 
-    for (Part *part = survey.parts.items; survey.numbers.count && part < survey.parts.items + survey.parts.count; part++)
+    for (Part *part = survey.parts.items; survey.numbers.count && part < survey.parts.items + survey.parts.count;
+         part++)
         if (part->kind == INSTANCE && first_weak_reference(part->original)) {
             int found = 0;
             for (Part *other = part; other < survey.parts.items + survey.parts.count && !found; other++)
@@ -152,7 +161,8 @@ static int survey_record(Place place, PyObject *root) {
     }
     /* A copy refers to the parts that are passed by reference even if the program never reads them. That must not
      * cost much more than reading the original's first level, which torch's worker would do. */
-    return !survey.refused && !out_of_memory && survey.touched_bytes <= 2 * header_size(root) + survey.copied_bytes / 32;
+    return !survey.refused && !out_of_memory &&
+           survey.touched_bytes <= 2 * header_size(root) + survey.copied_bytes / 32;
 }
 
 static Py_ssize_t link_at(Py_ssize_t reference) {

@@ -20,7 +20,8 @@ static int grow(void *pointer, Py_ssize_t *room, size_t size) {
 
 static void extend(Objects *objects, PyObject **items, Py_ssize_t count) {
     while (objects->count + count > objects->room)
-        if (objects->count + count > INT_MAX / 2 || !grow(&objects->items, &objects->room, sizeof *items)) return (void)(out_of_memory = 1);
+        if (objects->count + count > INT_MAX / 2 || !grow(&objects->items, &objects->room, sizeof *items))
+            return (void)(out_of_memory = 1);
     if (count) memcpy(objects->items + objects->count, items, count * sizeof *items);
     objects->count += count;
 }

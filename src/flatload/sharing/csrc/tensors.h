@@ -70,7 +70,8 @@ static int is_answer(PyObject *answer, PyObject *expected) {
 static int is_outside_autograd(PyObject *tensor) {
     descrgetfunc get = Py_TYPE(torch.grad)->tp_descr_get;
     return is_answer(PyObject_CallNoArgs(torch.has_mode), Py_False) &&
-           is_answer(get(torch.requires_grad, tensor, NULL), Py_False) && is_answer(get(torch.grad, tensor, NULL), Py_None);
+           is_answer(get(torch.requires_grad, tensor, NULL), Py_False) &&
+           is_answer(get(torch.grad, tensor, NULL), Py_None);
 }
 
 /* A dense tensor on the CPU, which only its Python object holds. */
@@ -78,7 +79,8 @@ static int is_plain_tensor(PyObject *tensor) {
     TensorImpl *impl = impl_of(tensor);
     if (!impl || impl->methods != impl_of(torch.plain)->methods || impl->holders != 1 || impl->extras) return 0;
     Shape *shape = shape_of(tensor);
-    return impl->storage && shape->dimensions <= MOST_DIMENSIONS && shape->dispatch_keys == shape_of(torch.plain)->dispatch_keys;
+    return impl->storage && shape->dimensions <= MOST_DIMENSIONS &&
+           shape->dispatch_keys == shape_of(torch.plain)->dispatch_keys;
 }
 
 /* This runs Python code, and lets other threads run. */
@@ -141,7 +143,8 @@ static void write_tensor_back(PyObject *copy, PyObject *original) {
 static void end_tensor_loan(PyObject *copy, Storage *own) {
     TensorImpl *impl = impl_of(copy);
     own->weak_holders--;
-    if (impl->storage != own) __atomic_sub_fetch(&impl->storage->holders, 1, __ATOMIC_RELEASE); /* The original holds it too. */
+    /* The original holds it too. */
+    if (impl->storage != own) __atomic_sub_fetch(&impl->storage->holders, 1, __ATOMIC_RELEASE);
     impl->storage = own;
 }
 
