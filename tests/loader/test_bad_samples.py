@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 import itertools
 import json
+import operator
 import os
 import re
 import signal
@@ -213,7 +214,8 @@ def test_an_index_beyond_an_array_is_skipped():
 
 
 def dump_all(dataset, index):
-    return len(json.dumps(dataset.records)) if index == 2 else 0
+    """The loader can't tell what is done with a container that is got this way, and so packs it."""
+    return len(json.dumps(operator.attrgetter("records")(dataset))) if index == 2 else 0
 
 
 def test_an_error_that_sharing_caused_is_not_skipped():

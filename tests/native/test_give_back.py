@@ -10,6 +10,8 @@ import queue
 import random
 import signal
 import struct
+import subprocess
+import sys
 import threading
 import time
 
@@ -360,14 +362,18 @@ def get_an_unparkable_thread_at(first):
 
 
 def with_records(test):
-    """A small heap, with thresholds in proportion."""
+    """A small heap, with thresholds in proportion. It takes a fresh process, since a mirror's room follows the heap."""
 
     @pytest.mark.skipif(HOOKED, reason="needs pymalloc")
-    @in_a_fork
     def run():
+        code = f"import test_give_back as tests; tests.{test.__name__}.inside()"
+        subprocess.run([sys.executable, "-c", code], cwd=os.path.dirname(__file__), check=True)
+
+    def inside():
         mirror.LEAST_SAVING, mirror._PAGES_PER_PASS = 4 * MIB, 64
         test([{"name": f"name {i}", "box": [i / 2]} for i in range(50_000)])
 
+    run.inside = inside
     return run
 
 

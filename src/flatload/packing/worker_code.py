@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from flatload._signals import suppress
+from flatload._signals import ordinary, suppress
 from flatload.objects.code import is_the_programs, nested, package_of
 from flatload.objects.walk import ObjectNode, instance_dict
 
@@ -136,6 +136,6 @@ def _parents(file: str, code: types.CodeType) -> dict[ast.AST, ast.AST]:
 
     try:
         definitions = filter(is_its_definition, ast.walk(ast.parse("".join(linecache.getlines(file)))))
-    except (SyntaxError, ValueError):  # The file has been edited since it was imported.
+    except (ordinary(SyntaxError), ordinary(ValueError)):  # The file has been edited since it was imported.
         return {}
     return {child: node for one in definitions for node in ast.walk(one) for child in ast.iter_child_nodes(node)}

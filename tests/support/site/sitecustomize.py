@@ -28,4 +28,5 @@ def import_without_collections(name, globals=None, locals=None, fromlist=(), lev
         gc.enable()
 
 
+import_without_collections.__wrapped__ = _import
 builtins.__import__ = import_without_collections
