@@ -214,3 +214,14 @@ def test_a_real_container_takes_no_more_than_the_one_that_torch_sends(make):
     rows, theirs = pickle.loads(sent), tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert 0.5 * theirs < ours < 1.05 * theirs
+
+
+def has_its_neighbours_part(dataset, index):
+    return dataset.records[index]["part"] is dataset.records[index ^ 1]["part"]
+
+
+@pytest.mark.parametrize("make", ["name {}".format, lambda number: (number, "text")])
+def test_an_unchangeable_part_stays_one_object_for_code_that_asks(make):
+    parts = [make(number) for number in range(N // 2)]
+    dataset = Holder(8, has_its_neighbours_part, records=[{"part": parts[i // 2]} for i in range(N)])
+    assert list(flatload.DataLoader(dataset, None, num_workers=1, multiprocessing_context="forkserver")) == [True] * 8

@@ -99,14 +99,16 @@ class Packer:
     """Packs what it can.
 
     With `cautious` the result reads as the originals would in a worker that is sent them. That takes sending it the
-    `common` objects too, and telling it of whatever else it is sent that is among the `originals`.
+    `common` objects too, and telling it of whatever else it is sent that is among the `originals`. With
+    `by_identity`, even a string that has two holders stays one object.
     """
 
-    def __init__(self, sources: Sequence[LargeContainer], *, cautious: bool) -> None:
+    def __init__(self, sources: Sequence[LargeContainer], *, cautious: bool, by_identity: bool = False) -> None:
         self.common: list[Any] = []
         """The objects that records name by position."""
         self.originals = Originals(_NO_IDS, {})
         self._sources, self._cautious = dict.fromkeys(sources), cautious
+        self._by_identity = by_identity
         self._dumps = chunks.dumps_plain if cautious else chunks.explaining_dumps()
         self._left_alone: dict[int, str] = {}
         self._scans: dict[LargeContainer, _RecordIds] = {}
@@ -244,7 +246,7 @@ class Packer:
                 items = list(compress(items, new.tolist()))
             if not self._cautious:
                 return chunks.join(chunks.PICKLED, map(self._dumps, items))
-            blobs = codec.dump_originals(items)
+            blobs = codec.dump_originals(items, by_identity=self._by_identity)
             if len(codec.common) > most_common:
                 raise _UnfitError("its records refer to one another, or to objects that can't be stored with them")
             return chunks.join(chunks.PICKLED, blobs)

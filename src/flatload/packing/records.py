@@ -47,11 +47,11 @@ def changeable(parts: list[Any]) -> list[Any]:
     return parts if kinds <= {list, dict} else list(filter(can_change, parts))
 
 
-def _common_parts(records: list[Any]) -> Iterator[Any]:
+def _common_parts(records: list[Any], *, by_identity: bool) -> Iterator[Any]:
     """The objects in these records that must not be pickled with them. It takes a level at a time, at C speed."""
     level, held_twice = changeable(records), dict[int, Any]()
     for _ in range(DEEPEST):
-        found = {key: part for key, part in held_twice.items() if _has_identity(part)}
+        found = {key: part for key, part in held_twice.items() if by_identity or _has_identity(part)}
         if not set(map(type, level)) <= _TREES:
             found |= {id(part): part for part in level if _is_unpackable(part)}
         yield from found.values()
@@ -116,9 +116,12 @@ class RecordCodec:
             self._positions.update({id(part): position for position, part in enumerate(self.common[known:], known)})
         return self._positions
 
-    def dump_originals(self, records: list[Any]) -> list[bytes]:
-        """Pickle records, adding their common objects, unless `__getstate__` omits them."""
-        self._candidates = set(map(id, _common_parts(records)))
+    def dump_originals(self, records: list[Any], *, by_identity: bool) -> list[bytes]:
+        """Pickle records, adding their common objects, unless `__getstate__` omits them.
+
+        With `by_identity`, a string, number or tuple that has a second holder counts as one too.
+        """
+        self._candidates = set(map(id, _common_parts(records, by_identity=by_identity)))
         return self.dump_each(records)
 
     def dump_each(self, records: Iterable[Any]) -> list[bytes]:

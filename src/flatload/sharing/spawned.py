@@ -49,7 +49,8 @@ class PackingShare(AutoShare):
         return parcel
 
     def _pack(self) -> Packed | None:
-        packer = Packer(self._with_means(Means.PACKED), cautious=True)
+        sources = self._with_means(Means.PACKED)
+        packer = Packer(sources, cautious=True, by_identity=bool(sources) and self._uses.tests_identity)
         pack = packer.pack()
         self._leave_alone(pack.left_alone)
         containers = {id(source.container): _describe(source) for source in self._with_means(Means.PACKED)}
