@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import weakref
 
 import pytest
@@ -11,6 +12,7 @@ from flatload.memory.usage import private_bytes
 from flatload.sharing.collector import hide_records
 
 pytest.importorskip("flatload.sharing._collector")
+pytestmark = pytest.mark.skipif(sys.version_info >= (3, 16), reason="this Python is newer than the extension")
 
 
 class Node:

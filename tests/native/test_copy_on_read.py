@@ -350,7 +350,7 @@ def test_iterating_a_dict_lends():
 @in_a_fork
 def test_nothing_is_kept_for_a_record_that_was_changed():
     rows = [
-        {"a": instance(Plain, i), "b": {i + 0.5}, "c": np.zeros(4), "d": pathlib.Path(f"{i}.jpg")} for i in range(9)
+        {"a": instance(Plain, i), "b": {i + 0.5}, "c": np.zeros(4), "d": pathlib.Path(f"a/{i}.jpg")} for i in range(9)
     ]
     copy_on_read.start(rows)
     for row in rows:
