@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from flatload.loader.data_loader import DataLoader
     from flatload.loader.fetch.array_dataset import ArrayDataset
     from flatload.loader.sampling.shuffle_sampler import ShuffleSampler
-    from flatload.sharing.explicit import share
+    from flatload.sharing.in_place.share import share
 
 __all__ = [
     "ArrayDataset",
@@ -67,7 +67,7 @@ _MODULES = {
     "stats": "integrations.any_loader",
     "install": "integrations.install",
     "once_per_node": "distributed.once",
-    "share": "sharing.explicit",
+    "share": "sharing.in_place.share",
     "uninstall": "integrations.install",
 }
 

@@ -14,7 +14,7 @@ from pandas.tests.extension import base
 from pandas.tests.extension.conftest import *  # noqa: F403 (the suite's fixtures)
 
 import flatload
-from flatload.sharing.frames import SharedDtype, SharedTextDtype
+from flatload.sharing.in_place.frames import SharedDtype, SharedTextDtype
 
 N = 72
 

@@ -18,7 +18,7 @@ from flatload.distributed.rendezvous import BuildOutcome, Rendezvous
 from flatload.memory import heap, segment
 from flatload.objects import walk
 from flatload.sharing import transfer
-from flatload.sharing.explicit import convert_in_place
+from flatload.sharing.in_place.share import convert_in_place
 
 T = TypeVar("T")
 _MOST_ENTERED = 4096

@@ -13,7 +13,7 @@ from flatload._errors import warn
 from flatload.containers.base import exclude_argument
 from flatload.memory.sizes import format_size
 from flatload.objects.walk import ATOMS, instance_dict
-from flatload.sharing.selection import is_frame, relative
+from flatload.sharing.in_place.selection import is_frame, relative
 
 log = logging.getLogger("flatload")
 

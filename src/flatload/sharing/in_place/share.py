@@ -16,10 +16,10 @@ from flatload._stable import public
 from flatload.memory import heap
 from flatload.objects import walk
 from flatload.objects.walk import ObjectNode
-from flatload.sharing import skipped
-from flatload.sharing.conversion import Conversion
-from flatload.sharing.selection import ROOT, parse_paths
-from flatload.sharing.suitability import LEAST_ITEMS, is_table
+from flatload.sharing.in_place import skipped
+from flatload.sharing.in_place.conversion import Conversion
+from flatload.sharing.in_place.selection import ROOT, parse_paths
+from flatload.sharing.in_place.suitability import LEAST_ITEMS, is_table
 
 T = TypeVar("T")
 log = logging.getLogger("flatload")

@@ -17,7 +17,7 @@ from flatload.containers.base import SharedContainer
 from flatload.objects import walk
 from flatload.objects.walk import ObjectNode
 from flatload.packing.discovery import PACKABLE
-from flatload.sharing.selection import is_frame
+from flatload.sharing.in_place.selection import is_frame
 
 LEAST_ITEMS = 64
 """Shorter containers are options and class names, which code tests with isinstance."""

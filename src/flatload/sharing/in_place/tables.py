@@ -8,7 +8,7 @@ import numpy.typing as npt
 import pandas as pd
 
 from flatload.containers.shared_list import SharedList
-from flatload.sharing.frames import SharedColumn, SharedDtype, dtype_for
+from flatload.sharing.in_place.frames import SharedColumn, SharedDtype, dtype_for
 
 
 def holds_objects(dtype: Any) -> bool:

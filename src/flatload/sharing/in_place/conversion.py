@@ -18,11 +18,11 @@ from flatload.objects.walk import ObjectNode
 from flatload.packing.backings import container_over
 from flatload.packing.discovery import LargeContainer, find_containers
 from flatload.packing.pack import Packer
-from flatload.sharing import suitability
+from flatload.sharing.in_place import suitability
+from flatload.sharing.in_place.selection import INDEX, ROOT, Selection, Target, column_labels, is_frame, relative
+from flatload.sharing.in_place.skipped import Skipped, own_size, size_of_items
+from flatload.sharing.in_place.suitability import CACHE, CALLABLES, FIXED, LEAST_ITEMS, items_of
 from flatload.sharing.native import held_by_native_code
-from flatload.sharing.selection import INDEX, ROOT, Selection, Target, column_labels, is_frame, relative
-from flatload.sharing.skipped import Skipped, own_size, size_of_items
-from flatload.sharing.suitability import CACHE, CALLABLES, FIXED, LEAST_ITEMS, items_of
 
 _SAMPLED = 64
 _HEAVY = "each of its items has very many parts, and each read would decode them all"
@@ -137,7 +137,7 @@ class Conversion:
         self._skip(node, reason, _size_of_array(array))
 
     def _convert_frame(self, node: ObjectNode) -> None:
-        from flatload.sharing import tables
+        from flatload.sharing.in_place import tables
 
         table, labels, columns = node.value, column_labels(node.value), {}
         for position, values in tables.object_columns(table):
@@ -220,7 +220,7 @@ def _shared_copy(container: Any) -> Any:
 def _shared_parts(value: Any, column: int | None) -> list[Any]:
     """The value if it is shared already, or those of its columns that are."""
     if is_frame(value):
-        from flatload.sharing import tables
+        from flatload.sharing.in_place import tables
 
         return [array for position, array in tables.shared_columns(value) if column in (None, position)]
     return [value] if isinstance(value, SharedContainer | SharedObjectArray) else []
