@@ -1,5 +1,7 @@
 import sys
 import sysconfig
+from collections import Counter
+from pathlib import Path
 
 import pytest
 from support.processes import in_fresh_process, output_of, python
@@ -9,6 +11,12 @@ import flatload
 
 def test_every_public_name_exists():
     assert all(getattr(flatload, name).__doc__ for name in flatload.__all__)
+
+
+def test_no_folder_has_more_than_16_modules():
+    package = Path(flatload.__file__).parent
+    counts = Counter(path.parent.relative_to(package) for path in package.rglob("*.py"))
+    assert not {folder: count for folder, count in counts.items() if count > 16 and folder.parts[:1] != ("loader",)}
 
 
 def test_help_does_not_wait_for_torch():

@@ -14,8 +14,8 @@ import pytest
 from cache_support import KIB, MIB, allocated, at_line, finish, no_collections, start, value_of
 
 from flatload import shared_cache
-from flatload.cache import heap, table
-from flatload.cache.store import _SLOTS
+from flatload.cache.storage import heap, table
+from flatload.cache.storage.store import _SLOTS
 from flatload.memory.segment import round_up
 
 SIZES = [10, 10, 700, 700, 9 * KIB, 140 * KIB]

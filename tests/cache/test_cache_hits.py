@@ -14,7 +14,7 @@ from cache_support import KIB, MIB, at_line, finish, no_collections, start, valu
 from support.processes import eventually
 
 from flatload import shared_cache
-from flatload.cache import locks
+from flatload.cache.storage import locks
 
 FORK = multiprocessing.get_context("fork")
 

@@ -9,7 +9,8 @@ from cache_support import KIB, MIB, allocated, finish, start, value_of
 
 import flatload
 from flatload import shared_cache
-from flatload.cache import handle, policy
+from flatload.cache import handle
+from flatload.cache.storage import policy
 from flatload.memory import limits, usage
 from flatload.memory.limits import Headroom
 

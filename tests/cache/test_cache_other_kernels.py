@@ -11,7 +11,7 @@ from cache_support import KIB, MIB, finish, no_collections, note, noted, start, 
 from support.processes import eventually
 
 from flatload import shared_cache
-from flatload.cache import locks, space
+from flatload.cache.storage import locks, space
 
 
 @pytest.fixture(autouse=True)

@@ -25,9 +25,9 @@ from support.oracle import assert_same
 
 import flatload
 from flatload import SharedDict, SharedList
-from flatload.containers import record_writer
 from flatload.containers.columns import BlobColumn
-from flatload.containers.record_column import MixedColumn, ShapedColumn
+from flatload.containers.records import writer
+from flatload.containers.records.column import MixedColumn, ShapedColumn
 from flatload.ipc.shared_pickle import SharedPickle
 from flatload.memory.usage import footprint
 
@@ -74,8 +74,8 @@ class WithSetter:
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(record_writer, "_LEAST_BYTES", 1)
-    monkeypatch.setattr(record_writer, "_CHUNK_BYTES", 2048)
+    monkeypatch.setattr(writer, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(writer, "_CHUNK_BYTES", 2048)
 
 
 def record(n):
@@ -143,7 +143,7 @@ def test_a_common_folder_and_extension_are_stored_once():
 
 @pytest.mark.parametrize("odd", ["", "images/train/", ".jpg", "images/val/1.jpg", "images/train/1.png", "/train/.jpg"])
 def test_a_string_without_the_common_affixes(odd, any_size, monkeypatch):
-    monkeypatch.setattr(record_writer, "_MOST_SAMPLED", 16)
+    monkeypatch.setattr(writer, "_MOST_SAMPLED", 16)
     items = list(map(record, range(2000)))
     items[1]["path"], items[2]["path"] = odd, "images/train/.jpg"
     shared = SharedList(items)
@@ -198,8 +198,8 @@ def test_any_records(data):
     common, rare = (data.draw(st.lists(data.draw(strategies), min_size=1, max_size=5)) for _ in range(2))
     items = [{"a long name, worth saving": one} for one in [*itertools.islice(itertools.cycle(common), 80), *rare]]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(record_writer, "_LEAST_BYTES", 1)
-        patch.setattr(record_writer, "_CHUNK_BYTES", 1024)
+        patch.setattr(writer, "_LEAST_BYTES", 1)
+        patch.setattr(writer, "_CHUNK_BYTES", 1024)
         shared = SharedList(items)
     assert repr(list(shared)) == repr(list(pickle.loads(pickle.dumps(shared)))) == repr(items)
 

@@ -19,10 +19,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
 import flatload
-from flatload.doctor.probe.batch_tracker import BatchTracker
 from flatload.doctor.probe.garbage import find_garbage
-from flatload.doctor.probe.handles import open_count
-from flatload.doctor.probe.heap_snapshot import HeapSnapshotBuilder
+from flatload.doctor.probe.heap.batch_tracker import BatchTracker
+from flatload.doctor.probe.heap.handles import open_count
+from flatload.doctor.probe.heap.snapshot import HeapSnapshotBuilder
 from flatload.doctor.probe.hooks import ProbeHooks
 from flatload.doctor.probe.indices import index_lists
 from flatload.doctor.probe.sample_timer import SampleTimer

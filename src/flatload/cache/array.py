@@ -15,7 +15,7 @@ from flatload.cache.handle import Cache, MaxBytes
 from flatload.cache.pool import CacheInfo
 from flatload.cache.selection import Axis, Positions
 from flatload.cache.sources import source_of
-from flatload.cache.space import Bytes, Copy
+from flatload.cache.storage.space import Bytes, Copy
 
 Array = npt.NDArray[Any]
 

@@ -17,7 +17,7 @@ from flatload._lifetime import WeakValues, clean_up_after
 from flatload._stable import stable
 from flatload.cache import keys, values
 from flatload.cache.pool import CachePool, new_name
-from flatload.cache.table import Key
+from flatload.cache.storage.table import Key
 from flatload.memory import limits
 from flatload.memory.sizes import format_size, parse_size
 

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from flatload._errors import FlatloadError
 from flatload._lifetime import WeakValues
 from flatload._stable import stable
-from flatload.cache import policy
-from flatload.cache.locks import LOCK_WORDS, PoolLocks, is_any_busy, is_busy
-from flatload.cache.space import Bytes, Copy, LocalSparseMemory, SharedSparseMemory, SparseMemory
-from flatload.cache.store import CacheStore, Request, Spans, StoreNotReadyError
-from flatload.cache.table import COUNTER, HITS, KIND, MISSES, SIZE, Key
+from flatload.cache.storage import policy
+from flatload.cache.storage.locks import LOCK_WORDS, PoolLocks, is_any_busy, is_busy
+from flatload.cache.storage.space import Bytes, Copy, LocalSparseMemory, SharedSparseMemory, SparseMemory
+from flatload.cache.storage.store import CacheStore, Request, Spans, StoreNotReadyError
+from flatload.cache.storage.table import COUNTER, HITS, KIND, MISSES, SIZE, Key
 from flatload.memory import limits, segment
 from flatload.memory.segment import Segment
 

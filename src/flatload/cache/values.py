@@ -16,7 +16,7 @@ import numpy as np
 
 from flatload._errors import BadTypeError
 from flatload._signals import ordinary
-from flatload.cache.space import Bytes
+from flatload.cache.storage.space import Bytes
 from flatload.ipc.pickler import PROTOCOL, CompactPickler, is_dense
 from flatload.memory.segment import round_up
 

@@ -9,7 +9,7 @@ from flatload.containers.base import SharedContainer, brief, preview, refuse
 from flatload.containers.columns import Column
 from flatload.containers.index import KeyIndex
 from flatload.containers.keys import index_distinct
-from flatload.containers.record_writer import by_column
+from flatload.containers.records.writer import by_column
 from flatload.containers.writer import ColumnWriter, stream, write_column
 from flatload.memory.arena import Arena
 

@@ -9,7 +9,7 @@ from typing import Any, Self, SupportsIndex, TypeVar, overload
 from flatload._stable import public, stable
 from flatload.containers.base import SharedContainer, brief, preview, refuse
 from flatload.containers.columns import Column
-from flatload.containers.record_writer import by_column
+from flatload.containers.records.writer import by_column
 from flatload.containers.writer import stream, write_column
 from flatload.memory.arena import Arena
 

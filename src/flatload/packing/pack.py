@@ -15,7 +15,7 @@ from flatload.containers import chunks
 from flatload.containers.chunks import ColumnChunk
 from flatload.containers.columns import BlobColumn, Column, GroupColumn, NumberColumn, PickedColumn
 from flatload.containers.index import KeyIndex
-from flatload.containers.record_writer import by_column
+from flatload.containers.records.writer import by_column
 from flatload.containers.writer import ColumnWriter, write_column
 from flatload.memory.arena import Arena
 from flatload.packing import plain

@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Iterable
 
-from flatload.doctor.diagnosis import copies, files, growth, loaders, remarks, slow, stalls, training, workers
+from flatload.doctor.diagnosis import growth, remarks
+from flatload.doctor.diagnosis.causes import copies, files, loaders, slow, stalls, training, workers
 from flatload.doctor.diagnosis.timeline import timeline
 from flatload.doctor.diagnosis.verdict import judge
 from flatload.doctor.diagnosis.view import RecordView

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import humanize
 
-from flatload.doctor.diagnosis import gauges, growth, slow, stalls
-from flatload.doctor.diagnosis.native import idle_gain
+from flatload.doctor.diagnosis import gauges, growth
+from flatload.doctor.diagnosis.causes import slow, stalls
+from flatload.doctor.diagnosis.causes.native import idle_gain
 from flatload.doctor.diagnosis.trend import Trend, smoothed, trend
 from flatload.doctor.diagnosis.view import RecordView
 from flatload.doctor.diagnosis.waits import WaitingProcess

@@ -1,6 +1,7 @@
 """The verdict, and the sentence that explains it. A job is healthy only if nothing speaks against that."""
 
-from flatload.doctor.diagnosis import growth, remarks, slow
+from flatload.doctor.diagnosis import growth, remarks
+from flatload.doctor.diagnosis.causes import slow
 from flatload.doctor.diagnosis.trend import smoothed, trend
 from flatload.doctor.diagnosis.view import MIB, RecordView
 from flatload.doctor.report import Finding, Verdict

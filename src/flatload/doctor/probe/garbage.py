@@ -9,10 +9,10 @@ from collections import Counter
 from typing import Any
 
 from flatload import _torch
-from flatload.doctor.probe.buffers import spread
 from flatload.doctor.probe.client import RecorderClient
-from flatload.doctor.probe.heap_snapshot import kind_name
-from flatload.doctor.probe.sizes import SizeEstimator
+from flatload.doctor.probe.heap.buffers import spread
+from flatload.doctor.probe.heap.sizes import SizeEstimator
+from flatload.doctor.probe.heap.snapshot import kind_name
 from flatload.memory import heap
 
 _MOST_OBJECTS = 20_000

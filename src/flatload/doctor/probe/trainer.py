@@ -18,10 +18,12 @@ from torch.utils.data import BatchSampler, IterableDataset
 from flatload import _torch
 from flatload._lifetime import WeakKeys
 from flatload._signals import ordinary
-from flatload.doctor.probe import handles, heap_snapshot, roots, totals
-from flatload.doctor.probe.batch_tracker import BatchTracker
+from flatload.doctor.probe import totals
 from flatload.doctor.probe.client import RecorderClient
 from flatload.doctor.probe.garbage import GarbageFinder
+from flatload.doctor.probe.heap import handles, roots
+from flatload.doctor.probe.heap.batch_tracker import BatchTracker
+from flatload.doctor.probe.heap.snapshot import HeapSnapshotBuilder
 from flatload.doctor.probe.indices import index_lists
 from flatload.doctor.probe.sample_timer import SampleTimer
 from flatload.doctor.probe.worker import loader_roots
@@ -161,7 +163,7 @@ class TrainerProbe:
         key = id(loader.dataset)
         # Reuse an earlier snapshot when epochs are short. Inspect a new dataset even if that overdraws the budget.
         if self._client.credit() > (_SPARE_SECONDS if key in self._dataset_holdings else -1):
-            builder = heap_snapshot.HeapSnapshotBuilder()
+            builder = HeapSnapshotBuilder()
             builder.add(loader_roots(loader.dataset, loader.collate_fn))
             builder.add_globals()
             holdings = builder.holdings()
@@ -288,7 +290,7 @@ class TrainerProbe:
     def _send_snapshot(self, raised_in: types.FrameType | None) -> int:
         roots.MODULES.refresh()
         own, others = roots.variables(raised_in)
-        builder = heap_snapshot.HeapSnapshotBuilder()
+        builder = HeapSnapshotBuilder()
         builder.add(roots.MODULES.own_globals() | own)
         builder.add(others)
         builder.add_globals()

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
-from flatload.doctor.probe import handles, heap_snapshot, totals
+from flatload.doctor.probe import totals
 from flatload.doctor.probe.client import RecorderClient
 from flatload.doctor.probe.garbage import GarbageFinder
-from flatload.doctor.probe.roots import MODULES, Roots
+from flatload.doctor.probe.heap import handles
+from flatload.doctor.probe.heap.roots import MODULES, Roots
+from flatload.doctor.probe.heap.snapshot import HeapSnapshotBuilder
 from flatload.doctor.probe.sample_timer import SampleTimer
 from flatload.memory.usage import anonymous_bytes
 
@@ -65,7 +67,7 @@ class WorkerProbe:
     def _take_snapshot(self, dataset: Any, collate_fn: Any, stream: Any) -> int:
         if not MODULES.listed:
             MODULES.refresh()
-        builder = heap_snapshot.HeapSnapshotBuilder()
+        builder = HeapSnapshotBuilder()
         builder.add(loader_roots(dataset, collate_fn))
         builder.add_globals()
         builder.add({("", "iter(dataset)"): stream})

@@ -7,8 +7,8 @@ from typing import Any
 from flatload.containers import chunks
 from flatload.containers.chunks import ColumnChunk
 from flatload.containers.columns import BlobColumn, Column, NumberColumn, Reader
-from flatload.containers.pickle_tree import Unmade, make_object
-from flatload.containers.shapes import ReaderCode, Shape
+from flatload.containers.records.pickle_tree import Unmade, make_object
+from flatload.containers.records.shapes import ReaderCode, Shape
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from flatload.doctor.probe.roots import CACHED_FUNCTION, length
+from flatload.doctor.probe.heap.roots import CACHED_FUNCTION, length
 
 _MOST_PARTS = 16
 

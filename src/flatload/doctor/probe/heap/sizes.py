@@ -18,9 +18,9 @@ import torch
 
 from flatload import _torch
 from flatload._signals import ordinary
-from flatload.doctor.probe.batch_tracker import BatchTracker
-from flatload.doctor.probe.buffers import buffer_of, covered_bytes, fingerprint, spread, storage_of
-from flatload.doctor.probe.handles import holds_descriptor, reader_package
+from flatload.doctor.probe.heap.batch_tracker import BatchTracker
+from flatload.doctor.probe.heap.buffers import buffer_of, covered_bytes, fingerprint, spread, storage_of
+from flatload.doctor.probe.heap.handles import holds_descriptor, reader_package
 from flatload.memory.pages import PAGE
 from flatload.objects.walk import ATOMS
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from flatload._lifetime import WeakKeys
-from flatload.doctor.probe.buffers import spread, storage_of
+from flatload.doctor.probe.heap.buffers import spread, storage_of
 from flatload.objects.walk import ATOMS, instance_dict
 
 _MOST_PARTS = 64

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flatload import _torch
-from flatload.doctor.probe.batch_tracker import BatchTracker
-from flatload.doctor.probe.buffers import spread
-from flatload.doctor.probe.items import arrays_in_newest, capacity
-from flatload.doctor.probe.roots import CACHED_FUNCTION, MODULES, Roots, class_attributes, length
-from flatload.doctor.probe.sizes import SizeEstimate, SizeEstimator
+from flatload.doctor.probe.heap.batch_tracker import BatchTracker
+from flatload.doctor.probe.heap.buffers import spread
+from flatload.doctor.probe.heap.items import arrays_in_newest, capacity
+from flatload.doctor.probe.heap.roots import CACHED_FUNCTION, MODULES, Roots, class_attributes, length
+from flatload.doctor.probe.heap.sizes import SizeEstimate, SizeEstimator
 from flatload.objects import walk
 from flatload.objects.code import package_of
 from flatload.packing.proxies import ContainerProxy

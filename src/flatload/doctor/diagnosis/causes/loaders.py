@@ -4,12 +4,12 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
+from flatload.doctor.diagnosis.causes.workers import growth
 from flatload.doctor.diagnosis.fixes import loading
 from flatload.doctor.diagnosis.fixes.text import join
 from flatload.doctor.diagnosis.holders import growers, name
 from flatload.doctor.diagnosis.trend import trend
 from flatload.doctor.diagnosis.view import RecordView
-from flatload.doctor.diagnosis.workers import growth
 from flatload.doctor.record import IteratorRecord, ProcessRecord, ProcessUsage
 from flatload.doctor.report import Finding
 from flatload.memory.sizes import format_size

@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from flatload.doctor.diagnosis import stalls
+from flatload.doctor.diagnosis.causes import stalls
 from flatload.doctor.diagnosis.fixes import loading
 from flatload.doctor.diagnosis.fixes.text import join, say, set_option
 from flatload.doctor.diagnosis.view import RecordView

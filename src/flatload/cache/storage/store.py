@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from flatload.cache import heap, policy
-from flatload.cache.log_heap import LogHeap
-from flatload.cache.space import PAGE, Bytes, Copy, SharedSparseMemory, SparseMemory
-from flatload.cache.table import (
+from flatload.cache.storage import heap, policy
+from flatload.cache.storage.log_heap import LogHeap
+from flatload.cache.storage.space import PAGE, Bytes, Copy, SharedSparseMemory, SparseMemory
+from flatload.cache.storage.table import (
     COUNTER,
     HITS,
     KEY,

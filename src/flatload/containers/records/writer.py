@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from flatload.containers import chunks, shapes
+from flatload.containers import chunks
 from flatload.containers.chunks import ColumnChunk
 from flatload.containers.columns import BlobColumn, Column, ConstantColumn, NumberColumn
-from flatload.containers.pickle_tree import NO_TREE, TreeLoader
-from flatload.containers.record_column import MixedColumn, ShapedColumn
-from flatload.containers.shapes import LENGTHS, MisfitError, Shape
+from flatload.containers.records import shapes
+from flatload.containers.records.column import MixedColumn, ShapedColumn
+from flatload.containers.records.pickle_tree import NO_TREE, TreeLoader
+from flatload.containers.records.shapes import LENGTHS, MisfitError, Shape
 from flatload.containers.writer import write_column
 from flatload.memory.arena import Arena
 

@@ -12,7 +12,7 @@ at once.
 
 import numpy as np
 
-from flatload.cache.table import KEY, KIND, LAST_USE, Key, Rows
+from flatload.cache.storage.table import KEY, KIND, LAST_USE, Key, Rows
 from flatload.memory.limits import Headroom
 
 WINDOW = 0.04

@@ -13,8 +13,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from flatload.cache.space import END, SparseMemory
-from flatload.cache.table import OFFSET, SIZE, Key, Rows
+from flatload.cache.storage.space import END, SparseMemory
+from flatload.cache.storage.table import OFFSET, SIZE, Key, Rows
 from flatload.memory.segment import round_up
 
 _KEY = struct.Struct("qq")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from flatload.doctor.diagnosis import kept_views, native
+from flatload.doctor.diagnosis.causes import kept_views, native
 from flatload.doctor.diagnosis.fixes import keeping, loading
 from flatload.doctor.diagnosis.fixes.text import join
 from flatload.doctor.diagnosis.growth import is_filling, size_when_full

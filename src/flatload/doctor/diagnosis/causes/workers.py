@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from flatload.doctor.diagnosis import kept_views, native
+from flatload.doctor.diagnosis.causes import kept_views, native
+from flatload.doctor.diagnosis.causes.training import cycles
 from flatload.doctor.diagnosis.fixes import keeping
 from flatload.doctor.diagnosis.growth import is_within_budget, size_when_full
 from flatload.doctor.diagnosis.holders import GrowingHolder, growers, name
-from flatload.doctor.diagnosis.training import cycles
 from flatload.doctor.diagnosis.view import MIB, RecordView
 from flatload.doctor.record import HeapSnapshot, IteratorRecord, ProcessRecord
 from flatload.doctor.report import Finding

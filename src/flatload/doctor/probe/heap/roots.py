@@ -9,6 +9,7 @@ import threading
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 from flatload.objects.code import package_of
@@ -19,7 +20,7 @@ Roots = dict[tuple[str, str], Any]
 
 CACHED_FUNCTION: Any = type(functools.lru_cache(len))
 
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_OURS = f"{PurePath(__file__).parents[3]}{os.sep}"
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), _OURS, "<frozen")
 # Packages to skip. They have tens of thousands of globals, and hold none of the program's data or (shells) all of it.
 _IGNORED = sys.stdlib_module_names | {"torch", "numpy", "sympy", "mpmath", "flatload", "typing_extensions", "psutil"}

@@ -9,9 +9,9 @@ As in `heap`, only the table says which values are alive, and a slot never point
 
 import numpy as np
 
-from flatload.cache.heap import Relink
-from flatload.cache.space import SharedSparseMemory
-from flatload.cache.table import CHECK, KEY, OFFSET, SIZE, Key, Rows
+from flatload.cache.storage.heap import Relink
+from flatload.cache.storage.space import SharedSparseMemory
+from flatload.cache.storage.table import CHECK, KEY, OFFSET, SIZE, Key, Rows
 from flatload.memory.segment import round_up
 
 _ALLOCATED, _END = range(2)

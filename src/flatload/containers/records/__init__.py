@@ -1,0 +1,1 @@
+"""Storing records by column: reading their pickles as trees, finding their shapes, and splitting them."""

@@ -1,0 +1,1 @@
+"""Taking a heap snapshot: its roots, and what each of them holds."""
