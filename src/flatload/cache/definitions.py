@@ -16,10 +16,10 @@ from pathlib import PurePath
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, Protocol
 
+from flatload._atoms import ATOMS
 from flatload._lifetime import WeakValues
 from flatload._signals import suppress
 from flatload.cache.handle import Cache
-from flatload.containers.chunks import SCALAR_TYPES
 
 DefinitionSite = tuple[str, int, str, bytes]
 """A module, a line in it, the function's name, and a digest of the values that the function holds."""
@@ -72,7 +72,9 @@ def _definition_key(function: Any) -> DefinitionKey | None:
 
 def _settings(value: Any, depth: int) -> Any:
     """Collect the numbers, strings and paths that a function holds, to identify it whatever the loop's order."""
-    if type(value) in SCALAR_TYPES or isinstance(value, PurePath):
+    if type(value) is bytes:  # That is data, which may be large or differ between processes, and no setting.
+        return None
+    if type(value) in ATOMS or isinstance(value, PurePath):
         return hex(value) if type(value) is int else value
     if isinstance(value, enum.Enum):
         return value.name

@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from flatload._atoms import ATOMS
 from flatload._errors import BadTypeError
 from flatload._signals import ordinary
 from flatload.cache import instances
-from flatload.containers import chunks
 from flatload.ipc.pickler import PROTOCOL, CompactPickler
 
 _BY_NAME = (type, types.FunctionType, enum.Enum)
-_PLAIN = chunks.SCALAR_TYPES | {bytes, type(None)}
 _MARSHAL_VERSION = 2  # Later ones depend on reference counts and on which strings are interned.
 
 
@@ -30,7 +29,7 @@ class _KeyPickler(CompactPickler):
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
-        if kind in chunks.SCALAR_TYPES or kind is tuple or value is None:
+        if kind in ATOMS or kind is tuple:
             return None
         if kind in (set, frozenset):  # Their order depends on the process's hash seed.
             return kind.__name__, *sorted(map(_pickled, value))
@@ -52,7 +51,7 @@ def _definition(value: Any) -> tuple[Any, ...]:
         return (value.__qualname__,)
     # A notebook may redefine a function under one name, so use its code.
     code, defaults = value.__code__, [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-    plain = tuple(default for default in defaults if type(default) in chunks.SCALAR_TYPES)
+    plain = tuple(default for default in defaults if type(default) in ATOMS)
     return value.__qualname__, marshal.dumps((code.co_code, code.co_names, code.co_consts, plain), _MARSHAL_VERSION)
 
 
@@ -67,7 +66,7 @@ def _is_compared_by_identity(value: Any) -> bool:
 def _are_plain(values: tuple[Any, ...], depth: int = 4) -> bool:
     """Whether a tuple holds only numbers, strings and such tuples. Subclasses don't count."""
     for value in values:
-        if type(value) not in _PLAIN and not (type(value) is tuple and depth and _are_plain(value, depth - 1)):
+        if type(value) not in ATOMS and not (type(value) is tuple and depth and _are_plain(value, depth - 1)):
             return False
     return True
 

@@ -17,7 +17,8 @@ PICKLED = "pickle"
 TEXT = "str"
 BYTES = "bytes"  # Only in the columns of records, so never saved.
 BLOBS = (PICKLED, TEXT, BYTES)
-SCALAR_TYPES = frozenset({bool, int, float, str})
+UNPICKLED_TYPES = frozenset({bool, int, float, str})
+"""Those that `encode` has a plain array for."""
 
 
 class ColumnChunk(NamedTuple):

@@ -71,8 +71,8 @@ def stream(items: Iterable[Any]) -> Iterator[ColumnChunk]:
     source, count = iter(items), 1
     for first in source:
         run = chain([first], islice(source, count - 1))
-        scalar = type(first) in chunks.SCALAR_TYPES
-        chunk = chunks.encode(list(run), dumps) if scalar else chunks.join(PICKLED, map(dumps, run))
+        is_plain = type(first) in chunks.UNPICKLED_TYPES
+        chunk = chunks.encode(list(run), dumps) if is_plain else chunks.join(PICKLED, map(dumps, run))
         yield chunk
         count = max(1, min(2 * count, _CHUNK_ITEMS, count * _CHUNK_BYTES // max(len(chunk.data), 1)))
 

@@ -20,9 +20,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from flatload._atoms import ATOMS
 from flatload._signals import ordinary
 from flatload.ipc.pickler import PROTOCOL, CompactPickler
-from flatload.objects.walk import ATOMS, CODE, instance_dict
+from flatload.objects.walk import CODE, instance_dict
 
 Digest = tuple[tuple[str, int], ...]
 """Each field's path within the value, such as `['image']`, and its checksum."""

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from flatload._atoms import ATOMS
 from flatload.objects.state import from_portable, to_portable
 
-SCALARS = frozenset({type(None), bool, int, float, str})
+SCALARS = ATOMS - {bytes, complex}
+"""The atoms that a saved state tracks as attributes. Adding one would change the fingerprints that it holds."""
 _LONG = 4096
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from flatload._atoms import ATOMS
+
 _NUMPY = "flatload.numpy"
-_AS_THEY_ARE = frozenset({type(None), bool, int, float, str, bytes})
 
 
 def is_stateful(value: Any) -> bool:
@@ -40,10 +41,10 @@ def is_same_state(one: Any, other: Any) -> bool:
 def to_portable(value: Any) -> Any:
     """Return a deep copy with numpy values encoded as plain types. Objects of other classes are just copied."""
     kind = type(value)
-    if kind in _AS_THEY_ARE:
+    if kind in ATOMS:
         return value
     if kind in (list, tuple):
-        return kind(value if set(map(type, value)) <= _AS_THEY_ARE else map(to_portable, value))
+        return kind(value if set(map(type, value)) <= ATOMS else map(to_portable, value))
     if kind is dict:
         return {key: to_portable(item) for key, item in value.items()}
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
@@ -55,7 +56,7 @@ def to_portable(value: Any) -> Any:
 def from_portable(value: Any) -> Any:
     kind = type(value)
     if kind in (list, tuple):
-        return kind(value if set(map(type, value)) <= _AS_THEY_ARE else map(from_portable, value))
+        return kind(value if set(map(type, value)) <= ATOMS else map(from_portable, value))
     if kind is not dict:
         return copy.deepcopy(value)
     if _NUMPY not in value:

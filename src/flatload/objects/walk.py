@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from flatload._atoms import ATOMS
 from flatload._signals import suppress
 from flatload._stable import defining_module
 from flatload.objects.code import CodeFollower, is_within
 
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = (list, tuple, dict, set, frozenset)
 CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, enum.Enum)
 """What pickle saves by name, and so is no part of any record."""

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
+from flatload._atoms import ATOMS
 from flatload._signals import ordinary
 from flatload.objects.code import package_of
-from flatload.objects.walk import ATOMS, CODE, CONTAINERS, ObjectNode, walk
+from flatload.objects.walk import CODE, CONTAINERS, ObjectNode, walk
 from flatload.packing import plain
 
 PACKABLE = (list, tuple, dict, defaultdict, OrderedDict, set, frozenset)

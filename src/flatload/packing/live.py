@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from itertools import chain, compress
 from typing import Any
 
+from flatload._atoms import ATOMS
 from flatload._signals import ordinary
 from flatload.containers.columns import BlobColumn, Column, GroupColumn, PickedColumn, Reader
-from flatload.objects.walk import ATOMS
 from flatload.packing.records import DEEPEST, RecordCodec, StringPool, can_change, changeable
 
 # A scan of the whole container inside one batch must not decode all of it at once.

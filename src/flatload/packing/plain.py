@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from flatload._atoms import ATOMS
 from flatload.objects.code import package_of
-from flatload.objects.walk import ATOMS
 
 
 def is_leaf(kind: type) -> bool:

@@ -19,8 +19,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from flatload._atoms import ATOMS
 from flatload.ipc.pickler import PROTOCOL, Dumps, reusing_dumps
-from flatload.objects.walk import ATOMS, CODE, instance_dict
+from flatload.objects.walk import CODE, instance_dict
 from flatload.packing import plain, slabs
 
 DEEPEST = 32

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from flatload.objects.walk import ATOMS, CODE
+from flatload._atoms import ATOMS
+from flatload.objects.walk import CODE
 
 _DEEPEST = 8
 _MOST_PER_LEVEL = 512

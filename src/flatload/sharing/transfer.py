@@ -23,12 +23,12 @@ import numpy.typing as npt
 import torch
 
 from flatload import _torch
+from flatload._atoms import ATOMS
 from flatload.ipc.shared_pickle import SharedPickle
 from flatload.memory import segment, usage
 from flatload.memory.arena import Arena
 from flatload.memory.segment import Segment
 from flatload.objects.code import is_the_programs
-from flatload.objects.walk import ATOMS
 from flatload.packing.pack import Originals, Pack, Place
 from flatload.packing.registry import ContainerInfo, ProxyRegistry
 from flatload.packing.slabs import SlabReducer

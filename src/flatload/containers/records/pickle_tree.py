@@ -15,10 +15,11 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any, ClassVar, Self
 
+from flatload._atoms import ATOMS
+
 GlobalName = tuple[str, str]
 """A module, and a qualified name in it."""
 
-ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 NO_TREE: Any = object()
 
 _DEEPEST = 16

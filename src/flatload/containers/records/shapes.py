@@ -16,10 +16,11 @@ from typing import Any
 
 import numpy as np
 
+from flatload._atoms import ATOMS
 from flatload.containers import chunks
 from flatload.containers.chunks import ColumnChunk
 from flatload.containers.columns import BlobColumn, Column, ConstantColumn, NumberColumn, Reader
-from flatload.containers.records.pickle_tree import ATOMS, Call, GlobalName, find_global
+from flatload.containers.records.pickle_tree import Call, GlobalName, find_global
 
 LENGTHS = "lengths"
 """The kind of a chunk that has the lengths of lists, as int64. Its column is their bounds, or their one length."""

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from flatload._atoms import ATOMS
 from flatload._errors import BadValueError
 from flatload.ipc.pickler import is_dense
-from flatload.objects.walk import ATOMS, instance_dict
+from flatload.objects.walk import instance_dict
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 ARRAY_DTYPES = {np.dtype(code): torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhiqefdFD"}

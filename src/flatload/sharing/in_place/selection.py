@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from flatload._atoms import ATOMS
 from flatload._errors import BadTypeError, BadValueError
 from flatload.objects import walk
 from flatload.objects.walk import ObjectNode
@@ -116,7 +117,7 @@ class Selection:
         remaining = iter(items)
         while kept and (level := list(islice(remaining, 1024))):
             for depth in range(3):
-                unique = {id(item): item for item in level if type(item) not in walk.ATOMS}
+                unique = {id(item): item for item in level if type(item) not in ATOMS}
                 for key in kept.keys() & unique.keys():
                     return kept[key]
                 if depth < 2:
@@ -155,7 +156,7 @@ class Selection:
                 yield trail, position
         if rest == ".index" and is_frame(node.value):
             yield trail, INDEX
-        if rest[0] == "." and type(walk.instance_dict(node.value).get(rest[1:], node)) in walk.ATOMS:
+        if rest[0] == "." and type(walk.instance_dict(node.value).get(rest[1:], node)) in ATOMS:
             yield None
 
     def _advice(self, path: str) -> str:

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from flatload._atoms import ATOMS
 from flatload._errors import warn
 from flatload.containers.base import exclude_argument
 from flatload.memory.sizes import format_size
-from flatload.objects.walk import ATOMS, instance_dict
+from flatload.objects.walk import instance_dict
 from flatload.sharing.in_place.selection import is_frame, relative
 
 log = logging.getLogger("flatload")

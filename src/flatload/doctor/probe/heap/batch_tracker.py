@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from flatload._atoms import ATOMS
 from flatload._lifetime import WeakKeys
 from flatload.doctor.probe.heap.buffers import spread, storage_of
-from flatload.objects.walk import ATOMS, instance_dict
+from flatload.objects.walk import instance_dict
 
 _MOST_PARTS = 64
 _MOST_MARKS = 20_000

@@ -12,8 +12,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from flatload._atoms import ATOMS
 from flatload.objects.code import package_of
-from flatload.objects.walk import ATOMS, CONTAINERS, instance_dict
+from flatload.objects.walk import CONTAINERS, instance_dict
 
 Roots = dict[tuple[str, str], Any]
 """Objects by scope and name."""

@@ -17,12 +17,12 @@ import numpy as np
 import torch
 
 from flatload import _torch
+from flatload._atoms import ATOMS
 from flatload._signals import ordinary
 from flatload.doctor.probe.heap.batch_tracker import BatchTracker
 from flatload.doctor.probe.heap.buffers import buffer_of, covered_bytes, fingerprint, spread, storage_of
 from flatload.doctor.probe.heap.handles import holds_descriptor, reader_package
 from flatload.memory.pages import PAGE
-from flatload.objects.walk import ATOMS
 
 _BARRIERS = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.CodeType)
 _NESTED_SAMPLES = 16
