@@ -154,8 +154,6 @@ class Prefetcher:
             self.workers = ProcessWorkers(settings, reading, slots, base_seed, *shared, self._expected_samples())
 
     def _expected_samples(self) -> int | None:
-        if self.settings.persistent:
-            return None
         guesses = (self._history.samples_read, self._schedule.known_samples())
         return min((guess for guess in guesses if guess is not None), default=None)
 

@@ -34,10 +34,14 @@ class DatasetSource:
     Args:
         root: An object that holds the dataset and whatever else workers need.
         share: Whether to share at all.
-        expected_samples: How many samples the workers will probably read, if there is a way to guess.
+        expected_samples: How many samples the workers will probably read in one epoch, if there is a way to guess.
+        persistent: Whether they go on to any number of further epochs.
     """
 
-    def __init__(self, root: Any, *, workers: int, forked: bool, share: bool, expected_samples: int | None) -> None:
+    def __init__(
+        self, root: Any, *, workers: int, forked: bool, share: bool, expected_samples: int | None, persistent: bool
+    ) -> None:
+        expected_samples = None if persistent else expected_samples
         self.forked = forked
         self._root = root
         self._parcel: Parcel | None = None

@@ -73,6 +73,7 @@ class ProcessWorkers(WorkerGroup):
             forked=settings.forks,
             share=settings.options.auto_share and history.may_share,
             expected_samples=expected_samples,
+            persistent=settings.persistent,
         )
         self._poller = SlotPoller(controller)
         self._launcher = WorkerLauncher(settings.context, self._source, settings.timeout)
