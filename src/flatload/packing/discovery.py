@@ -21,7 +21,6 @@ from flatload.packing import plain
 
 PACKABLE = (list, tuple, dict, defaultdict, OrderedDict, set, frozenset)
 
-_PAGE = 4096
 # Reading an item decodes all of it. Items with more parts than this are better served by packing what is inside them,
 # as long as they are few.
 _HEAVY_PARTS = 1000
@@ -49,8 +48,6 @@ class LargeContainer:
     sample: list[Any]
     heap: int
     """Bytes of the objects that belong to one item alone."""
-    touched: int
-    """The part of those on pages that a read writes to. An array's buffer, for one, is never copied."""
     heavy: bool
     parts: int
     """The objects in an average item."""
@@ -216,7 +213,6 @@ def _judge(node: ObjectNode, length: int) -> LargeContainer:
     own = [part for part in parts if owners[id(part)] == 1 and not _is_interned(part)]
     heap = sum(map(sys.getsizeof, own))
     common = sum(sys.getsizeof(part) for part in parts if owners[id(part)] > 1)
-    touched = sum(128 if type(part) is np.ndarray else min(sys.getsizeof(part), _PAGE) for part in own)
     unseen = sum(max(len(part) - _PARTS_SEEN, 0) for part in own if type(part) in PACKABLE)
     scale = length / len(sample)
     return LargeContainer(
@@ -225,7 +221,6 @@ def _judge(node: ObjectNode, length: int) -> LargeContainer:
         shape,
         sample,
         heap=int(heap * scale),
-        touched=int(touched * scale),
         heavy=sum(map(len, anatomies)) > _HEAVY_PARTS * len(sample),
         parts=(sum(map(len, anatomies)) + unseen) // len(sample),
         entangled=common > 16384 + 8 * heap / len(sample),

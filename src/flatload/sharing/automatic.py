@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from flatload._stable import allow_first_path, stable
+from flatload.objects.sizes import Exposure
 from flatload.objects.type_checks import type_is_checked
 from flatload.objects.walk import ObjectNode
 from flatload.packing.discovery import LargeContainer, find_outside_records
-from flatload.sharing import exposure
-from flatload.sharing.exposure import Exposure
 from flatload.sharing.native import held_by_native_code
 from flatload.sharing.plan import Choice, Means
 
@@ -91,7 +90,7 @@ class AutoShare(abc.ABC):
     def _plan_containers(self) -> Iterator[PlannedData]:
         for found in self._found.sources:
             length = len(found.container)
-            exposed = exposure.estimate(found.sample, length)
+            exposed = Exposure.of_items(found.sample, length)
             # A forked worker copies the pages that it touches, and a spawned one is sent everything.
             if exposed.size + (0 if self.forked else 8 * length) >= _LEAST_BYTES:
                 choice = _TYPE_CHECKED if self._is_checked(found.node) else self._choose(found, exposed)
@@ -125,7 +124,7 @@ def _plan_tables(nodes: dict[int, ObjectNode]) -> Iterator[PlannedData]:
             continue
         kind = type(node.value)
         sample = [item for one in columns for item in (islice(one, 4) if kind is deque else one[:: len(one) // 64])]
-        if (exposed := exposure.estimate(sample, sum(map(len, columns)))).size >= _LEAST_BYTES:
+        if (exposed := Exposure.of_items(sample, sum(map(len, columns)))).size >= _LEAST_BYTES:
             reason = f"C code reads the Python objects in a {'numpy array' if kind is np.ndarray else kind.__name__}"
             yield PlannedData(node, len(node.value), exposed, Choice(Means.NONE, reason))
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from flatload._errors import printable
 from flatload.memory import pages
 from flatload.memory.sizes import format_size
+from flatload.objects.sizes import Exposure
 from flatload.sharing import copy_on_read
 from flatload.sharing.automatic import AutoShare, PlannedData
-from flatload.sharing.exposure import Exposure
 
 WORTH_A_WARNING = 256 << 20
 _SECONDS_BETWEEN_LOOKS = 1.0

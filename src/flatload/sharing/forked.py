@@ -7,11 +7,11 @@ from flatload import _torch
 from flatload._signals import suppress
 from flatload.memory.pages import PAGE
 from flatload.memory.segment import Segment
+from flatload.objects.sizes import Exposure
 from flatload.packing.discovery import LargeContainer
-from flatload.sharing import collector, copy_on_read, exposure
+from flatload.sharing import collector, copy_on_read
 from flatload.sharing.automatic import AutoShare, PlannedData, object_columns
 from flatload.sharing.copy_on_read import Sample, SlotIndex
-from flatload.sharing.exposure import Exposure
 from flatload.sharing.plan import Choice, Means
 
 # Indexing and hiding look at every record. That is repaid once about one record in this many has been read.
@@ -119,4 +119,4 @@ def _uncovered(data: PlannedData, index: SlotIndex) -> tuple[Exposure, type | st
     passed, causes = copy_on_read.passed_by_reference(sample := _sample(data), index)
     if not passed:
         return Exposure(), ""
-    return exposure.estimate(passed, data.items * len(passed) // len(sample.positions)), causes.most_common(1)[0][0]
+    return Exposure.of_items(passed, data.items * len(passed) // len(sample.positions)), causes.most_common(1)[0][0]

@@ -6,13 +6,13 @@ from typing import Any
 
 from flatload.memory import heap
 from flatload.objects import walk
+from flatload.objects.sizes import Exposure
 from flatload.packing.discovery import PACKABLE, ItemShape, LargeContainer
 from flatload.packing.pack import Packer
 from flatload.packing.registry import ContainerInfo, ProxyRegistry
 from flatload.packing.uses import ContainerUses
 from flatload.sharing import transfer
 from flatload.sharing.automatic import AutoShare
-from flatload.sharing.exposure import Exposure
 from flatload.sharing.plan import Choice, Means
 from flatload.sharing.transfer import Packed, Parcel, SharedBuffers
 

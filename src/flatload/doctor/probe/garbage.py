@@ -10,10 +10,10 @@ from typing import Any
 
 from flatload import _torch
 from flatload.doctor.probe.client import RecorderClient
-from flatload.doctor.probe.heap.buffers import spread
 from flatload.doctor.probe.heap.sizes import SizeEstimator
 from flatload.doctor.probe.heap.snapshot import kind_name
 from flatload.memory import heap
+from flatload.objects.sizes import spread
 
 _MOST_OBJECTS = 20_000
 _MOST_ESTIMATED = 2000

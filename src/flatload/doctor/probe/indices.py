@@ -1,14 +1,16 @@
 """Finding the list of indices that a sampler keeps for the length of an epoch."""
 
 import gc
-import sys
 import types
 from typing import Any
 
 import torch
 
+from flatload.doctor.probe.heap.sizes import SizeEstimator
+
 _LONG = 50_000
 _MOST_VISITED = 300
+_SAMPLED = 32
 _BARRIERS = (type, types.ModuleType, types.FunctionType, torch.utils.data.Dataset)
 
 
@@ -18,10 +20,9 @@ def index_lists(start: Any, dataset: Any) -> tuple[int, int]:
     queue, seen = [start], {id(start), id(dataset)}
     for value in queue:
         if type(value) in (list, tuple, dict, set) and len(value) > _MOST_VISITED:
-            if type(value) is list and len(value) >= _LONG and type(last := max(value[-8:], key=sys.getsizeof)) is int:
+            if type(value) is list and len(value) >= _LONG and type(value[-1]) is int:
                 longest = max(longest, len(value))
-                # The allocator rounds up to 16 bytes, and small ints are shared.
-                size += sys.getsizeof(value) + (len(value) * -(-sys.getsizeof(last) // 16) * 16 if last > 256 else 0)
+                size += int(SizeEstimator(samples=_SAMPLED).estimate(value).size)
             continue
         for part in gc.get_referents(value):
             if id(part) not in seen and not issubclass(type(part), _BARRIERS) and len(queue) < _MOST_VISITED:

@@ -14,13 +14,14 @@ from flatload.containers.shared_dict import SharedDict
 from flatload.containers.shared_list import SharedList, SharedTuple
 from flatload.containers.shared_set import SharedSet
 from flatload.objects import walk
+from flatload.objects.sizes import Exposure
 from flatload.objects.walk import ObjectNode
 from flatload.packing.backings import container_over
 from flatload.packing.discovery import LargeContainer, find_containers
 from flatload.packing.pack import Packer
 from flatload.sharing.in_place import suitability
 from flatload.sharing.in_place.selection import INDEX, ROOT, Selection, Target, column_labels, is_frame, relative
-from flatload.sharing.in_place.skipped import Skipped, own_size, size_of_items
+from flatload.sharing.in_place.skipped import Skipped
 from flatload.sharing.in_place.suitability import CACHE, CALLABLES, FIXED, LEAST_ITEMS, items_of
 from flatload.sharing.native import held_by_native_code
 
@@ -41,6 +42,7 @@ class Conversion:
         self.selection = Selection(found.nodes, include, exclude)
         self.replacements: dict[ObjectNode, Any] = {}
         self.skipped: list[Skipped] = []
+        self._ids = found.nodes.keys()
         self._sources = {source.node: source for source in found.sources}
         self._native = held_by_native_code(self.nodes)
         self._settled: set[Target] = set()
@@ -106,7 +108,7 @@ class Conversion:
         if not reason and not self.selection.names(node) and suitability.looks_like_cache(node):
             reason = CACHE
         if reason := reason or self._copies_excluded(items_of(node.value)):
-            self._skip(node, reason, source.touched)
+            self._skip(node, reason, _size_of_source(source))
         return not reason
 
     def _pack(self, sources: list[LargeContainer]) -> None:
@@ -118,7 +120,7 @@ class Conversion:
                 shared = container_over(packed, type(original), default)
                 self._replace(source.node, self._labelled(shared, source.node.path))
             else:
-                self._skip(source.node, pack.left_alone[id(original)], source.touched)
+                self._skip(source.node, pack.left_alone[id(original)], _size_of_source(source))
 
     def _convert_array(self, node: ObjectNode) -> None:
         array, named = node.value, self.selection.names(node)
@@ -190,9 +192,8 @@ class Conversion:
             except (BadTypeError, BadValueError) as error:
                 reason = str(error)
         # What has been converted or reported already doesn't count again.
-        size = own_size(
-            part.value for part in inside if (part, None) not in self._settled and self.selection.wants(part)
-        )
+        left = [part.value for part in inside if (part, None) not in self._settled and self.selection.wants(part)]
+        size = Exposure.of_objects([value for value in left if not is_frame(value)], stops=self._ids).size
         if holds_shared:
             self.skipped.append(Skipped(node.path, reason, size))
         else:
@@ -226,5 +227,11 @@ def _shared_parts(value: Any, column: int | None) -> list[Any]:
     return [value] if isinstance(value, SharedContainer | SharedObjectArray) else []
 
 
+def _size_of_source(source: LargeContainer) -> int:
+    container = source.container
+    keys = list(islice(dict.keys(container), _SAMPLED)) if isinstance(container, dict) else []
+    return sum(Exposure.of_items(sample, len(container)).size for sample in (source.sample, keys))
+
+
 def _size_of_array(array: Any) -> int:
-    return size_of_items(array.flat[:: max(array.size // _SAMPLED, 1)], array.size)
+    return Exposure.of_items(array.flat[:: max(array.size // _SAMPLED, 1)].tolist(), array.size).size

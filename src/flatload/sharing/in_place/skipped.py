@@ -1,27 +1,19 @@
 """Telling the user what `share()` left alone: all of it in the log, and what matters in a warning."""
 
-import gc
 import logging
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from flatload._atoms import ATOMS
 from flatload._errors import warn
 from flatload.containers.base import exclude_argument
 from flatload.memory.sizes import format_size
-from flatload.objects.walk import instance_dict
-from flatload.sharing.in_place.selection import is_frame, relative
+from flatload.sharing.in_place.selection import relative
 
 log = logging.getLogger("flatload")
 
 # Less than this is small beside what a worker costs anyway.
 _WORTH_A_WARNING = 4 * 1024 * 1024
 _MOST_LISTED = 3
-_PAGE = 4096
 
 
 @dataclass(frozen=True)
@@ -63,22 +55,3 @@ def _describe(part: Skipped, has_options: bool) -> str:
     return (
         f"{text} {remedy} To accept the copies, pass {exclude_argument(relative(part.path) or part.path)} to share()."
     )
-
-
-def size_of_items(sample: Iterable[Any], length: int) -> int:
-    """Estimate what reading `length` items like these copies, from the items and what lies just inside them."""
-    items = list(sample)
-    return own_size(items) * length // max(len(items), 1)
-
-
-def own_size(objects: Iterable[Any]) -> int:
-    """The bytes of these objects, and of the numbers and strings that they hold, on pages that a read writes to."""
-    parts = {}
-    for value in objects:
-        parts[id(value)] = value
-        parts.update((id(part), part) for part in gc.get_referents(value, instance_dict(value)) if type(part) in ATOMS)
-    # An array's buffer is never copied.
-    sizes = (
-        128 if isinstance(part, np.ndarray) else sys.getsizeof(part, 0) for part in parts.values() if not is_frame(part)
-    )
-    return sum(min(size, _PAGE) for size in sizes)

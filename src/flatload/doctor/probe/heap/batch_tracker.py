@@ -8,7 +8,8 @@ import torch
 
 from flatload._atoms import ATOMS
 from flatload._lifetime import WeakKeys
-from flatload.doctor.probe.heap.buffers import spread, storage_of
+from flatload.doctor.probe.heap.buffers import storage_of
+from flatload.objects.sizes import spread
 from flatload.objects.walk import instance_dict
 
 _MOST_PARTS = 64

@@ -8,17 +8,10 @@ import torch
 
 from flatload._signals import ordinary
 from flatload.memory import pages
+from flatload.objects.sizes import spread
 
 _WORTH_ASKING = 4 << 20
 _PAGES_ASKED = 96
-_GOLDEN = 0.6180339887498949
-
-
-def spread(length: int, count: int, offset: float = 0.0) -> list[int]:
-    """Return `count` positions that cover a range evenly, jittered so that they match no pattern in the data."""
-    if length <= count:
-        return list(range(length))
-    return [int((i + (offset + i * _GOLDEN) % 1) * length / count) for i in range(count)]
 
 
 class ArrayBuffer(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any
 
 from flatload import _torch
 from flatload.doctor.probe.heap.batch_tracker import BatchTracker
-from flatload.doctor.probe.heap.buffers import spread
 from flatload.doctor.probe.heap.items import arrays_in_newest, capacity
 from flatload.doctor.probe.heap.roots import CACHED_FUNCTION, MODULES, Roots, class_attributes, length
 from flatload.doctor.probe.heap.sizes import SizeEstimate, SizeEstimator
 from flatload.objects import walk
 from flatload.objects.code import package_of
+from flatload.objects.sizes import spread
 from flatload.packing.proxies import ContainerProxy
 
 _SMALL = 32
