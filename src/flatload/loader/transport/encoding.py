@@ -1,13 +1,14 @@
 """Encoding a batch in a worker, and decoding it in the training process.
 
-The batch is pickled with its tensors and large arrays left out. Their memory is cut into *parts*, each sent once
-however many views it has. A large part is a block, which the consumer gets without a copy. Small parts are sent with
-the pickle, in the message or in one block, and are copied out. A batch of nothing but small tensors needs no pickle.
+The batch is pickled, and a small tensor that fills its storage is pickled as its bytes. Other tensors and large arrays
+are left out. Their memory is cut into *parts*, each sent once however many views it has. A large part is a block, which
+the consumer gets without a copy. Small parts follow the pickle, and are copied out.
 """
 
 import copyreg
 import ctypes
 import io
+import operator
 import pickle
 import threading
 from multiprocessing.reduction import ForkingPickler
@@ -16,13 +17,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from flatload import _torch
 from flatload.ipc.pickler import reusing_dumps
 from flatload.loader.fetch.batches import is_plain
-from flatload.loader.transport import small
 from flatload.loader.transport.blocks import BlockPool, BorrowedBlocks
-from flatload.loader.transport.layout import ARRAY, CPU, DTYPES, LARGE, SMALL_TENSOR, STORAGE, Span, lay_out
+from flatload.loader.transport.layout import ARRAY, CPU, DTYPES, LARGE, STORAGE, Span, lay_out
 from flatload.memory.segment import Segment
 
+_IN_MESSAGE = 32 * 1024  # The most bytes that are sent inside a reply. A longer pickle travels in a block.
+_TINY = 1024  # Pickling copies a tensor several times, which up to this size costs less than making it a part.
 _MOST_COPIED = 150  # Parts copied to new blocks. A packet holds 253 descriptors, and collating adds some.
 _decoding = threading.local()
 
@@ -31,12 +34,22 @@ def _leaf(position: int) -> Any:
     return _decoding.leaves[position]
 
 
+def _small_tensor(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], data: bytes) -> torch.Tensor:
+    tensor = torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=CPU)
+    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    return tensor
+
+
+def _tensor_over(storage: torch.UntypedStorage, dtype: str, *layout: Any) -> torch.Tensor:
+    # Unlike view(), set_() makes a tensor that autograd doesn't regard as a view of another.
+    return torch.empty(0, dtype=DTYPES[dtype], device=CPU).set_(storage, *layout)
+
+
 class EncodedBatch(NamedTuple):
     """A batch as it appears in a reply. It is sent as a plain tuple, which pickles faster."""
 
     rest: Any
-    """The pickle and the small parts: a bytearray, or the number of the block that has them. Without a pickle, it is
-    the outline from `small`."""
+    """The pickle and the small parts: their bytes, or the number of the block that has them."""
     rest_size: int
     pickle_size: int
     parts: list[tuple[int | None, int, int]]
@@ -57,6 +70,9 @@ class BatchEncoder:
         self.has_lent_device_memory = False
         self._pool = pool
         self._found: list[Any] = []
+        self._carriers: dict[int, torch.Tensor | None] = {}
+        """For each storage so far: the tensor that carries its bytes in the pickle, or None if it was left out."""
+        self._room = _IN_MESSAGE
         # torch's reducers still handle sparse, CUDA and other special tensors, and pass their storages to ours.
         table = dict(ForkingPickler(io.BytesIO()).dispatch_table)
         self._reduce_by_torch = table[torch.Tensor]
@@ -73,13 +89,26 @@ class BatchEncoder:
         return _leaf, (len(self._found) - 1,)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        return self._leave_out(tensor) if is_plain(tensor) else self._reduce_other_tensor(tensor)
+        if not is_plain(tensor):
+            return self._reduce_other_tensor(tensor)
+        storage, size = tensor.untyped_storage(), tensor.nbytes
+        is_small = 0 < size == storage.nbytes() <= max(self._room, _TINY) and tensor.is_contiguous()
+        carrier = self._carriers.setdefault(_torch.storage_identity(storage), tensor if is_small else None)
+        if carrier is None:
+            return self._leave_out(tensor)
+        dtype, shape, strides = str(tensor.dtype), (*tensor.shape,), tensor.stride()
+        if carrier is not tensor:
+            return _tensor_over, (storage, dtype, tensor.storage_offset(), shape, strides)
+        self._room -= size
+        return _small_tensor, (dtype, shape, strides, ctypes.string_at(storage.data_ptr(), size))
 
     def _reduce_other_tensor(self, tensor: torch.Tensor) -> Any:
         self.has_lent_device_memory |= not tensor.is_cpu
         return self._reduce_by_torch(tensor)
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
+        if (carrier := self._carriers.setdefault(_torch.storage_identity(storage), None)) is not None:
+            return operator.methodcaller("untyped_storage"), (carrier,)
         return self._leave_out(storage if storage.device.type == "cpu" else storage.cpu())
 
     def _reduce_array(self, array: Any) -> Any:
@@ -99,14 +128,13 @@ class BatchEncoder:
         return self._dumps(batch)
 
     def encode(self, batch: Any) -> EncodedBatch:
-        if pieces := small.take_apart(batch):
-            return EncodedBatch(pieces[0], pieces[1], 0, [], pieces[2], {})
         try:
             body = self._pickle(batch)
-            spans, leaves = lay_out(self._found)
-            return self._fill(body, spans, leaves)
+            if not self._found and len(body) <= _IN_MESSAGE:
+                return EncodedBatch(body, len(body), len(body), [], [], {})
+            return self._fill(body, *lay_out(self._found))
         finally:
-            self._found = []
+            self._found, self._carriers, self._room = [], {}, _IN_MESSAGE
 
     def _fill(self, body: bytes, spans: list[Span], leaves: list[Any]) -> EncodedBatch:
         new: dict[int, Segment] = {}
@@ -122,7 +150,7 @@ class BatchEncoder:
             parts.append((block, rest_size, size))
             rest_size += size if block is None else 0
 
-        memory = self._pool.take(max(rest_size, LARGE)) if rest_size > small.IN_MESSAGE else None
+        memory = self._pool.take(max(rest_size, LARGE)) if rest_size > _IN_MESSAGE else None
         rest: Any = bytearray(rest_size) if memory is None else memory
         start = ctypes.addressof(ctypes.c_char.from_buffer(rest))
         ctypes.memmove(start, body, len(body))
@@ -135,8 +163,8 @@ class BatchEncoder:
 
 def decode(encoded: EncodedBatch, borrowed: BorrowedBlocks) -> Any:
     """Rebuild a batch in the training process."""
-    if not encoded.pickle_size:
-        return small.put_together(encoded.rest, encoded.leaves)
+    if type(encoded.rest) is bytes:  # It is only a pickle.
+        return pickle.loads(encoded.rest)
     for number, segment in encoded.new_blocks.items():
         borrowed.add(number, segment)
     rest: Any = borrowed.lease(encoded.rest, encoded.rest_size) if type(encoded.rest) is int else encoded.rest
@@ -145,10 +173,6 @@ def decode(encoded: EncodedBatch, borrowed: BorrowedBlocks) -> Any:
     leaves: list[Any] = []
     for kind, number, *layout in encoded.leaves:
         block, offset, size = encoded.parts[number]
-        if kind == SMALL_TENSOR:  # It fills its whole part, so one call to torch is enough.
-            leaves.append(torch.empty_strided(layout[1], layout[2], dtype=DTYPES[layout[0]], device=CPU))
-            ctypes.memmove(leaves[-1].data_ptr(), start + offset, size)
-            continue
         if number not in parts and block is None:
             parts[number] = torch.empty(size, dtype=torch.uint8, device=CPU)
             ctypes.memmove(parts[number].data_ptr(), start + offset, size)
@@ -169,5 +193,4 @@ def _view_of(part: torch.Tensor, kind: int, layout: list[Any]) -> Any:
         return np.ndarray(shape, dtype, part.numpy(), 0, strides)
     if kind == STORAGE:
         return part.untyped_storage()
-    # Unlike view(), set_() makes a tensor that autograd doesn't regard as a view of another.
-    return torch.empty(0, dtype=DTYPES[layout[0]], device=CPU).set_(part.untyped_storage(), *layout[1:])
+    return _tensor_over(part.untyped_storage(), *layout)

@@ -7,7 +7,7 @@ import torch
 
 LARGE = 64 * 1024
 """From this size on, a part gets a block of its own."""
-TENSOR, SMALL_TENSOR, STORAGE, ARRAY = range(4)
+TENSOR, STORAGE, ARRAY = range(3)
 CPU = torch.device("cpu")
 DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
 
@@ -30,17 +30,6 @@ def lay_out(found: list[Any]) -> tuple[list[Span], list[Any]]:
 
     for storage, positions in sharing.values():
         size = storage.nbytes()
-        only = found[positions[0]]
-        if (
-            size < LARGE
-            and len(positions) == 1
-            and only is not storage
-            and only.nbytes == size
-            and only.is_contiguous()
-        ):
-            leaves[positions[0]] = SMALL_TENSOR, len(spans), str(only.dtype), tuple(only.shape), only.stride()
-            spans.append((storage.data_ptr(), size, None))
-            continue
         whole = size < 4096 or size <= 2 * sum(_size(found[position]) for position in positions)
         for start, stop, views in [(0, size, positions)] if whole else _runs(found, positions):
             address = storage.data_ptr() + start
