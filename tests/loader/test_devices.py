@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import IterableDataset, TensorDataset
 
 import flatload
-from flatload.loader.fetch import batches
+from flatload.objects import batches
 
 
 @pytest.fixture

@@ -1,23 +1,18 @@
-"""Walking a batch's structure: finding its arrays, describing it and casting its fields."""
+"""Rebuilding a batch with other values in it, casting its fields, and describing it."""
 
 import copy
 from collections.abc import Callable, Mapping, MutableMapping
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
-from flatload._atoms import ATOMS
 from flatload._errors import BadValueError
 from flatload.ipc.pickler import is_dense
-from flatload.objects.walk import instance_dict
+from flatload.objects.batches import arrays_in, weighted_arrays
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 ARRAY_DTYPES = {np.dtype(code): torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhiqefdFD"}
-# A sample may refer to a graph of objects of any size, or to its dataset.
-_MOST_PARTS_OF_OBJECTS = 4096
 
 
 def map_children(value: Any, convert: Callable[[Any], Any]) -> Any:
@@ -39,27 +34,6 @@ def _with_items(container: Any, changes: Mapping[Any, Any]) -> Any:
         return type(container)({**container, **changes})  # type: ignore[call-arg]
     items = [changes.get(position, item) for position, item in enumerate(container)]
     return container._make(items) if hasattr(container, "_make") else type(container)(items)
-
-
-def arrays_in(batch: Any, enters: Callable[[Any], bool] = lambda value: True) -> list[Any]:
-    """Find the arrays in a batch's containers, and the nearest of those in the other objects that it `enters`."""
-    found, seen, room = [], set(), _MOST_PARTS_OF_OBJECTS
-    waiting = [(batch, False)]
-    for value, is_in_object in waiting:
-        if type(value) in ATOMS or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, np.ndarray | torch.Tensor):
-            found += [value] if isinstance(value, np.ndarray) or value.layout == torch.strided else []
-            continue
-        if not isinstance(value, list | tuple | Mapping):
-            if isinstance(value, Dataset) or not enters(value):
-                continue
-            value, is_in_object = instance_dict(value), True
-        items = list(islice(value.values() if isinstance(value, Mapping) else value, room if is_in_object else None))
-        room -= len(items) * is_in_object
-        waiting += [(item, is_in_object) for item in items]
-    return found
 
 
 def describe(batch: Any) -> str:
@@ -87,7 +61,7 @@ def cast_fields(batch: Any, cast: Mapping[Any, torch.dtype], allocate: Allocate 
                 f"{list(keys)}. Name one of those, or cast in collate_fn."
             )
         value = batch[keys[field]]
-        if not arrays_in(value) and not (isinstance(value, list | tuple) and not value):
+        if not any(weighted_arrays(value)) and not (isinstance(value, list | tuple) and not value):
             raise BadValueError(f"cast names the field {field!r}, which holds no tensor. Take it out of cast.")
         changes[keys[field]] = _cast(value, dtype, allocate)
     return _with_items(batch, changes)

@@ -9,10 +9,10 @@ import torch
 
 from flatload import _torch
 from flatload._signals import ordinary
-from flatload.loader.fetch.batches import arrays_in
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask
 from flatload.loader.threads import start_thread
+from flatload.objects.batches import arrays_in
 
 Outcome = queue.SimpleQueue[tuple[Any, Any]]
 """Where the thread puts a pinned batch, and the error that it captured if there is none."""

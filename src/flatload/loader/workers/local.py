@@ -16,7 +16,6 @@ from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint import snapshots
 from flatload.loader.checkpoint.inline import InlineProgress
 from flatload.loader.checkpoint.snapshots import Snapshotter
-from flatload.loader.fetch import batches
 from flatload.loader.fetch.collate import collate_in_huge_pages
 from flatload.loader.fetch.fetcher import ENDED, BatchFetcher
 from flatload.loader.fetch.samples import ReadOptions, SampleReader
@@ -26,6 +25,7 @@ from flatload.loader.tasks import BatchTask
 from flatload.loader.threads import start_thread
 from flatload.loader.workers.group import WorkerGroup, closed_early, noted
 from flatload.memory import heap
+from flatload.objects.batches import arrays_in
 from flatload.objects.state import from_portable, to_portable
 
 
@@ -162,7 +162,7 @@ class ThreadWorkers(WorkerGroup):
         if not self._done:
             return []
         task = self._done.popleft()
-        task.done, task.size = True, sum(array.nbytes for array in batches.arrays_in(task.batch))
+        task.done, task.size = True, sum(array.nbytes for array in arrays_in(task.batch))
         # While it collates, a thread holds the samples as well as the batch.
         self._controller.note(task, memory=task.size, first=True)
         # The allocator keeps what the consumer frees, in a separate heap for each thread.

@@ -4,32 +4,22 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
-from flatload._atoms import ATOMS
 from flatload._lifetime import WeakKeys
 from flatload.doctor.probe.heap.buffers import storage_of
+from flatload.objects.batches import weighted_arrays
 from flatload.objects.sizes import spread
-from flatload.objects.walk import instance_dict
 
 _MOST_PARTS = 64
 _MOST_MARKS = 20_000
 
 
-def _arrays(batch: Any, weight: float = 1.0, depth: int = 0) -> Iterator[tuple[Any, float]]:
-    kind = type(batch)
-    if issubclass(kind, torch.Tensor):
-        if (storage := storage_of(batch)) is not None:
+def _buffers(batch: Any) -> Iterator[tuple[Any, float]]:
+    for array, weight in weighted_arrays(batch, glance=_MOST_PARTS):
+        if issubclass(type(array), np.ndarray):
+            yield array.base if type(array.base) is np.ndarray else array, weight
+        elif (storage := storage_of(array)) is not None:
             yield storage, weight
-    elif issubclass(kind, np.ndarray):
-        yield batch.base if type(batch.base) is np.ndarray else batch, weight
-    elif kind not in ATOMS and depth < 4:
-        if issubclass(kind, list | tuple):
-            parts = batch
-        else:
-            parts = list(dict.values(batch if issubclass(kind, dict) else instance_dict(batch)))
-        for part in parts[:_MOST_PARTS]:
-            yield from _arrays(part, weight * max(len(parts) / _MOST_PARTS, 1), depth + 1)
 
 
 def _bytes(array: Any) -> int:
@@ -46,7 +36,7 @@ class BatchTracker:
 
     def mark(self, batch: Any) -> int:
         """Start tracking a batch's buffers, and return its size in bytes."""
-        arrays = {id(array): (array, weight) for array, weight in _arrays(batch)}
+        arrays = {id(array): (array, weight) for array, weight in _buffers(batch)}
         if len(self._alive) < _MOST_MARKS:
             self._marked += 1
             for array, _ in arrays.values():

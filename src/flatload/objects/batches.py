@@ -1,0 +1,56 @@
+"""Finding the arrays and tensors in a batch, for the budget, pinning and the doctor."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from flatload._atoms import ATOMS
+from flatload.objects.walk import instance_dict
+
+# A sample may refer to a graph of objects of any size, or to its dataset.
+_MOST_PARTS_OF_OBJECTS = 4096
+
+
+def _any_object(value: Any) -> bool:
+    return True
+
+
+def arrays_in(batch: Any, enters: Callable[[Any], bool] = _any_object) -> list[Any]:
+    """Find the arrays in a batch's containers, and the nearest of those in the other objects that it `enters`."""
+    return [array for array, _ in weighted_arrays(batch, enters)]
+
+
+def weighted_arrays(
+    batch: Any, enters: Callable[[Any], bool] = _any_object, *, glance: int | None = None
+) -> Iterator[tuple[Any, float]]:
+    """Yield each array with the number of arrays that it stands for.
+
+    A `glance` reads only that many items of each container, and takes a mapping that is no dict for an ordinary object,
+    so that none of its code runs.
+    """
+    seen, room, mapping = set(), _MOST_PARTS_OF_OBJECTS, dict if glance else Mapping
+    waiting = [(batch, 1.0, False)]
+    for value, weight, is_in_object in waiting:
+        if (kind := type(value)) in ATOMS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if issubclass(kind, np.ndarray | torch.Tensor):
+            if issubclass(kind, np.ndarray) or value.layout == torch.strided:
+                yield value, weight
+            continue
+        if issubclass(kind, mapping):
+            value = dict.values(value) if glance else value.values()
+        elif not issubclass(kind, list | tuple):
+            if issubclass(kind, Dataset) or not enters(value):
+                continue
+            value, is_in_object = instance_dict(value).values(), True
+        if glance and len(value) > glance:
+            weight *= len(value) / glance
+            value = islice(value, glance)
+        items = list(islice(value, room if is_in_object else None))
+        room -= len(items) * is_in_object
+        waiting += [(item, weight, is_in_object) for item in items]
