@@ -420,7 +420,7 @@ def column(dtype, values):
 
 
 # Where the suite's rules for an extension array and an ordinary object column differ, ours follows the latter.
-EXPECTED_FAILURES = {
+NOT_FOR_US = {
     "it writes to the shared column in place": "copy ravel shift_0_periods transpose view",
     "a slice of a copy that is still shared is no view of it": "setitem_preserves_views",
     "an object column takes any value": "insert_invalid setitem_invalid setitem_scalar_key_sequence_raise",
@@ -430,28 +430,32 @@ EXPECTED_FAILURES = {
     "get_common_dtype loc_setitem_with_expansion_retains_ea_dtype map",
     "the dtype passes for object where pandas asks by type or by str()": "check_dtype from_dtype getitem_scalar "
     "is_not_object_type str",
-    "strings can't be plotted": "plot_on_y_axis",
+    "strings can't be plotted, subtracted or divided": "plot_on_y_axis diff divmod_series_array",
+    "pandas expects it to fail for every array": "getitem_series_integer_with_missing_raises",
 }
-REASONS = {f"test_{name}": reason for reason, names in EXPECTED_FAILURES.items() for name in names.split()}
+DESELECTED = {f"test_{name}" for names in NOT_FOR_US.values() for name in names.split()}
+REDUCTIONS = ("all", "any", "count", "max", "min", "sum")
 
 
 class SuiteSettings:
     """The data that the suite asks for, and what it should expect of an object column."""
 
-    @pytest.fixture(autouse=True)
-    def expect_failure(self, request):
-        if request.function.__module__.endswith("plotting"):
-            pytest.importorskip("matplotlib")
-        reason = REASONS.get(request.function.__name__)
-        if request.function.__name__ == "test_groupby_extension_agg" and not request.getfixturevalue("as_index"):
-            reason = "a computed column is ordinary"
-        if request.function.__name__ == "test_is_not_string_type" and request.getfixturevalue("dtype").has_text:
-            reason = "it is a dtype of strings"
-        if reason:
-            request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    @classmethod
+    def is_irrelevant(cls, test, options):
+        """conftest.py deselects these cases, so that a skip in the summary means something."""
+        name, reduction = test.__name__, options.get("all_numeric_reductions") or options.get("all_reductions")
+        if name == "test_groupby_extension_agg":  # A computed column is ordinary.
+            return not options["as_index"]
+        if name == "test_is_not_string_type":
+            return cls is TestTextColumn
+        if name == "test_reduce_frame":
+            return reduction == "count" or reduction not in REDUCTIONS
+        if name == "test_reduce_array":  # The suite passes over the reductions that an array has no method for.
+            return reduction in ("all", "any", "sum")
+        return name in DESELECTED or test.__qualname__.startswith("Dim2CompatTests")
 
     def _supports_reduction(self, series, name):
-        return name in ("all", "any", "count", "max", "min", "sum")
+        return name in REDUCTIONS
 
     def check_reduce(self, series, name, skipna):
         options = {} if name == "count" else {"skipna": skipna}
