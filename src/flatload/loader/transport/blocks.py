@@ -26,7 +26,7 @@ from flatload._lifetime import WeakKeys
 from flatload.loader.transport.layout import CPU, LARGE
 from flatload.memory.segment import Segment, SegmentMapping, array_interface, round_up
 
-_MOST_NEW = 200  # The most blocks created for one batch, since their descriptors must fit in one packet.
+_MOST_NEW = 200  # The most blocks that wait to be sent, since each holds a descriptor.
 # The most blocks whose descriptors stay open. After sending, a descriptor only lets outside tools see the size.
 _MOST_OPEN = 128
 _UNUSED_BATCHES = 8

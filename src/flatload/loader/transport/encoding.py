@@ -26,7 +26,7 @@ from flatload.memory.segment import Segment
 
 _IN_MESSAGE = 32 * 1024  # The most bytes that are sent inside a reply. A longer pickle travels in a block.
 _TINY = 1024  # Pickling copies a tensor several times, which up to this size costs less than making it a part.
-_MOST_COPIED = 150  # Parts copied to new blocks. A packet holds 253 descriptors, and collating adds some.
+_MOST_COPIED = 150  # The most new blocks that one batch copies parts to, since each holds a descriptor.
 _decoding = threading.local()
 
 
