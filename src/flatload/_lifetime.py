@@ -68,10 +68,24 @@ class WeakKeys(Generic[V]):
     """A mapping that tells keys apart by identity, and drops an entry when its key dies. With `add` it is a set."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Any], V]] = {}
+        self._entries: dict[int, tuple[Callable[[], Any], V]] = {}
 
     def __setitem__(self, key: Any, value: V) -> None:
         self._entries[id(key)] = weakref.ref(key, functools.partial(self._entries.pop, id(key))), value
+
+    def set_any(self, key: Any, value: V) -> None:
+        """Also take a key that can't be weakly referenced, such as a list, but leave it out of `items`.
+
+        Its entry outlives it, and is then found under the next object at its address.
+        """
+        if type(key).__weakrefoffset__:
+            self[key] = value
+        else:
+            self._entries[id(key)] = type(None), value
+
+    def keep_newest(self, count: int) -> None:
+        for key in list(self._entries)[:-count]:
+            self._entries.pop(key, None)
 
     def add(self: "WeakKeys[None]", key: Any) -> None:
         self[key] = None

@@ -8,7 +8,6 @@ assigns it. It is stored here and not on the object, because `copy.copy` would c
 import copyreg
 import functools
 import pickle
-import weakref
 from collections.abc import Callable
 from multiprocessing import context
 from multiprocessing.reduction import ForkingPickler
@@ -22,8 +21,8 @@ class CachedMethod(Protocol):
     def _is_importable(self) -> bool: ...
 
 
-# By id. An object that can't be weakly referenced leaves its entry behind, which `__new__` overwrites on reuse.
-_names: "dict[int, tuple[int, weakref.ref[Any] | None]]" = {}
+# An object that can't be weakly referenced leaves its entry behind, which `__new__` overwrites on reuse.
+_names = WeakKeys[int]()
 _sendable = WeakKeys[None]()
 
 
@@ -53,14 +52,11 @@ def _name_what_is_made(cls: Any) -> None:
 
 
 def known_name(value: Any) -> int | None:
-    if type(value) not in _sendable or id(value) not in _names:
-        return None
-    return _names[id(value)][0]
+    return _names.get(value) if type(value) in _sendable else None
 
 
 def _give_name(instance: Any, name: int) -> None:
-    forget = functools.partial(_names.pop, id(instance))  # The callback's argument becomes the default of `pop`.
-    _names[id(instance)] = name, weakref.ref(instance, forget) if type(instance).__weakrefoffset__ else None
+    _names.set_any(instance, name)
     if (cls := type(instance)) not in _sendable:
         _sendable.add(cls)
         earlier = ForkingPickler._extra_reducers.get(cls)  # type: ignore[attr-defined]

@@ -10,7 +10,7 @@ import logging
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -101,6 +101,15 @@ def walk(
                 queue.append(node)
             node.references.append(ObjectReference(holder, label, store, key))
     return nodes
+
+
+def children_of(nodes: Iterable[ObjectNode]) -> dict[ObjectNode, list[tuple[str, ObjectNode]]]:
+    """For each node that holds any of these: the label and the node of each."""
+    children: dict[ObjectNode, list[tuple[str, ObjectNode]]] = {}
+    for node in nodes:
+        for reference in node.references:
+            children.setdefault(reference.holder, []).append((reference.label, node))
+    return children
 
 
 def _children(

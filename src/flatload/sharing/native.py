@@ -5,7 +5,6 @@ of such a library holds stays as it is, unless the object is a dataset or sample
 """
 
 import sys
-from collections import defaultdict
 from collections.abc import Iterable
 from importlib.machinery import EXTENSION_SUFFIXES
 
@@ -13,7 +12,7 @@ from torch.utils.data import Dataset, Sampler
 
 from flatload._stable import defining_module
 from flatload.objects.code import package_of
-from flatload.objects.walk import ObjectNode, instance_dict
+from flatload.objects.walk import ObjectNode, children_of, instance_dict
 
 # Their compiled code reads none of the containers that their objects hold.
 _HARMLESS = sys.stdlib_module_names | {"flatload", "numpy", "pycocotools", "torch", "torchvision"}
@@ -21,17 +20,14 @@ _HARMLESS = sys.stdlib_module_names | {"flatload", "numpy", "pycocotools", "torc
 
 def held_by_native_code(nodes: Iterable[ObjectNode]) -> dict[ObjectNode, str]:
     """Return why each object inside one of a compiled library's can't be converted."""
-    compiled, children, reasons = _compiled_packages(), defaultdict(list), {}
-    for node in nodes:
-        for reference in node.references:
-            children[reference.holder].append(node)
+    compiled, children, reasons = _compiled_packages(), children_of(nodes), {}
     for owner in children:
         kind = type(owner.value)
         packages = compiled.intersection(package_of(defining_module(base)) for base in kind.__mro__)
         if packages and not issubclass(kind, Dataset | Sampler):
             reason = f"it is inside a {kind.__name__}, and {min(packages)}'s compiled code may need it as it is"
             inside = list(children[owner])
-            for node in inside:
+            for _, node in inside:
                 if node not in reasons and not issubclass(type(node.value), Dataset | Sampler):
                     reasons[node] = reason
                     inside += children.get(node, ())

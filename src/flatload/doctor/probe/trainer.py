@@ -1,8 +1,6 @@
 """The probe in a process that iterates over loaders."""
 
 import array
-import contextlib
-import functools
 import itertools
 import multiprocessing
 import os
@@ -91,8 +89,7 @@ class TrainerProbe:
         self.loading = False
         self._sites = WeakKeys[str]()
         self._starts = WeakKeys[IteratorStart]()
-        self._dataset_holdings: dict[int, list[dict[str, Any]]] = {}
-        self._datasets: dict[int, weakref.ref[Any]] = {}
+        self._dataset_holdings = WeakKeys[list[dict[str, Any]]]()
         self._numbers = itertools.count()
         self._tracker = BatchTracker()
         self._garbage = GarbageFinder(client)
@@ -127,12 +124,8 @@ class TrainerProbe:
         now = monotonic()
         start = IteratorStart(next(self._numbers), time=now, ready=now)
         # Skip the inspection if iter() is called too often to afford it. Without workers there is little to miss.
-        if (
-            not loader.num_workers
-            and self._first
-            and self._client.credit() < 0
-            and id(loader.dataset) in self._dataset_holdings
-        ):
+        may_skip = not loader.num_workers and self._first and self._client.credit() < 0
+        if may_skip and loader.dataset in self._dataset_holdings:
             return start
         with self._client.inspecting():
             start.loader = weakref.ref(loader)
@@ -160,24 +153,16 @@ class TrainerProbe:
         return start
 
     def _holdings_of(self, loader: Any) -> list[dict[str, Any]] | None:
-        key = id(loader.dataset)
         # Reuse an earlier snapshot when epochs are short. Inspect a new dataset even if that overdraws the budget.
-        if self._client.credit() > (_SPARE_SECONDS if key in self._dataset_holdings else -1):
+        if self._client.credit() > (_SPARE_SECONDS if loader.dataset in self._dataset_holdings else -1):
             builder = HeapSnapshotBuilder()
             builder.add(loader_roots(loader.dataset, loader.collate_fn))
             builder.add_globals()
             holdings = builder.holdings()
             builder.add_addresses(holdings)
-            if len(self._dataset_holdings) >= _MOST_DATASETS:
-                del self._dataset_holdings[oldest := next(iter(self._dataset_holdings))]
-                self._datasets.pop(oldest, None)
-            if key not in self._dataset_holdings:
-                with contextlib.suppress(TypeError):  # A plain list can't be weakly referenced.
-                    self._datasets[key] = weakref.ref(
-                        loader.dataset, functools.partial(self._dataset_holdings.pop, key)
-                    )
-            self._dataset_holdings[key] = holdings
-        return self._dataset_holdings.get(key)
+            self._dataset_holdings.set_any(loader.dataset, holdings)
+            self._dataset_holdings.keep_newest(_MOST_DATASETS)
+        return self._dataset_holdings.get(loader.dataset)
 
     def started(self, iterator: Any, start: IteratorStart) -> None:
         if self._first:

@@ -4,7 +4,6 @@ import difflib
 import gc
 import sys
 import types
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -63,10 +62,7 @@ class Selection:
 
     def __init__(self, nodes: Mapping[int, ObjectNode], include: list[str] | None, exclude: list[str]) -> None:
         self._nodes = list(nodes.values())
-        self._children: dict[ObjectNode, list[tuple[str, ObjectNode]]] = defaultdict(list)
-        for node in self._nodes:
-            for reference in node.references:
-                self._children[reference.holder].append((reference.label, node))
+        self._children = walk.children_of(self._nodes)
         self._limited = include is not None
         self.named: set[Target] = set()
         """What `include` names itself, as opposed to what lies under that."""
