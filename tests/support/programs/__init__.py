@@ -159,7 +159,8 @@ def _collate_records(samples):
 def run(program, loader_class, at_peak=lambda: None):
     """Return what the program yields from fresh data, as lines of text, and whether the loader shared any.
 
-    `at_peak` is called once the data is built, and at the last batch of each epoch.
+    `at_peak` is called once the data is built, and at the last batch of each epoch. For a stream it is also called
+    in each of the last rounds of batches.
     """
     rows, _held = _build(program)
     rng, small = random.Random(program.seed), "small" in program.traits
@@ -188,7 +189,10 @@ def run(program, loader_class, at_peak=lambda: None):
                 lines += [f"epoch {epoch}, batch {number}: {sample}" for sample in shown]
                 if number == 1 and program.extra == "a collection in the trainer":
                     gc.collect()
-                if (left := left - len(batch)) == 0:
+                left -= len(batch)
+                # torch ends each worker of a stream when it runs dry, which may be two rounds before the last batch.
+                is_late = "stream" in program.traits and left <= 3 * program.workers * program.batch_size
+                if left == 0 or (is_late and number % program.workers == 0):
                     at_peak()
             if program.extra == "writes in the trainer":
                 _write_to_the_first(rows)
