@@ -166,7 +166,7 @@ def _whole_mappings(pid: int) -> Iterator[str]:
     """A process's smaps, a few mappings at a time. All of it is over a megabyte, which a worker's heap would keep."""
     with suppress(OSError), open(f"/proc/{pid}/smaps", errors="replace") as file:
         rest = ""
-        while text := file.read(32768):
+        while text := file.read(4096):
             whole, _, rest = (rest + text).rpartition("VmFlags:")
             yield whole
         yield rest
