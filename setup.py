@@ -6,7 +6,14 @@ import sys
 import numpy
 from setuptools import Extension, setup
 
-NAMES = ("sharing._copy_on_read", "sharing._collector", "memory._give_back", "memory._stream", "containers._lookup")
+NAMES = (
+    "sharing._copy_on_read",
+    "sharing._collector",
+    "memory._give_back",
+    "memory._stream",
+    "containers._lookup",
+    "objects._peek",
+)
 EXTENSIONS = [
     Extension(
         f"flatload.{name}",

@@ -309,7 +309,7 @@ def test_a_record_is_copied_only_if_all_its_holders_are_known():
     split, by_id = whole[:500], {record["id"]: record for record in whole}
     groups, queue = {k: whole[k::100] for k in range(100)}, collections.deque(whole[:10])
     gc.unfreeze()
-    index = copy_on_read.index_slots([copy_on_read.Sample.of(split, 500, 0)], [])
+    index = copy_on_read.index_slots(copy_on_read.find_holders([copy_on_read.Sample.of(split, 500, 0)], []))
     assert {id(holder) for holder in index.holders} == {id(whole), id(split), id(by_id), id(groups)}
     copy_on_read.use_index(index)
     copy_on_read.start(split)
@@ -388,6 +388,22 @@ def test_one_batch_does_not_hold_copies_of_everything():
     copy_on_read.start(rows)
     held = list(rows)
     assert 0 < native.end_batch(8) < len(held) / 10
+
+
+@in_a_fork
+def test_large_copies_that_are_held_in_turn_do_not_add_up():
+    rows = [[i + k / 2 for k in range(8000)] for i in range(40)]
+    copy_on_read.start(rows)
+    assert all(f"{id(row):#x}" not in object.__repr__(row) for row in rows)
+
+
+@in_a_fork
+def test_after_a_scan_only_records_with_parts_are_lent():
+    rows = [[0.5 + i] if i % 2 else 0.5 + i for i in range(40_000)]
+    copy_on_read.start(rows)
+    assert is_lent(rows, 0) and native.end_batch(1) == 0
+    assert sum(1 for _ in rows) and native.end_batch(1) == 0
+    assert [is_lent(rows, 0), is_lent(rows, 1)] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import math
 import mmap
 import multiprocessing
 import os
@@ -20,6 +21,7 @@ import pytest
 from native_support import in_a_fork
 
 from flatload.memory import heap, mirror
+from flatload.memory.pages import Demand
 from flatload.memory.usage import kernel_fields, private_bytes
 
 native = pytest.importorskip("flatload.memory._give_back")
@@ -53,7 +55,7 @@ def read(records):
 
 
 def test_pages_that_were_only_read_are_given_back():
-    records, shared = make_records(100_000), mirror.HeapMirror(3, None)
+    records, shared = make_records(100_000), mirror.HeapMirror(Demand(3))
     expected = read(records)
 
     @in_a_fork
@@ -72,7 +74,7 @@ def test_pages_that_were_only_read_are_given_back():
 
 
 def test_workers_that_write_free_and_allocate_each_keep_their_own_view():
-    records, shared = make_records(15_000), mirror.HeapMirror(3, None)
+    records, shared = make_records(15_000), mirror.HeapMirror(Demand(3))
 
     @in_a_fork
     def worker(seed):
@@ -107,7 +109,7 @@ def test_another_allocators_memory_between_arenas_still_reads_as_zeros_once_drop
         foreign.append(mmap.mmap(-1, MIB, mmap.MAP_PRIVATE))
         foreign[-1].write(b"x" * MIB)
         records.append([i / 2 for i in range(50_000)])
-    shared = mirror.HeapMirror(3, None)
+    shared = mirror.HeapMirror(Demand(3))
     assert give_back(shared) >= 0 and (HOOKED or shared.states.any())
     for mapping in foreign:
         mapping.madvise(mmap.MADV_DONTNEED)
@@ -137,7 +139,7 @@ def in_the_brk_heap_or_skip(test):
 @in_the_brk_heap_or_skip
 def test_glibcs_heap_is_mirrored():
     page = in_the_brk_heap()
-    assert give_back(mirror.HeapMirror(3, None)) >= 0 and is_mirrored(page)
+    assert give_back(mirror.HeapMirror(Demand(3))) >= 0 and is_mirrored(page)
 
 
 @pytest.mark.parametrize("is_last", [True, False])
@@ -147,7 +149,7 @@ def test_a_brk_heap_that_another_allocator_uses_too_is_left_alone(is_last):
     ctypes.memset(foreign, 7, MIB)
     while not is_last and libc.malloc(60_000) < foreign:
         pass
-    assert give_back(mirror.HeapMirror(3, None)) >= 0
+    assert give_back(mirror.HeapMirror(Demand(3))) >= 0
     assert not libc.madvise(ctypes.c_void_p(foreign), MIB, mmap.MADV_DONTNEED)
     assert ctypes.string_at(foreign, MIB) == bytes(MIB)
 
@@ -159,7 +161,7 @@ def test_memory_that_only_looks_like_pymallocs_is_left_alone():
     pool = ctypes.string_at(id(record) & -POOL, POOL) if not HOOKED else b"x" * POOL
     for offset in range(-address_of(foreign) % POOL, 4 * MIB - POOL, POOL):
         foreign[offset : offset + POOL] = pool
-    assert give_back(mirror.HeapMirror(3, None)) >= 0
+    assert give_back(mirror.HeapMirror(Demand(3))) >= 0
     foreign.madvise(mmap.MADV_DONTNEED)
     assert foreign[:] == bytes(4 * MIB)
 
@@ -173,7 +175,7 @@ def has_guard_pages():
 @in_the_brk_heap_or_skip
 def test_a_guard_page_is_never_read_and_still_guards():
     stack, in_heap = mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE), in_the_brk_heap()
-    shared = mirror.HeapMirror(3, None)
+    shared = mirror.HeapMirror(Demand(3))
     in_a_fork(give_back)(shared)  # Another worker, which has no guard there, has written the mirror.
     stack.madvise(GUARD_INSTALL)
     assert not libc.madvise(ctypes.c_void_p(in_heap), PAGE, GUARD_INSTALL)
@@ -194,7 +196,7 @@ def has_io_uring():
 @pytest.mark.parametrize("held", ["locked", "a ring", "pinned by a ring that another process holds"])
 @in_the_brk_heap_or_skip
 def test_nothing_is_done_while_the_kernel_may_hold_a_page(held):
-    page, shared = in_the_brk_heap(), mirror.HeapMirror(3, None)
+    page, shared = in_the_brk_heap(), mirror.HeapMirror(Demand(3))
     if held == "locked" or not has_io_uring():
         assert not libc.mlock(ctypes.c_void_p(page), PAGE)
     elif (ring := new_ring()) and held != "a ring":
@@ -211,7 +213,7 @@ def test_nothing_is_done_while_the_kernel_may_hold_a_page(held):
 
 @in_the_brk_heap_or_skip
 def test_a_file_that_is_mapped_inside_the_heap_is_left_alone():
-    page, shared = in_the_brk_heap(), mirror.HeapMirror(3, None)
+    page, shared = in_the_brk_heap(), mirror.HeapMirror(Demand(3))
     in_a_fork(give_back)(shared)  # Another worker, which has the heap there, has written the mirror.
     file = libc.memfd_create(b"slots", 0)
     os.write(file, b"x" * PAGE)
@@ -235,7 +237,7 @@ def give_back_soon(shared):
 
 
 def test_waiting_threads_never_notice_and_the_programs_signals_stay_its_own():
-    records, shared = make_records(5000), mirror.HeapMirror(3, None)
+    records, shared = make_records(5000), mirror.HeapMirror(Demand(3))
 
     @in_a_fork
     def worker():
@@ -269,7 +271,7 @@ def test_waiting_threads_never_notice_and_the_programs_signals_stay_its_own():
 
 @in_a_fork
 def test_a_signal_that_the_program_has_blocked_stays_pending():
-    shared = mirror.HeapMirror(3, None)
+    shared = mirror.HeapMirror(Demand(3))
     start(threading.Event().wait)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMAX])
     signal.raise_signal(signal.SIGRTMAX)
@@ -281,7 +283,7 @@ def test_no_write_is_lost_of_a_thread_that_computes():
     """The thread works without the GIL, and its bytes keep returning to those in the mirror."""
     libc.mallopt(M_MMAP_THRESHOLD, 32 * MIB)
     counters, lost, rounds = np.zeros(4 * MIB, np.uint8), [], []
-    shared = mirror.HeapMirror(3, None)
+    shared = mirror.HeapMirror(Demand(3))
     assert give_back(shared) >= 0 and is_mirrored(counters.ctypes.data + MIB)
 
     def flip():
@@ -306,15 +308,15 @@ def block_all_signals():
 @pytest.mark.parametrize("kind", ["sleeping for a time", "blocking signals"])
 @in_a_fork
 def test_nothing_is_done_beside_a_thread_that_cannot_be_parked(kind):
-    shared = mirror.HeapMirror(3, None)
+    shared = mirror.HeapMirror(Demand(3))
     thread = start(block_all_signals) if kind == "blocking signals" else start(libc.sleep, 1000)
     time.sleep(0.1)  # It may still be waiting for the GIL, and could then be parked.
     assert give_back(shared) == -1 and not shared.file.allocated and thread.is_alive()
 
 
-def run_workers(records, use, *, mirrored, batches=60, expected_samples=None):
+def run_workers(records, use, *, mirrored, batches=60, expected_samples=math.inf):
     """Three workers take turns at batches. Returns the mirror's size after each round, and their memory in the end."""
-    shared = mirror.HeapMirror(3, expected_samples)
+    shared = mirror.HeapMirror(Demand(3, expected_samples))
     context = multiprocessing.get_context("fork")
 
     def work(number, pipe):

@@ -11,7 +11,6 @@ drops a page again, and each page of the mirror is freed once all who mapped it 
 """
 
 import contextlib
-import math
 import mmap
 import os
 import re
@@ -23,6 +22,7 @@ import numpy.typing as npt
 
 from flatload._lifetime import WeakKeys
 from flatload._signals import ordinary, suppress
+from flatload.memory.pages import Demand
 from flatload.memory.segment import FileDescriptor, Segment
 from flatload.memory.usage import kernel_fields, kernel_text
 
@@ -41,8 +41,10 @@ _CHUNK = _CHUNK_PAGES * mmap.PAGESIZE
 _ANONYMOUS = re.compile(r"^(\w+)-(\w+) rw-p \w+ 00:00 0 *(?:\[heap\]|\[anon:cpython:pymalloc\])?$", re.MULTILINE)
 LEAST_WORKERS = 3
 LEAST_SAVING = 256 << 20
-_LEAST_CREDIT, _MOST_CREDIT = 0.015, 0.05
+_LEAST_CREDIT, _MOST_CREDIT = 0.01, 0.025
 """How far the mirror may outgrow its savings, as a share of the memory that there would be without it."""
+_MOST_GROWTH = 4
+"""How far ahead the copies so far are trusted as a forecast."""
 _PAGES_PER_PASS = 512
 _BATCHES_OF_GRACE = 16
 _BITS = np.array([byte.bit_count() for byte in range(256)], np.uint8)
@@ -77,13 +79,14 @@ def worth_mirroring(copied: Bitmaps, growth: float) -> npt.NDArray[np.intp]:
     dense = np.flatnonzero(len(copied) * union >= 1.5 * _CHUNK_PAGES)
     copies = _count(copied[:, dense]).sum(0) / _CHUNK_PAGES
     order = np.argsort(-copies, kind="stable")
-    return np.asarray(dense[order[copies[order] >= max(0.5, 2 / growth)]])
+    return np.asarray(dense[order[copies[order] >= 2 / growth]])
 
 
 class HeapMirror:
     """What one group of workers shares. Make it just before they are forked, and a `PageReturner` in each."""
 
-    def __init__(self, workers: int, expected_samples: int | None) -> None:
+    def __init__(self, demand: Demand) -> None:
+        self.demand, workers = demand, demand.workers
         spans = (
             (int(start, 16), int(stop, 16)) for start, stop in _ANONYMOUS.findall(kernel_text(os.getpid(), "maps"))
         )
@@ -92,7 +95,6 @@ class HeapMirror:
         self.chunks = (np.concatenate(list(runs)) * _CHUNK).astype(np.uint64)
         """The addresses of the chunks that the workers inherit."""
         self.inherited_pages = kernel_fields(os.getpid(), "status").get("RssAnon", 0) // mmap.PAGESIZE
-        self.samples_each = math.inf if expected_samples is None else expected_samples / workers
         self.file = Segment.create("mirror", int(self.chunks[-1]) + _CHUNK)
 
         count = len(self.chunks)
@@ -109,10 +111,10 @@ class HeapMirror:
         _mirrors.add(self)
 
     @classmethod
-    def if_useful(cls, workers: int, expected_samples: int | None) -> "HeapMirror | None":
-        if is_possible(workers):
+    def if_useful(cls, demand: Demand) -> "HeapMirror | None":
+        if is_possible(demand.workers):
             with suppress(OSError):  # A limit on file sizes refuses even a sparse one.
-                return cls(workers, expected_samples)
+                return cls(demand)
         return None
 
     def lock(self, byte: int) -> bool:
@@ -169,7 +171,10 @@ class PageReturner:
 
     def end_batch(self, samples: int) -> None:
         self._samples += samples
-        faults, is_called_for = _faults() - self._last_pass, self._accounts_call_for_a_review()
+        faults = _faults() - self._last_pass
+        if not self._has_row and self._is_too_early(faults):
+            return
+        is_called_for = self._accounts_call_for_a_review()
         if not (is_called_for or faults >= self._faults_per_pass) or not self._take_row():
             return
         self._quiet_passes += 1
@@ -185,6 +190,16 @@ class PageReturner:
         pages = self._least_pages if self._mapped.any() else max(self._least_pages, copies // 5)
         self._faults_per_pass = pages * min(max(faults // max(news, 1), 1), 64)
         self._last_pass = _faults()
+
+    def _growth(self) -> float:
+        """Later epochs may read nothing new, so for their sake only what pays at once is mirrored."""
+        workers, samples, persistent = self._mirror.demand
+        return min(max(samples / workers / max(self._samples, 1), 2 if persistent else 1), _MOST_GROWTH)
+
+    def _is_too_early(self, faults: int) -> bool:
+        """Whether there is no mirror, and no promise of one. A first pass copies pages too, those of its own code."""
+        promised = faults * mmap.PAGESIZE * self._mirror.demand.workers * self._growth()
+        return promised < LEAST_SAVING and not any(self._mirror.accounts.tobytes())
 
     def _accounts_call_for_a_review(self) -> bool:
         """Whether the mirror has grown, or its savings are in doubt. If the doubt lasts, retire it."""
@@ -238,7 +253,7 @@ class PageReturner:
         is_open = (self._mapped == 0) & (copies >= self._copies_to_retry)
         offered = is_open & (mirror.states >= WRITTEN)
         empty = np.flatnonzero(is_open & (mirror.states == EMPTY))
-        wanted = empty[worth_mirroring(mirror.copied[:, empty], mirror.samples_each / max(self._samples, 1))]
+        wanted = empty[worth_mirroring(mirror.copied[:, empty], self._growth())]
         if not mirror.states.any() and len(wanted) * _CHUNK * (len(mirror.copied) - 1) < LEAST_SAVING:
             return
         if (claimed := self._claim(wanted)) is None:

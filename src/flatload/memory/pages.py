@@ -1,10 +1,11 @@
-"""Reading the kernel's flags for single pages, without touching the pages themselves."""
+"""The pages that forked workers copy: forecasting them, and reading the kernel's flags without touching them."""
 
+import math
 import mmap
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from flatload._signals import ordinary
 
@@ -12,6 +13,19 @@ PAGE = mmap.PAGESIZE
 RESIDENT = 3 << 62  # In memory, or in swap.
 NOT_ANONYMOUS = 1 << 61
 EXCLUSIVE = 1 << 56
+
+
+class Demand(NamedTuple):
+    """What a group of workers is expected to read."""
+
+    workers: int
+    samples: float = math.inf
+    """In one epoch, by all of them together."""
+    persistent: bool = False
+
+    def copied(self, size: float, per_sample: float = PAGE) -> float:
+        """The bytes that they copy in an epoch, if each sample writes to `per_sample` of `size` bytes at random."""
+        return size and self.workers * size * -math.expm1(-self.samples / self.workers * per_sample / size)
 
 
 def page_flags(pid: int | str, addresses: Iterable[int]) -> list[int] | None:

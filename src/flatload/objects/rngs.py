@@ -11,14 +11,21 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from flatload.objects import walk
-from flatload.objects.code import global_names, is_foundation
+from flatload.objects.code import CodeFollower, global_names, is_foundation
 from flatload.objects.walk import ObjectNode
+
+try:
+    from flatload.objects import _peek
+
+    _CAN_PEEK = True
+except ImportError:  # It wasn't built.
+    _CAN_PEEK = False
 
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 _ALWAYS_ENTERED = 64
@@ -168,12 +175,19 @@ def _some_items(container: Any, count: int) -> list[Any]:
     return [read(place) for place in (*range(0, length, length // count + 1), length - 1)]
 
 
+def _may_lead_to_rngs(container: Any) -> bool:
+    """A first look, which copies no page. It covers all that `_may_hold_rngs` would look at."""
+    return _peek.may_lead_to(container, _KINDS, _MOST_COMPARED, _ALWAYS_ENTERED)
+
+
 def _may_hold_rngs(node: ObjectNode) -> bool:
     """Whether to search a container. Reading all of a long one would copy it, so a sample of its items decides."""
     if not (length := _length(node.value)):
         return False
     if length <= _ALWAYS_ENTERED:
         return True
+    if _CAN_PEEK and not _may_lead_to_rngs(node.value):
+        return False
     items = _some_items(node.value, _MOST_COMPARED + 2 if length <= _MOST_COMPARED else _ALWAYS_ENTERED)
     # Items of one type are probably alike, so a few of each type are searched.
     by_type: dict[type, list[Any]] = {}
@@ -227,9 +241,18 @@ class OwnedRngs:
 
     def __init__(self, roots: Mapping[str, Any], *, in_worker: bool = False, avoid: Any = None) -> None:
         """With `in_worker`, also include all globals of the objects' modules, of which a worker has its own copies."""
+        self.nodes: dict[int, ObjectNode]
+        self._holders: dict[str, Any]
+        self._places: list[tuple[str, Any, str, Any]]
+        if in_worker and avoid is None and InheritedSearch.current and (known := InheritedSearch.current.result(roots)):
+            self.nodes, self._holders, self._places = known.nodes, known._holders, list(known._places)
+        else:
+            self._find(roots, in_worker, avoid)
+
+    def _find(self, roots: Mapping[str, Any], in_worker: bool, avoid: Any) -> None:
         self.nodes = _search(roots, avoid)
-        self._holders: dict[str, Any] = {node.path: node.value for node in self.nodes.values()}
-        self._places: list[tuple[str, Any, str, Any]] = []
+        self._holders = {node.path: node.value for node in self.nodes.values()}
+        self._places = []
         for node in self.nodes.values():
             if _kind(node.value) and not _is_global(node.value) and not _is_namesake(node):
                 self._places.append((node.path, node.value, *_home(node)))
@@ -240,7 +263,8 @@ class OwnedRngs:
             }
             for name, holder in (walk.namespaces(self.nodes) | ambient).items():
                 self._holders[name] = holder
-                if is_foundation(name.partition(":")[0]):  # Looking at all that these hold would copy megabytes.
+                # Reading all that they hold would copy megabytes.
+                if is_foundation(name.partition(":")[0]) or (_CAN_PEEK and not _peek.holds_instance(holder, _KINDS)):
                     continue
                 for key, value in list((holder if isinstance(holder, dict) else vars(holder)).items()):
                     if issubclass(type(value), _KINDS) and _kind(value) and not _is_global(value):
@@ -270,6 +294,56 @@ class OwnedRngs:
                 _write(self._holders[holder], key, rng)
                 self._places.append((path, rng, holder, key))
             set_state(rng, state)
+
+
+class InheritedSearch:
+    """A search that is made before a fork, and serves the workers for as long as nothing that it read has changed.
+
+    Each worker would copy a megabyte of pages by searching for itself.
+    """
+
+    current: ClassVar["InheritedSearch | None"] = None
+    """In a forked worker, the one that was made for it."""
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self._roots = {name: id(root) for name, root in roots.items()}
+        self._found = OwnedRngs(roots, in_worker=True) if _CAN_PEEK else None
+        self._read: list[Any] = []
+        self._sampled: list[Any] = []
+        if self._found:
+            nodes = self._found.nodes
+            self._sampled = [node.value for node in nodes.values() if _was_only_sampled(node)]
+            unread = set(map(id, self._sampled))
+            self._read = [one for key, one in _read_by_search(nodes).items() if key not in unread]
+            self._outline = _peek.outline_of(self._read, _KINDS)
+
+    def result(self, roots: Mapping[str, Any]) -> OwnedRngs | None:
+        if self._found is None or self._roots != {name: id(root) for name, root in roots.items()}:
+            return None
+        if _peek.outline_of(self._read, _KINDS) != self._outline or any(map(_may_lead_to_rngs, self._sampled)):
+            self._found, self._read, self._sampled = None, [], []  # They may hold what the dataset has let go of.
+        return self._found
+
+
+def _was_only_sampled(node: ObjectNode) -> bool:
+    is_long = issubclass(type(node.value), _CONTAINERS) and _length(node.value) > _ALWAYS_ENTERED
+    return is_long and not _may_hold_rngs(node)
+
+
+def _read_by_search(nodes: Mapping[int, ObjectNode]) -> dict[int, Any]:
+    """By id, the objects whose references decide what a search in a worker finds."""
+    values = [node.value for node in nodes.values() if not issubclass(type(node.value), set | frozenset)]
+    kinds = {id(kind): kind for value in values for kind in (type(value), value) if issubclass(type(kind), type)}
+    follower = CodeFollower(into_packages=False)
+    read = itertools.chain(
+        values,
+        map(walk.instance_dict, values),
+        (cell for value in values if type(value) is types.FunctionType for cell in value.__closure__ or ()),
+        (base for kind in kinds.values() for base in kind.__mro__ if not is_foundation(base.__module__)),
+        (store for value in values for _, store, _, _ in follower.children(value) if store is not None),
+        (namespace for name, namespace in walk.namespaces(nodes).items() if not is_foundation(name)),
+    )
+    return {id(one): one for one in read}
 
 
 def watch(owned: OwnedRngs, function: Callable[[], Any]) -> tuple[Any, str | None]:

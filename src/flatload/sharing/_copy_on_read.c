@@ -115,7 +115,11 @@ static int dict_contains(PyObject *self, PyObject *key) {
 
 /* ---- Iterating. The builtin's iterator does it, and this lends each record just before its turn. ---- */
 
-typedef struct { PyObject_HEAD PyObject *builtin, *container; Py_ssize_t slot; int with_keys; } Iterator;
+typedef struct { PyObject_HEAD PyObject *builtin, *container; Py_ssize_t slot, passed; int with_keys; } Iterator;
+
+static Py_ssize_t length_of(PyObject *container) {
+    return PyDict_Check(container) ? PyDict_GET_SIZE(container) : Py_SIZE(container);
+}
 
 static PyObject *next_item(Iterator *self) {
     settle_if_due();
@@ -125,6 +129,8 @@ static PyObject *next_item(Iterator *self) {
         self->slot++;
     }
     if (lend(self->container, self->slot++) < 0) return NULL;
+    if (reads_left <= 0 && ++self->passed == length_of(self->container) / 4 * 3)
+        map_set(&lenders, self->container, SCANNED);
     return Py_TYPE(self->builtin)->tp_iternext(self->builtin);
 }
 
@@ -170,7 +176,7 @@ static PyObject *lend_ahead_of(PyObject *builtin, PyObject *container, int with_
     Iterator *self =
         builtin && reads_left > 0 && map_get(&lenders, container) ? PyObject_GC_New(Iterator, &iterator_type) : NULL;
     if (!self) return builtin ? (PyErr_Clear(), builtin) : NULL;
-    self->builtin = builtin, self->container = container, self->slot = 0, self->with_keys = with_keys;
+    self->builtin = builtin, self->container = container, self->slot = self->passed = 0, self->with_keys = with_keys;
     PyObject_GC_Track(self);
     return (PyObject *)self;
 }
@@ -256,7 +262,7 @@ static PyObject *start_lending(PyObject *module, PyObject *arguments) {
         if (result < 0) return NULL;
     }
     Py_INCREF(container); /* Loans borrow it, and freeing it would write to every page of its records. */
-    map_set(&lenders, container, 1);
+    map_set(&lenders, container, LENDING);
     most_kept_bytes += size / 64, most_held_bytes += size / 32;
 
     subclass->tp_as_mapping->mp_subscript = PyDict_Check(container) ? index_dict : index_sequence;
@@ -365,7 +371,7 @@ static PyObject *find_holders(PyObject *module, PyObject *arguments) {
     if (!(candidates = PyObject_CallNoArgs(get_candidates))) return NULL;
     int collecting = PyGC_Disable();
     PyObject *found = PyList_New(0);
-    Map wanted = {NULL, 0, 0};
+    Map wanted = {NULL, 0, 0}, none = wanted;
     /* The odd addresses make room, so that most misses take one step. */
     for (Py_ssize_t i = 0; i < 8 * Py_SIZE(objects); i++)
         map_set(&wanted, i % 8 ? (void *)(16 * i + 1) : PyList_GET_ITEM(objects, i / 8), 1);
@@ -373,7 +379,7 @@ static PyObject *find_holders(PyObject *module, PyObject *arguments) {
         PyObject *one = item_at(candidates, i);
         Py_ssize_t slots = count_slots(one), size = slots >= 16 && has_groups(one) ? slots * 16 : slots;
         if (size < least || one == objects || (is_sequence(one) && !item_at(one, slots - 1))) continue;
-        if (any_slot(one, is_wanted, &wanted) && PyList_Append(found, one) < 0) Py_CLEAR(found);
+        if (any_slot(one, &none, 0, is_wanted, &wanted) && PyList_Append(found, one) < 0) Py_CLEAR(found);
     }
     PyMem_RawFree(wanted.entries);
     Py_DECREF(candidates);
@@ -383,6 +389,11 @@ static PyObject *find_holders(PyObject *module, PyObject *arguments) {
 
 static PyObject *index_slots(PyObject *module, PyObject *holders) {
     return PyTuple_Check(holders) ? make_index(holders) : PyErr_Format(PyExc_TypeError, "expected a tuple");
+}
+
+static PyObject *size_of_index(PyObject *module, PyObject *holders) {
+    if (!PyTuple_Check(holders)) return PyErr_Format(PyExc_TypeError, "expected a tuple");
+    return PyLong_FromSize_t(count_buckets(holders) * sizeof(uint64_t));
 }
 
 static PyObject *size_of_slots(PyObject *module, PyObject *container) {
@@ -443,6 +454,7 @@ static PyMethodDef functions[] = {
     {"passed_by_reference", passed_by_reference, METH_VARARGS, NULL},
     {"find_holders", find_holders, METH_VARARGS, NULL},
     {"index_slots", index_slots, METH_O, NULL},
+    {"size_of_index", size_of_index, METH_O, NULL},
     {"use_index", use_index, METH_VARARGS, NULL},
     {"size_of_slots", size_of_slots, METH_O, NULL},
     {"save_slots", save_slots, METH_VARARGS, NULL},

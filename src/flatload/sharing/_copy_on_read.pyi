@@ -17,6 +17,7 @@ def parts_held_elsewhere(container: Any, position: int, /) -> list[Any]:
 def find_holders(get_candidates: Callable[[], list[Any]], objects: list[Any], least_slots: int, /) -> list[Any]:
     """The lists, tuples and dicts among the candidates that hold one of the objects, directly or in a group."""
 
+def size_of_index(holders: tuple[Any, ...], /) -> int: ...
 def index_slots(holders: tuple[Any, ...], /) -> bytes:
     """A table of the slots whose objects have several holders."""
 

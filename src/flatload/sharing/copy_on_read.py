@@ -83,19 +83,26 @@ class Sample(NamedTuple):
         return cls(container, range(0, length, length // count | 1))
 
 
-def index_slots(samples: list[Sample], nearby: Iterable[Any]) -> SlotIndex:
-    """Index all the containers that hold these records, or parts of them, if any has a second holder.
+def find_holders(samples: list[Sample], nearby: Iterable[Any]) -> tuple[Any, ...]:
+    """All the containers that hold these records, or parts of them, if any has a second holder.
 
     They are looked for among those `nearby`, and those that the garbage collector knows.
     """
     places = ((container, position) for container, positions in samples for position in positions)
     if not (parts := [part for place in places for part in _copy_on_read.parts_held_elsewhere(*place)]):
-        return SlotIndex()
+        return ()
     found = _copy_on_read.find_holders(gc.get_objects, parts, _LEAST_SLOTS)
     known = set(map(id, found))
     found += _copy_on_read.find_holders([one for one in nearby if id(one) not in known].copy, parts, 0)
-    del parts
-    holders = tuple(one for one in found if not _is_namespace(one))
+    return tuple(one for one in found if not _is_namespace(one))
+
+
+def size_of_index(holders: tuple[Any, ...]) -> int:
+    """About how many bytes `index_slots` would take."""
+    return _copy_on_read.size_of_index(holders)
+
+
+def index_slots(holders: tuple[Any, ...]) -> SlotIndex:
     return SlotIndex(holders, _copy_on_read.index_slots(holders))
 
 

@@ -1,12 +1,13 @@
 """Automatic sharing under fork, where a worker inherits its dataset and copies records as it reads them."""
 
-import math
+import os
 from typing import Any
 
 from flatload import _torch
 from flatload._signals import suppress
-from flatload.memory.pages import PAGE
+from flatload.memory.pages import PAGE, Demand
 from flatload.memory.segment import Segment
+from flatload.memory.usage import anonymous_bytes
 from flatload.objects.sizes import Exposure
 from flatload.packing.discovery import LargeContainer
 from flatload.sharing import collector, copy_on_read
@@ -18,6 +19,10 @@ from flatload.sharing.plan import Choice, Means
 _RECORDS_PER_SAMPLE = 200
 _LEAST_HIDDEN_BYTES = 8 << 20
 _LEAST_MIRRORED_BYTES = 64 << 20
+_SURE_SHARE = 0.6
+"""How much of a forecast saving is counted on. Records that are written to, kept or scanned save nothing."""
+_STAKE = 0.01
+"""The share of the process's memory that an index may lose in the first epoch, if later ones would repay it."""
 _REASONS = {
     "holders": "its records, or parts of them, have a holder that is no large list, tuple or dict",
     "size": "its items are too large to copy at each read",
@@ -27,21 +32,21 @@ _REASONS = {
 class ForkedShare(AutoShare):
     forked = True
 
-    def __init__(self, root: Any, workers: int, expected_samples: int | None) -> None:
-        super().__init__(root, workers)
+    def __init__(self, root: Any, demand: Demand) -> None:
+        super().__init__(root, demand.workers)
         items = max((one.items for one in self.planned), default=0)
-        self._reads = math.inf if expected_samples is None else expected_samples
-        self._is_read_widely = self._reads * _RECORDS_PER_SAMPLE >= items
+        self._demand = demand
+        self._is_read_widely = demand.persistent or demand.samples * _RECORDS_PER_SAMPLE >= items
         self._lending = [one for one in self.planned if one.choice.means is Means.COPY_ON_READ]
         self._index = SlotIndex()
         self._hidden: list[collector.Hidden] = []
         self._mirrors: list[tuple[Any, Segment]] = []
         if self._lending:
             copy_on_read.use_tensor_layout(_torch.tensor_layout())
-        if self._lending and self._is_read_widely:
+        if self._is_read_widely:
             self._index_slots()
         for one in self._lending:
-            self._try_records(one)
+            _try_records(one, self._index)
         self._lending = [one for one in self._lending if one.choice.means is Means.COPY_ON_READ]
 
     def _choose(self, found: LargeContainer, exposed: Exposure) -> Choice:
@@ -50,36 +55,33 @@ class ForkedShare(AutoShare):
 
     def _index_slots(self) -> None:
         nearby = (node.value for node in self._found.nodes.values())
-        index = copy_on_read.index_slots(list(map(_sample, self._lending)), nearby)
-        if not index.holders:
+        if not (holders := copy_on_read.find_holders(list(map(_sample, self._lending)), nearby)):
             return
-        # Lending writes to a page of slots in each holder, where torch's worker writes to the record's own pages.
-        saved = self._passed_bytes(SlotIndex()) - self._passed_bytes(index)
-        record = max(data.exposure.size / data.items for data in self._lending)
-        slots = (copy_on_read.size_of_slots(holder) for holder in index.holders)
-        cost = sum(size if self._is_mirrored(size) else min(size * self.workers, self._reads * PAGE) for size in slots)
-        if len(index.table) + cost < min(saved * self.workers, self._reads * (PAGE + record)):
-            self._index = index
+        passed = {data: _passed_share(data, self._index) for data in self._lending}
+        if self._pays(holders, passed):  # At best, that is. Only the index can show which records have other holders.
+            index = copy_on_read.index_slots(holders)
+            if self._pays(holders, {data: share - _passed_share(data, index) for data, share in passed.items()}):
+                self._index = index
+
+    def _pays(self, holders: tuple[Any, ...], gains: dict[PlannedData, float]) -> bool:
+        """Whether an index pays, if it lets these further shares of each container's records be copied on read."""
+        saved = sum(gain * data.exposure.size for data, gain in gains.items())
+        record = max(gain * data.exposure.size / data.items for data, gain in gains.items())
+        table, slots = copy_on_read.size_of_index(holders), list(map(copy_on_read.size_of_slots, holders))
+
+        def loss(demand: Demand) -> float:
+            # Lending writes to a page of slots in each holder, where torch's worker writes to the record's own pages.
+            cost = table + sum(size if self._is_mirrored(size) else demand.copied(size) for size in slots)
+            return cost - _SURE_SHARE * demand.copied(max(saved, 0), PAGE + record)
+
+        if not self._demand.persistent or loss(Demand(self.workers)) >= 0:
+            return loss(self._demand) < 0
+        return loss(self._demand) < _STAKE * anonymous_bytes(os.getpid())
 
     def _is_mirrored(self, size_of_slots: int) -> bool:
         """Whether workers give back the pages of a container's slots, which costs microseconds a read."""
-        copied = min(size_of_slots * self.workers, self._reads * PAGE)
         least = max(_LEAST_MIRRORED_BYTES, sum(data.exposure.size for data in self._lending) // 8)
-        return copied - size_of_slots > least
-
-    def _passed_bytes(self, index: SlotIndex) -> float:
-        """A rough measure, which counts a whole record for any part of it that isn't copied."""
-        return sum(
-            len(copy_on_read.passed_by_reference(sample, index)[0]) / len(sample.positions) * data.exposure.size
-            for data in self._lending
-            for sample in [_sample(data)]
-        )
-
-    def _try_records(self, data: PlannedData) -> None:
-        data.uncovered, cause = _uncovered(data, self._index)
-        if (share := data.uncovered.size / max(data.exposure.size, 1)) >= 0.1:
-            reason = _REASONS[cause] if isinstance(cause, str) else f"{cause.__name__} objects can't be copied on read"
-            data.choice = Choice(Means.NONE if share > 0.9 else Means.COPY_ON_READ, reason)
+        return self._demand.copied(size_of_slots) - size_of_slots > least
 
     def advice(self, data: PlannedData) -> str:
         if copy_on_read.IS_POSSIBLE and not copy_on_read.AVAILABLE and data.found:
@@ -114,9 +116,16 @@ def _sample(data: PlannedData) -> Sample:
     return Sample.of(data.node.value, data.items, data.exposure.size)
 
 
-def _uncovered(data: PlannedData, index: SlotIndex) -> tuple[Exposure, type | str]:
-    """What workers would still copy of a container, and the commonest cause."""
+def _passed_share(data: PlannedData, index: SlotIndex) -> float:
+    """The share of a container's records of which any part would be passed by reference."""
+    return len(copy_on_read.passed_by_reference(sample := _sample(data), index)[0]) / len(sample.positions)
+
+
+def _try_records(data: PlannedData, index: SlotIndex) -> None:
+    """Note what workers would still copy of a container, and the commonest cause."""
     passed, causes = copy_on_read.passed_by_reference(sample := _sample(data), index)
-    if not passed:
-        return Exposure(), ""
-    return Exposure.of_items(passed, data.items * len(passed) // len(sample.positions)), causes.most_common(1)[0][0]
+    data.uncovered = Exposure.of_items(passed, data.items * len(passed) // len(sample.positions))
+    if (share := data.uncovered.size / max(data.exposure.size, 1)) >= 0.1:
+        [(cause, _)] = causes.most_common(1)
+        reason = _REASONS[cause] if isinstance(cause, str) else f"{cause.__name__} objects can't be copied on read"
+        data.choice = Choice(Means.NONE if share > 0.9 else Means.COPY_ON_READ, reason)

@@ -4,10 +4,13 @@ The user's own objects never change. Whatever sharing takes is done inside each 
 """
 
 import gc
+import math
 from typing import Any
 
 from flatload.memory import mirror
 from flatload.memory.mirror import HeapMirror, PageReturner
+from flatload.memory.pages import Demand
+from flatload.objects.rngs import InheritedSearch
 from flatload.packing.registry import ProxyRegistry
 from flatload.sharing import copy_on_read, spawned
 from flatload.sharing.automatic import AutoShare, SharedPart
@@ -41,20 +44,21 @@ class DatasetSource:
     def __init__(
         self, root: Any, *, workers: int, forked: bool, share: bool, expected_samples: int | None, persistent: bool
     ) -> None:
-        expected_samples = None if persistent else expected_samples
+        demand = Demand(workers, math.inf if expected_samples is None else expected_samples, persistent)
         self.forked = forked
         self._root = root
         self._parcel: Parcel | None = None
-        self._sharing = _plan(root, workers, expected_samples, forked=forked) if share else None
+        self._sharing = _plan(root, demand, forked=forked) if share else None
         if isinstance(self._sharing, spawned.PackingShare):
             self._parcel = self._sharing.wrap(root)
         elif isinstance(self._sharing, ForkedShare):
             self._sharing.before_fork()
         elif not forked:
             self._parcel = spawned.wrap_unshared(root, workers)
+        self._rngs = InheritedSearch({"loader": root}) if forked and share else None
         # Making it looks at every module, which after the fork would copy their pages.
         self.report = _report(self._sharing) if self._sharing else _UNSHARED
-        self._mirror = HeapMirror.if_useful(workers, expected_samples) if forked and share else None
+        self._mirror = HeapMirror.if_useful(demand) if forked and share else None
         self.watch = CopyWatch(self._sharing if forked else None, mirrored=self._mirror is not None)
 
     def for_worker(self, worker: int) -> "DatasetSource":
@@ -69,6 +73,7 @@ class DatasetSource:
         """Call this first in each process that is forked with the source."""
         gc.freeze()  # A collection would copy every inherited container, and finalise the parent's garbage.
         mirror.close_inherited(self._mirror)
+        InheritedSearch.current = self._rngs
 
     def open(self, worker: int, *, may_share: bool) -> "WorkerDataset":
         """In a worker: get the root. Without `may_share`, it holds ordinary containers only."""
@@ -88,18 +93,18 @@ class DatasetSource:
         return self._sharing.packed_bytes if self._sharing else 0
 
     def close(self) -> None:
-        self._root = self._sharing = self._mirror = None
+        self._root = self._sharing = self._mirror = self._rngs = None
         self.watch = CopyWatch(None, mirrored=False)
         self._parcel = None
 
 
 def preview(root: Any, *, workers: int, forked: bool, share: bool) -> SharingReport:
     """How a source would share what `root` holds, without packing anything."""
-    return _report(_plan(root, workers, None, forked=forked)) if share else _UNSHARED
+    return _report(_plan(root, Demand(workers), forked=forked)) if share else _UNSHARED
 
 
-def _plan(root: Any, workers: int, expected_samples: int | None, *, forked: bool) -> AutoShare:
-    return ForkedShare(root, workers, expected_samples) if forked else spawned.PackingShare(root, workers)
+def _plan(root: Any, demand: Demand, *, forked: bool) -> AutoShare:
+    return ForkedShare(root, demand) if forked else spawned.PackingShare(root, demand.workers)
 
 
 def _report(sharing: AutoShare) -> SharingReport:

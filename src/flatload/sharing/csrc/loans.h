@@ -200,8 +200,10 @@ static void dispose_of(PyObject *copy) {
 
 /* Look at the new loans, or at all the recent ones, and at as many kept ones in turn. */
 static void settle_loans(int all) {
-    static Py_ssize_t next_kept;
+    static Py_ssize_t next_kept, held_at_last_look;
     if (busy) return;
+    /* The newest loan is often still in use. Where each is large, most would then wait for the end of the batch. */
+    all |= outlasting_bytes > 2 * held_at_last_look + MOST_UNSETTLED_BYTES;
     int collecting = PyGC_Disable();
     busy = 1;
     for (Py_ssize_t left = Py_MIN(kept.count, recent.count - outlasting + 16 + kept.count / 32); left > 0; left--) {
@@ -220,6 +222,7 @@ static void settle_loans(int all) {
         else recent.items[remaining++] = loan, outlasting_bytes += loan->bytes;
     }
     recent.count = outlasting = remaining;
+    if (all) held_at_last_look = outlasting_bytes;
     unsettled_bytes = 0;
     give_back_slots();
     for (Py_ssize_t i = 0; i < dropped.count; i++) Py_DECREF(dropped.items[i]);
@@ -277,6 +280,7 @@ static int may_lend(void) {
 
 /* The program may make more containers of a lending class, and free those while a loan borrows them. */
 static Map lenders;
+enum { LENDING = 1, SCANNED }; /* The latter has passed most of its records by reference. */
 
 /* Only ever compared. A dataset often reads one record several times in a row, and a large one is slow to survey. */
 static PyObject *last_refused;
@@ -298,6 +302,8 @@ static int lend(PyObject *container, Py_ssize_t slot) {
     for (int attempt = 0; attempt < 2 && !result && item_at(container, slot); attempt++) {
         PyObject *root = item_at(container, slot);
         int collecting = PyGC_Disable(), copyable = survey_record((Place){container, slot, 0}, root);
+        /* A scan has copied the page of each root. If a record has no more to it, a loan would only copy its slot's. */
+        copyable &= survey.parts.count > 1 || map_get(&lenders, container) != SCANNED;
         int lacks_blanks = copyable && survey.tensors > blanks.count;
         if (!copyable) last_refused = root;
         if (!copyable && survey.references.count > 512) map_set(&large_and_refused, root, 1);

@@ -28,6 +28,15 @@ static PyObject *item_at(PyObject *container, Py_ssize_t slot) {
     return found ? *found : NULL;
 }
 
+/* For going through all of them. They come in pairs, between which a dict may keep a hash. */
+typedef struct { PyObject **first; Py_ssize_t stride; } Slots;
+#define SLOT(slots, slot) (slots).first[(slot) / 2 * (slots).stride + (slot) % 2]
+
+static Slots slots_of(PyObject *container) {
+    PyObject **first = slot_of(container, 0), **third = slot_of(container, 2);
+    return (Slots){first, third ? third - first : 2};
+}
+
 /* The object that has the place's slot now. */
 static PyObject *owner_of(Place place) {
     PyObject *owner = place.inner ? item_at(place.container, place.slot) : place.container;
@@ -75,17 +84,27 @@ static int has_groups(PyObject *container) {
     return item && is_sequence(item) && Py_SIZE(item) < MOST_INNER;
 }
 
-/* Call `visit` for each slot, until it returns true. Lists and tuples directly inside count too, as groups. */
-static inline int any_slot(PyObject *container, int (*visit)(void *, PyObject *, uint64_t slot, uint64_t inner),
-                           void *context) {
+/* How many slots a group has that are known only through its container. One that is `indexed` itself has none. */
+static Py_ssize_t count_group(PyObject *item, const Map *indexed) {
+    return item && is_sequence(item) && !map_get(indexed, item) ? Py_MIN(Py_SIZE(item), MOST_INNER - 1) : 0;
+}
+
+typedef int Visit(void *context, PyObject *item, uint64_t slot, uint64_t inner);
+
+/* Call `visit` for each slot, until it returns true. Lists and tuples directly inside count too, as groups. Only a
+ * visit that `reads` the items needs them in the processor's cache. */
+static inline int any_slot(PyObject *container, const Map *indexed, int reads, Visit *visit, void *context) {
     int grouped = has_groups(container);
-    for (Py_ssize_t slot = 0, count = count_slots(container); slot < count; slot++) {
-        PyObject *item = item_at(container, slot);
-        __builtin_prefetch(item_at(container, slot + 16));
+    Py_ssize_t count = count_slots(container);
+    Slots slots = slots_of(container);
+    for (Py_ssize_t slot = 0; slot < count; slot++) {
+        PyObject *item = SLOT(slots, slot);
+        if ((reads || grouped) && slot + 32 < count) __builtin_prefetch(SLOT(slots, slot + 32));
         if (item && visit(context, item, slot, 0)) return 1;
-        for (Py_ssize_t i = 0; grouped && item && is_sequence(item) && i < Py_MIN(Py_SIZE(item), MOST_INNER - 1); i++) {
-            __builtin_prefetch(item_at(item, i + 16));
-            if (item_at(item, i) && visit(context, item_at(item, i), slot, i + 1)) return 1;
+        for (Py_ssize_t i = 0, length = grouped ? count_group(item, indexed) : 0; i < length; i++) {
+            PyObject **members = PySequence_Fast_ITEMS(item);
+            if (reads && i + 16 < length) __builtin_prefetch(members[i + 16]);
+            if (members[i] && visit(context, members[i], slot, i + 1)) return 1;
         }
     }
     return 0;
@@ -95,9 +114,29 @@ static int is_wanted(void *wanted, PyObject *item, uint64_t slot, uint64_t inner
 
 static int has_few_holders(PyObject *object) { return Py_REFCNT(object) > 1 && Py_REFCNT(object) <= MOST_HOLDERS; }
 
-static int count_entry(void *count, PyObject *item, uint64_t slot, uint64_t inner) {
-    *(uint64_t *)count += has_few_holders(item);
+/* Past the first few thousand, one object in 32 stands for the rest. Which ones depends on no pattern in the data. */
+typedef struct { uint64_t seen, entries; } Count;
+
+static int count_entry(void *context, PyObject *item, uint64_t slot, uint64_t inner) {
+    Count *count = context;
+    if (++count->seen < 8192) count->entries += has_few_holders(item);
+    else if (count->seen * 0x9E3779B97F4A7C15ULL >> 59 == 0) count->entries += 32 * has_few_holders(item);
     return 0;
+}
+
+static Map set_of(PyObject *holders) {
+    Map set = {NULL, 0, 0};
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(holders); i++) map_set(&set, PyTuple_GET_ITEM(holders, i), 1);
+    return set;
+}
+
+static uint64_t count_buckets(PyObject *holders) {
+    Map indexed = set_of(holders);
+    Count count = {0, 0};
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(holders); i++)
+        any_slot(PyTuple_GET_ITEM(holders, i), &indexed, 0, count_entry, &count);
+    PyMem_RawFree(indexed.entries);
+    return count.entries + count.entries / 2 + 1024;
 }
 
 static uint64_t first_bucket(const Index *index, uint64_t hash) { return (hash >> 32) * index->size >> 32; }
@@ -116,34 +155,34 @@ static void queue_entry(Filling *filling, uint64_t entry, uint64_t bucket) {
     __builtin_prefetch(&entries[bucket], 1);
 }
 
+/* If the count was far too low, the rest are left out, and so passed by reference. */
 static int add_entry(void *context, PyObject *item, uint64_t slot, uint64_t inner) {
     Filling *filling = context;
     uint64_t hash = scatter(item);
+    if (filling->count >= filling->index->size / 8 * 7) return 1;
     if (has_few_holders(item))
         queue_entry(filling, hash << 56 | (filling->first + slot) << 24 | inner, first_bucket(filling->index, hash));
     return 0;
 }
 
-/* As bytes. No Python code may run between the counting and the filling. */
+/* As bytes. */
 static PyObject *make_index(PyObject *holders) {
-    uint64_t count = 0, slots = 1, length = PyTuple_GET_SIZE(holders);
-    for (uint64_t i = 0; i < length; i++) {
-        any_slot(PyTuple_GET_ITEM(holders, i), count_entry, &count);
-        slots += count_slots(PyTuple_GET_ITEM(holders, i));
-    }
-    uint64_t size = count + count / 2 + 1;
+    uint64_t size = count_buckets(holders), slots = 1, length = PyTuple_GET_SIZE(holders);
+    for (uint64_t i = 0; i < length; i++) slots += count_slots(PyTuple_GET_ITEM(holders, i));
     if (slots > UINT32_MAX || size > UINT32_MAX) return PyBytes_FromString("");
     PyObject *bytes = PyBytes_FromStringAndSize(NULL, sizeof(Index) + (length + size) * sizeof(uint64_t));
     if (!bytes) return NULL;
     Index *index = memset(PyBytes_AS_STRING(bytes), 0, PyBytes_GET_SIZE(bytes));
     Filling filling = {.index = index, .first = 1};
+    Map indexed = set_of(holders);
     index->size = size, index->holders = length;
     for (uint64_t i = 0; i < length; i++) {
         index->words[i] = filling.first;
-        any_slot(PyTuple_GET_ITEM(holders, i), add_entry, &filling);
+        any_slot(PyTuple_GET_ITEM(holders, i), &indexed, 1, add_entry, &filling);
         filling.first += count_slots(PyTuple_GET_ITEM(holders, i));
     }
     for (int i = 0; i < 32; i++) queue_entry(&filling, 0, 0);
+    PyMem_RawFree(indexed.entries);
     return bytes;
 }
 
