@@ -1,6 +1,7 @@
-"""Finding the arrays and tensors in a batch, for the budget, pinning and the doctor."""
+"""A batch's structure: finding the arrays and tensors in it, and rebuilding it around other values."""
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from itertools import islice
 from typing import Any
 
@@ -54,3 +55,24 @@ def weighted_arrays(
         items = list(islice(value, room if is_in_object else None))
         room -= len(items) * is_in_object
         waiting += [(item, weight, is_in_object) for item in items]
+
+
+def map_children(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Return the same kind of mapping or sequence with converted items. Any other value is returned unchanged."""
+    if isinstance(value, Mapping):
+        return with_items(value, {key: convert(item) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        return with_items(value, dict(enumerate(map(convert, value))))
+    return value
+
+
+def with_items(container: Any, changes: Mapping[Any, Any]) -> Any:
+    if isinstance(container, MutableMapping | list):
+        changed = copy.copy(container)
+        for key, item in changes.items():
+            changed[key] = item
+        return changed
+    if isinstance(container, Mapping):
+        return type(container)({**container, **changes})  # type: ignore[call-arg]
+    items = [changes.get(position, item) for position, item in enumerate(container)]
+    return container._make(items) if hasattr(container, "_make") else type(container)(items)

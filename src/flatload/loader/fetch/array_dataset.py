@@ -14,6 +14,7 @@ from flatload._signals import suppress
 from flatload._stable import allow_first_path, public
 from flatload.loader.fetch import batches
 from flatload.loader.fetch.batches import ARRAY_DTYPES
+from flatload.objects.batches import map_children
 
 Array = npt.NDArray[Any] | torch.Tensor
 Rows = npt.NDArray[np.int64]
@@ -80,7 +81,7 @@ def _first_row(batch: Any) -> Any:
         return batch[0]
     if isinstance(batch, list | tuple) and len(batch) == 1 and isinstance(batch[0], str | bytes):
         return batch[0]
-    return batches.map_children(batch, _first_row)
+    return map_children(batch, _first_row)
 
 
 def why_not_indexable(array: Any) -> str | None:

@@ -1,7 +1,6 @@
-"""Rebuilding a batch with other values in it, casting its fields, and describing it."""
+"""Casting a batch's fields, and describing it."""
 
-import copy
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,31 +8,10 @@ import torch
 
 from flatload._errors import BadValueError
 from flatload.ipc.pickler import is_dense
-from flatload.objects.batches import arrays_in, weighted_arrays
+from flatload.objects.batches import arrays_in, map_children, weighted_arrays, with_items
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 ARRAY_DTYPES = {np.dtype(code): torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhiqefdFD"}
-
-
-def map_children(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """Return the same kind of mapping or sequence with converted items. Any other value is returned unchanged."""
-    if isinstance(value, Mapping):
-        return _with_items(value, {key: convert(item) for key, item in value.items()})
-    if isinstance(value, list | tuple):
-        return _with_items(value, dict(enumerate(map(convert, value))))
-    return value
-
-
-def _with_items(container: Any, changes: Mapping[Any, Any]) -> Any:
-    if isinstance(container, MutableMapping | list):
-        changed = copy.copy(container)
-        for key, item in changes.items():
-            changed[key] = item
-        return changed
-    if isinstance(container, Mapping):
-        return type(container)({**container, **changes})  # type: ignore[call-arg]
-    items = [changes.get(position, item) for position, item in enumerate(container)]
-    return container._make(items) if hasattr(container, "_make") else type(container)(items)
 
 
 def describe(batch: Any) -> str:
@@ -64,7 +42,7 @@ def cast_fields(batch: Any, cast: Mapping[Any, torch.dtype], allocate: Allocate 
         if not any(weighted_arrays(value)) and not (isinstance(value, list | tuple) and not value):
             raise BadValueError(f"cast names the field {field!r}, which holds no tensor. Take it out of cast.")
         changes[keys[field]] = _cast(value, dtype, allocate)
-    return _with_items(batch, changes)
+    return with_items(batch, changes)
 
 
 def _cast(value: Any, dtype: torch.dtype, allocate: Allocate | None) -> Any:

@@ -12,6 +12,7 @@ from flatload import _torch
 from flatload.loader.fetch import batches
 from flatload.loader.fetch.array_dataset import ArrayDataset, Rows, take_rows, why_not_indexable
 from flatload.loader.settings import FetchSpec
+from flatload.objects.batches import map_children
 from flatload.sharing.copy_on_read import take_ints
 
 
@@ -97,5 +98,5 @@ def _as_collated(batch: Any) -> Any:
         return torch.from_numpy(np.require(batch, requirements=["C", "W"]))
     if isinstance(batch, torch.Tensor):
         return batch.contiguous()
-    converted = batches.map_children(batch, _as_collated)
+    converted = map_children(batch, _as_collated)
     return list(converted) if type(converted) is tuple else converted
