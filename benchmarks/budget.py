@@ -119,7 +119,7 @@ def under_fire(name):
     timers = []
     for step, batch in enumerate(batches):
         digest.update(batch.numpy().min(1).tobytes() + batch.numpy().max(1).tobytes())
-        if name != "torch" and step % 50 == 0 and len(timers) == loader._engine.history.crashes < 50:
+        if name != "torch" and step % 50 == 0 and len(timers) == loader._engine.statistics.crashes < 50:
             victim = chance.choice(batches._workers).pid
             timers.append(threading.Timer(chance.random() / 50, os.kill, (victim, signal.SIGKILL)))
             timers[-1].start()

@@ -1,3 +1,4 @@
+import re
 import sys
 import sysconfig
 from collections import Counter
@@ -16,7 +17,17 @@ def test_every_public_name_exists():
 def test_no_folder_has_more_than_16_modules():
     package = Path(flatload.__file__).parent
     counts = Counter(path.parent.relative_to(package) for path in package.rglob("*.py"))
-    assert not {folder: count for folder, count in counts.items() if count > 16 and folder.parts[:1] != ("loader",)}
+    assert not {folder: count for folder, count in counts.items() if count > 16}
+
+
+def test_only_the_top_layers_name_a_framework():
+    package = Path(flatload.__file__).parent
+    names = "accelerate|deepspeed|fastai|lightning|monai|ray|timm|torch_geometric|torchdata|transformers|ultralytics"
+    top = {"cli", "integrations", "__init__.py", "__main__.py"}
+    lower = [path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in top]
+    pattern = re.compile(rf"(?i)(?<![a-z])({names}|integrations)(?![a-z])")
+    found = {path: pattern.findall(path.read_text()) for path in lower}
+    assert len(found) > 100 and not {name: words for name, words in found.items() if words}
 
 
 def test_help_does_not_wait_for_torch():

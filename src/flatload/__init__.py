@@ -71,6 +71,41 @@ _MODULES = {
     "uninstall": "integrations.install",
 }
 
+# Where each `@stable` name is defined. It is imported only when a pickle asks for it.
+_STABLE = {
+    "AutoWorkerCount": "loader.settings",
+    "BadTypeError": "_errors",
+    "BadValueError": "_errors",
+    "Cache": "cache.handle",
+    "CachedFunction": "cache.decorator",
+    "CacheInfo": "cache.pool",
+    "DictItemsView": "containers.shared_dict",
+    "DictKeysView": "containers.shared_dict",
+    "DictValuesView": "containers.shared_dict",
+    "Engine": "loader.engine",
+    "Finding": "doctor.report",
+    "Hdf5Source": "cache.sources",
+    "HeldData": "sharing.report",
+    "LoaderStats": "loader.stats",
+    "Report": "doctor.report",
+    "SampleError": "loader.tasks",
+    "SharedColumn": "sharing.in_place.frames",
+    "SharedDtype": "sharing.in_place.frames",
+    "SharedObjectArray": "containers.object_array",
+    "SharedPart": "sharing.automatic",
+    "SharedTextColumn": "sharing.in_place.frames",
+    "SharedTextDtype": "sharing.in_place.frames",
+    "SharedTuple": "containers.shared_list",
+    "SharingReport": "sharing.report",
+    "StatefulLoader": "integrations.frameworks.torchdata",
+    "ThreadStack": "doctor.report",
+    "Timeline": "doctor.report",
+    "WatchReport": "doctor.watch",
+    "ZarrSource": "cache.sources",
+    "rebuild_tensor": "ipc.pickler",
+    "restore": "containers.base",
+}
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
@@ -79,6 +114,8 @@ if not TYPE_CHECKING:
         value = globals()[name] = getattr(importlib.import_module(f"flatload.{_MODULES[name]}"), name)
         if name == "DataLoader":
             importlib.import_module("flatload.integrations.frameworks").keep_our_loaders()
+        elif name in ("ShuffleSampler", "once_per_node"):
+            importlib.import_module("flatload.integrations.frameworks.telling").start()
         return value
 
 

@@ -83,14 +83,6 @@ def warn(message: str) -> None:
     warnings.warn(message, FlatloadWarning, stacklevel=level)
 
 
-def is_called_from(names: tuple[str, ...]) -> bool:
-    """Whether any calling function's full name, with its module and class, starts with one of these."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}".startswith(names):
-        frame = frame.f_back
-    return frame is not None
-
-
 def printable(text: str) -> str:
     """Escape control characters, so that a name can't move the cursor or reorder a line."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

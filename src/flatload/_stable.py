@@ -13,41 +13,6 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# Where each `@stable` name is defined. It is imported only when a pickle asks for it.
-_DEFINED_IN = {
-    "AutoWorkerCount": "loader.settings",
-    "BadTypeError": "_errors",
-    "BadValueError": "_errors",
-    "Cache": "cache.handle",
-    "CachedFunction": "cache.decorator",
-    "CacheInfo": "cache.pool",
-    "DictItemsView": "containers.shared_dict",
-    "DictKeysView": "containers.shared_dict",
-    "DictValuesView": "containers.shared_dict",
-    "Engine": "loader.engine",
-    "Finding": "doctor.report",
-    "Hdf5Source": "cache.sources",
-    "HeldData": "sharing.report",
-    "LoaderStats": "loader.stats",
-    "Report": "doctor.report",
-    "SampleError": "loader.tasks",
-    "SharedColumn": "sharing.in_place.frames",
-    "SharedDtype": "sharing.in_place.frames",
-    "SharedObjectArray": "containers.object_array",
-    "SharedPart": "sharing.automatic",
-    "SharedTextColumn": "sharing.in_place.frames",
-    "SharedTextDtype": "sharing.in_place.frames",
-    "SharedTuple": "containers.shared_list",
-    "SharingReport": "sharing.report",
-    "StatefulLoader": "integrations.frameworks.torchdata",
-    "ThreadStack": "doctor.report",
-    "Timeline": "doctor.report",
-    "WatchReport": "doctor.watch",
-    "ZarrSource": "cache.sources",
-    "rebuild_tensor": "ipc.pickler",
-    "restore": "containers.base",
-}
-
 # Format 1 pickles may name the module that defined an object in the first release. This maps each such module that no
 # longer exists to the current names of its contents.
 _REMOVED_MODULES = {
@@ -74,7 +39,7 @@ def public(definition: T) -> T:
 
 
 def stable(definition: T) -> T:
-    """Mark a private class or function that users' pickles may refer to. It needs a row in `_DEFINED_IN`."""
+    """Mark a private class or function that users' pickles may refer to. It needs a row in the package's `_STABLE`."""
     # If pickle had to call `__getattr__`, it would turn a Ctrl-C there into a PicklingError.
     globals()[definition.__name__] = definition  # type: ignore[attr-defined]
     return _saved_under(__name__, definition)
@@ -99,16 +64,16 @@ def allow_first_path(kind: type, module: str) -> None:
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _DEFINED_IN:
+    if name not in (places := sys.modules["flatload"]._STABLE):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"flatload.{_DEFINED_IN[name]}"), name)
+    return getattr(importlib.import_module(f"flatload.{places[name]}"), name)
 
 
 def _moved(module: str, old_name: str) -> Any:
     name = _REMOVED_MODULES[module].get(old_name)
     if name is None:
         raise AttributeError(f"module {module!r} has no attribute {old_name!r}")
-    return getattr(sys.modules[__name__ if name in _DEFINED_IN else "flatload"], name)
+    return getattr(sys.modules[__name__ if name in sys.modules["flatload"]._STABLE else "flatload"], name)
 
 
 # Importing any of our modules imports the package first, so this runs before pickle looks for a removed module.

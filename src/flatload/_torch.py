@@ -37,7 +37,7 @@ def collate_stacking_with(stack: Callable[..., Any], samples: Any) -> Any:
 
 
 def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
-    """Read the attribute that torch's iterators read, since subclasses and fastai's loader override it."""
+    """Read the attribute that torch's iterators read, since subclasses and imitations override it."""
     return loader._index_sampler  # type: ignore[no-any-return]
 
 
@@ -55,24 +55,18 @@ def reported_length(loader: DataLoader[Any]) -> int | None:
 
 
 def kept_iterator(loader: DataLoader[Any]) -> Any:
-    """The iterator that owns the persistent workers. Lightning clears this attribute to stop them."""
+    """The iterator that owns the persistent workers. A trainer may clear this attribute to stop them."""
     return getattr(loader, "_iterator", None)
 
 
 def keep_iterator(loader: DataLoader[Any], iterator: Any) -> None:
-    vars(loader)["_iterator"] = iterator  # Lightning replays ordinary assignments on its copy of the loader.
+    vars(loader)["_iterator"] = iterator  # A trainer may replay ordinary assignments on its copy of the loader.
 
 
 def warn(message: str) -> None:
     """Warn as torch's loader does, from its module, so that users' filters apply."""
     registry = vars(dataloader).setdefault("__warningregistry__", {})
     warnings.warn_explicit(message, UserWarning, dataloader.__file__, 1, dataloader.__name__, registry)
-
-
-def is_torchdatas(kind: type[Any]) -> bool:
-    """Whether this is the class of a StatefulDataLoader's iterator with workers."""
-    module = sys.modules.get("torchdata.stateful_dataloader.stateful_dataloader")
-    return kind is getattr(module, "_StatefulMultiProcessingDataLoaderIter", None)
 
 
 def rendezvous_store() -> Any:
@@ -110,7 +104,7 @@ def rebuild_error(captured: Any) -> BaseException:
     raise AssertionError("reraise() returned")
 
 
-# The classes whose methods the doctor wraps.
+# The classes whose methods are wrapped to watch torch's loader.
 BaseIterator = dataloader._BaseDataLoaderIter
 ITERATORS = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
 FETCHERS = (_utils.fetch._MapDatasetFetcher, _utils.fetch._IterableDatasetFetcher)

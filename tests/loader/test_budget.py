@@ -14,8 +14,7 @@ from support.processes import MIB, descendants, eventually
 import flatload
 from flatload import FlatloadWarning, MemoryBudgetError
 from flatload.loader.budget import controller, policy
-from flatload.loader.budget.policy import WorkerMemory
-from flatload.loader.history import MemoryReading
+from flatload.loader.budget.policy import MemoryReading, WorkerMemory
 from flatload.memory.limits import Headroom
 from flatload.memory.usage import anonymous_bytes, footprint
 

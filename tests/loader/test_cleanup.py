@@ -15,6 +15,7 @@ import weakref
 import numpy as np
 import psutil
 import pytest
+import torch
 from support.datasets import Computed, Holder, image, pid, read_record, records
 from support.processes import MIB, descendants, eventually, in_fresh_process, python, running, start
 
@@ -79,8 +80,7 @@ def test_a_stuck_worker_is_ended(left_over):
         next(batches)
 
 
-@pytest.mark.parametrize("how", ["dropped", "dismissed"])
-def test_a_worker_that_is_stopped_releases_its_lock(how):
+def test_a_worker_that_is_stopped_releases_its_lock():
     lock, inside = multiprocessing.Lock(), multiprocessing.Event()
 
     def read(index):
@@ -90,12 +90,27 @@ def test_a_worker_that_is_stopped_releases_its_lock(how):
 
     batches = iter(flatload.DataLoader(Computed(2, read), num_workers=1))
     assert inside.wait(60)
-    if how == "dropped":
-        del batches
-    else:
-        workers = batches.prefetcher.workers
-        workers._supervisor.retire(workers._slots[0])
+    del batches
     assert lock.acquire(timeout=1)
+
+
+def test_a_worker_that_is_dismissed_releases_its_lock():
+    """A stream's first worker dies, so its second is replaced after one batch, to see that it can be read twice."""
+    lock, starts = multiprocessing.Lock(), multiprocessing.RawValue("i")
+
+    class Locking(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            starts.value += 1
+            if starts.value == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            with lock:
+                yield 0
+                time.sleep(600 * (starts.value == 2))
+                yield 1
+
+    with pytest.warns(flatload.FlatloadWarning, match="was replaced"):
+        assert list(flatload.DataLoader(Locking(), None, num_workers=1, timeout=30)) == [0, 1]
+    assert starts.value == 3
 
 
 @contextlib.contextmanager

@@ -158,10 +158,11 @@ def test_timeout_holds_while_the_fork_server_is_stopped(method):
     loader = flatload.DataLoader(range(99), num_workers=1, multiprocessing_context=method)
     next(iter(loader))  # A server's first start may be slow.
     loader.timeout = 2
+    before = descendants()
     next(batches := iter(loader))
     (worker,) = batches._workers
-    server = batches.prefetcher.workers._launcher.fork_server
-    server = psutil.Process(server.process.pid if server else psutil.Process(worker.pid).ppid())
+    (pid,) = descendants() - before - {worker.pid} or {psutil.Process(worker.pid).ppid()}
+    server = psutil.Process(pid)
     server.suspend()
     try:
         worker.kill()
@@ -182,12 +183,12 @@ def test_threads_may_share_an_iterator(options):
 
 @pytest.mark.filterwarnings("ignore::flatload.FlatloadWarning")
 def test_the_fork_server_is_killed_while_a_worker_that_it_forked_lives():
+    before = descendants()
     batches = iter(flatload.DataLoader(range(60), None, num_workers=2))
-    seen = []
+    (server,), seen = descendants() - before - {worker.pid for worker in batches._workers}, []
     for victim in (0, "server", 1):
         seen += itertools.islice(batches, 15)
-        server = batches.prefetcher.workers._launcher.fork_server
-        (server.process if victim == "server" else batches._workers[victim]).kill()
+        os.kill(server if victim == "server" else batches._workers[victim].pid, signal.SIGKILL)
     assert seen + list(batches) == list(range(60))
 
 

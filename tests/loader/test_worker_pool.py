@@ -33,25 +33,20 @@ class Blocking(Noisy):
         return super().__getitem__(index)
 
 
-@pytest.mark.parametrize(
-    ("length", "blocked", "needed"),
-    [(400, 5, range(8, 400)), (8, 1, range(2, 8))],
-    ids=["queued and later batches", "the rest of its batch"],
-)
-def test_other_workers_go_on_past_a_slow_sample(length, blocked, needed):
+def test_other_workers_go_on_past_a_slow_sample():
     options = {"batch_size": 8, "collate_fn": noisy_collate}
-    expected = list(seeded(Noisy(length), **options))
-    assert_same(list(seeded(Blocking(length, blocked, needed), num_workers=3, **options)), expected)
+    expected = list(seeded(Noisy(400), **options))
+    assert_same(list(seeded(Blocking(400, 5, range(8, 400)), num_workers=3, **options)), expected)
 
 
-def test_batches_are_the_same_however_they_are_split():
+def test_batches_are_the_same_whichever_workers_make_them():
     seconds = dict(enumerate(np.random.default_rng(0).choice([0, 0.001, 0.06], 200, p=[0.7, 0.2, 0.1]).tolist()))
     options = {"batch_size": 20, "shuffle": True, "collate_fn": noisy_collate}
     expected = list(seeded(Noisy(200), **options))
     assert_same(list(seeded(Noisy(200, seconds), num_workers=6, prefetch_factor=1, **options)), expected)
 
 
-def test_samples_that_can_not_be_pickled_are_read_by_the_worker_that_collates():
+def test_samples_that_can_not_be_pickled_never_leave_their_worker():
     dataset = Computed(8, lambda index: time.sleep(0.03) or (index, threading.Lock()))
     loader = seeded(dataset, 8, num_workers=3, collate_fn=lambda samples: [index for index, _ in samples])
     assert list(loader) == [list(range(8))]
@@ -62,7 +57,7 @@ def slowly_with_a_late_rng(dataset, index):
     return vars(dataset).setdefault("rng", np.random.default_rng()).random()
 
 
-def test_a_split_first_batch_uses_no_rng_that_was_not_seeded():
+def test_a_slow_first_batch_uses_no_rng_that_was_not_seeded():
     first, second = (list(seeded(Holder(8, slowly_with_a_late_rng), 8, num_workers=workers)) for workers in (0, 3))
     assert_same(second, first)
 
@@ -75,8 +70,8 @@ class FailsLate(Blocking):
         return 1 / 0 if index == 7 else sample
 
 
-def test_bad_samples_in_a_part_of_a_batch():
-    loader = seeded(FailsLate(8, 1, [6, 7]), 8, num_workers=2, on_error="skip")
+def test_bad_samples_in_a_batch_that_was_taken_from_a_slow_worker():
+    loader = seeded(FailsLate(8, 2, [6, 7]), 2, num_workers=2, on_error="skip")
     with pytest.warns(flatload.FlatloadWarning):
         assert indices_in(loader) == [0, 1, 2, 3, 4, 5]
     assert [error.index for error in loader.stats().errors] == [6, 7]

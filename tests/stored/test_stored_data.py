@@ -108,7 +108,7 @@ def test_a_new_pickle_opens_whole_and_names_only_stable_modules(name, hdf5_file)
 
 
 def test_every_stable_name_leads_to_what_is_saved_under_it():
-    for name in _stable._DEFINED_IN:
+    for name in flatload._STABLE:
         assert (getattr(_stable, name).__module__, getattr(_stable, name).__name__) == ("flatload._stable", name)
 
 

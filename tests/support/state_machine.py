@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 import flatload
+from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint import snapshots
 from support.oracle import global_draws, seed_all
 from support.resumable import ORDERS, STREAMS, Augmented, Mosaic
@@ -147,10 +148,8 @@ class InterruptedRuns(RuleBasedStateMachine):
     @precondition(lambda self: self.batches is not None and self.loader.num_workers)
     @rule(count=st.integers(2, 10))
     def recycle(self, count):
-        controller = self.batches.prefetcher._controller
-        controller.limit = lambda slot: 1.0
-        self.next(count)
-        del controller.limit
+        with mock.patch.object(MemoryController, "limit", lambda self, slot: 1.0):  # Any worker has outgrown that.
+            self.next(count)
 
     @precondition(lambda self: self.batches is not None)
     @rule(place=st.integers(1, 120), count=st.integers(1, 6))

@@ -3,21 +3,18 @@
 import argparse
 import os
 import sys
-from typing import Any
 
 from flatload import _startup
 from flatload.cli import script
-from flatload.loader.defaults import CHOICES, check_limits
+from flatload.loader.options import OPTIONS, LoaderOptions
+
+_FLAGS = {name: f"--{name.replace('_', '-')}" for name, option in OPTIONS.items() if option.flag}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--memory-budget", metavar="SIZE", help="for each loader, such as 4GiB or 25%% (default: auto)")
-    parser.add_argument(
-        "--seeding", choices=CHOICES["seeding"], help="sample gives the same batches for any number of workers"
-    )
-    parser.add_argument("--on-error", choices=CHOICES["on_error"], help="what to do with a sample that can't be read")
-    parser.add_argument("--max-errors", type=int, metavar="N", help="the most such samples in an epoch (default: 100)")
-    parser.add_argument("--sample-timeout", type=float, metavar="SECONDS", help="replace a worker that is stuck longer")
+    for name, flag in _FLAGS.items():
+        action = parser.add_argument(flag, **OPTIONS[name].flag)
+        action.help = f"{action.help} (default: {getattr(LoaderOptions, name)})"
     parser.add_argument("--verbose", action="store_true", help="say on stderr which loaders the engine serves")
     parser.add_argument("--no-resume", action="store_true", help="leave frameworks' checkpoints alone")
     parser.add_argument("--quiet", action="store_true", help="write no summary on stderr at the end")
@@ -25,13 +22,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from flatload.memory.sizes import parse_size
-
-    check_limits(arguments.max_errors or 0, arguments.sample_timeout)
-    names = ("seeding", "on_error", "max_errors", "sample_timeout")
-    options: dict[str, Any] = {name: value for name in names if (value := getattr(arguments, name)) is not None}
-    if arguments.memory_budget not in (None, "auto"):
-        options["memory_budget"] = parse_size(arguments.memory_budget, "--memory-budget")
+    options = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
+    for name, value in options.items():
+        OPTIONS[name].check(_FLAGS[name], value)
     command = script.python_command(arguments)
     settings = {"options": options, "verbose": arguments.verbose, "resume": not arguments.no_resume}
     if not arguments.quiet and sys.platform == "linux":

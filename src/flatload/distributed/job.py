@@ -1,19 +1,14 @@
 """Recognising the job that this process is a rank of, from how it was launched. docs/ranks.md has the rules."""
 
-import contextlib
 import multiprocessing
 import os
 import re
 import sys
 from dataclasses import dataclass
 
-import psutil
-
-from flatload import _torch
+from flatload import _launchers, _torch
 from flatload.distributed import ranks
 from flatload.memory.usage import kernel_text, process_tree, stat_fields
-
-_LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 
 
 @dataclass(frozen=True)
@@ -38,29 +33,27 @@ def current() -> DistributedJob | None:
         assert parent is not None and parent.pid is not None
         # The processes of one launch have consecutive numbers, unless threads start them.
         first = None if environ.get("TORCH_MP_PARALLEL_START", "0") == "1" else number - index
-        return DistributedJob(f"processes {_identity(parent.pid)} {first}", os.getppid())
+        return DistributedJob(f"processes {identity(parent.pid)} {first}", os.getppid())
     if "TORCHELASTIC_RUN_ID" in environ:
         agent = _launcher("TORCHELASTIC_RUN_ID", "LOCAL_RANK")
-        return DistributedJob(f"torchrun {_identity(agent)} {environ.get('TORCHELASTIC_RESTART_COUNT')}", agent)
-    if "RAY_JOB_ID" in environ and "LOCAL_WORLD_SIZE" in environ:
-        # Each group of Ray Train's workers meets at an address of its own.
-        return DistributedJob(f"ray {environ['RAY_JOB_ID']} {environ.get('MASTER_ADDR')} {environ.get('MASTER_PORT')}")
+        return DistributedJob(f"torchrun {identity(agent)} {environ.get('TORCHELASTIC_RESTART_COUNT')}", agent)
+    if job := _recognised(_launchers.before_schedulers):
+        return job
     for rank, _, local_size in (ranks.OPEN_MPI, ranks.MPICH):
         if (ranks.number(local_size) or 0) > 1:
             daemon = _launcher(rank, local_size)
             # Open MPI's daemon may start the ranks of several jobs.
-            return DistributedJob(f"mpi {_identity(daemon)} {environ.get('PMIX_NAMESPACE')} {_arguments()}", daemon)
+            return DistributedJob(f"mpi {identity(daemon)} {environ.get('PMIX_NAMESPACE')} {_arguments()}", daemon)
     if step and step.local_size > 1:
         return DistributedJob(f"slurm {step.name} {_arguments()}", _launcher("SLURM_PROCID", "SLURM_STEP_ID"))
-    if any(name in sys.modules for name in _LIGHTNING):
-        # Under "ddp" the process that the user started becomes rank 0, and runs its script again for each other rank.
-        if environ.get("LOCAL_RANK", "0") != "0" and "NODE_RANK" in environ and _parent_runs_this_script():
-            return DistributedJob(f"lightning {_identity(os.getppid())}")
-        return DistributedJob(f"lightning {_identity(os.getpid())}", certain=False)
-    return None
+    return _recognised(_launchers.after_schedulers)
 
 
-def _identity(pid: int) -> str:
+def _recognised(recognisers: list[_launchers.Recogniser]) -> DistributedJob | None:
+    return next(filter(None, (recognise() for recognise in recognisers)), None)
+
+
+def identity(pid: int) -> str:
     """Identify a process. A pid alone may be reused, or mean another process in another container."""
     started = stat_fields(pid)[19:20]  # Another user's process may be hidden.
     return f"{os.readlink('/proc/self/ns/pid')} {pid} {started}"
@@ -82,18 +75,6 @@ def _arguments() -> list[str]:
         for before, word in zip(["", *words], words, strict=False)
         if not re.fullmatch(r"-*[\w-]*rank[= ]\d+", word if "=" in word else f"{before} {word}", re.IGNORECASE)
     ]
-
-
-def _parent_runs_this_script() -> bool:
-    """Whether the parent runs this script with the same arguments, allowing for those that Hydra appends."""
-    spec = getattr(sys.modules["__main__"], "__spec__", None)
-    names = {os.path.basename(sys.argv[0]), spec and spec.name.removesuffix(".__main__")}
-    with contextlib.suppress(psutil.Error):
-        words = psutil.Process(os.getppid()).cmdline()
-        for position, word in enumerate(words, 1):
-            if os.path.basename(word) in names:
-                return words[position:] == sys.argv[1:][: len(words) - position]
-    return False
 
 
 def most_ranks() -> int | None:

@@ -30,8 +30,8 @@ def once_per_node(build: Callable[[], T], *, name: str | None = None) -> T:
     """Call `build()` in one rank on each machine, and give every rank there the result, in shared memory.
 
     The first rank to call builds. The others wait without a timeout, or attach later. No process group is needed: jobs
-    of torchrun, `torch.multiprocessing.spawn`, srun, mpirun and Lightning are recognised. Under another launcher, set
-    the environment variable FLATLOAD_JOB to a name that is unique to the job.
+    of torchrun, `torch.multiprocessing.spawn`, srun, mpirun and common trainers are recognised. Under another
+    launcher, set the environment variable FLATLOAD_JOB to a name that is unique to the job.
 
     Args:
         build: A function of no arguments. It must not wait for other ranks, and its result must be picklable.

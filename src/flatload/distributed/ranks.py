@@ -88,7 +88,7 @@ def local_ranks() -> int:
     """Count the ranks on this machine. If no launcher says, assume one per GPU, or all ranks if there is no GPU."""
     if size := launched_here():
         return size
-    size = max(place()[1], number("WORLD_SIZE") or 1)  # Lightning's own launcher sets no RANK.
+    size = max(place()[1], number("WORLD_SIZE") or 1)  # A trainer's own launcher may set no RANK.
     if size == 1 or (not has_group() and (step := slurm_step()) and size == step.size):
         return 1
     return min(size, torch.cuda.device_count() or -(-size // (number("SLURM_STEP_NUM_NODES") or 1)))

@@ -7,12 +7,11 @@ from typing import Literal
 
 Origin = Literal["program", "library", "python", "loader", "doctor"]
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _ORIGINS: dict[Origin, re.Pattern[str]] = {
     "doctor": re.compile(r"/flatload/(doctor|_startup)/"),
     "loader": re.compile(r"/flatload/(loader|ipc)/|/torch/utils/data/(dataloader|_utils/(fetch|worker))\.py$"),
-    "library": re.compile(
-        r"/(site|dist)-packages/|/flatload/(cache|containers|distributed|integrations|memory|objects|packing|sharing)/"
-    ),
+    "library": re.compile(rf"/(site|dist)-packages/|^{re.escape(_PACKAGE)}/\w+/(?!demo_job)"),
     "python": re.compile(r"/lib(64)?/python3\.\d+t?/|^<frozen "),
 }
 _COMPREHENSION = re.compile(r"\.?<(listcomp|dictcomp|setcomp|genexpr)>")

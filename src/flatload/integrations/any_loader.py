@@ -5,7 +5,7 @@ from typing import Any
 
 from flatload._errors import BadValueError
 from flatload._stable import public
-from flatload.integrations import wrappers
+from flatload.integrations import serving, wrappers
 from flatload.integrations.frameworks import accelerate
 from flatload.loader.engine import Engine
 from flatload.loader.stats import LoaderStats
@@ -86,7 +86,7 @@ def load_state_dict(loader: Any, state: Mapping[str, Any]) -> None:
     else:
         Engine.of(wrappers.served(loader)).load_state_dict(inner, state)
         for name, held in list(instance_dict(inner).items()):
-            if name != "_iterator" and type(held).__module__ == "flatload.loader.iterator":
+            if name != "_iterator" and serving.is_our_iterator(held):
                 held._reset(inner)
 
 

@@ -7,7 +7,7 @@ from flatload._errors import BadTypeError
 from flatload._stable import public
 from flatload._startup import when_imported
 from flatload.integrations import frameworks, patches, serving
-from flatload.loader import defaults
+from flatload.loader.options import OPTIONS, LoaderOptions, installed
 
 
 @public
@@ -33,12 +33,8 @@ def install(*, resume: bool = True, **options: Any) -> None:
         [tensor([0, 1]), tensor([2, 3])]
         >>> flatload.uninstall()
     """
-    from flatload.loader.settings import LoaderOptions
-
-    if unknown := sorted(options.keys() - LoaderOptions.__dataclass_fields__.keys()):
-        raise BadTypeError(
-            f"install() has no option {unknown[0]!r}. It takes {', '.join(LoaderOptions.__dataclass_fields__)}."
-        )
+    if unknown := sorted(options.keys() - OPTIONS.keys()):
+        raise BadTypeError(f"install() has no option {unknown[0]!r}. It takes {', '.join(OPTIONS)}.")
     if not isinstance(resume, bool):
         raise BadTypeError(f"resume must be True or False, not {resume!r}.")
     LoaderOptions(**options).check_against(iterable=False)
@@ -54,7 +50,7 @@ def uninstall() -> None:
         >>> flatload.uninstall()  # From their next iter(), torch's loaders use torch's iterator again.
     """
     patches.undo.close()
-    defaults.installed.clear()
+    installed.clear()
 
 
 def at_startup(settings: dict[str, Any]) -> None:
@@ -74,8 +70,8 @@ def at_startup(settings: dict[str, Any]) -> None:
 
 def _activate(options: dict[str, Any], resume: bool) -> None:
     patches.resumes = resume
-    defaults.installed.clear()
-    defaults.installed.update(options)
+    installed.clear()
+    installed.update(options)
     if patches.are_made:
         return
     patches.are_made = True

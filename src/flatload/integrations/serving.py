@@ -26,6 +26,12 @@ def is_on() -> bool:
     return _is_on
 
 
+def is_our_iterator(value: Any) -> bool:
+    from flatload.loader.iterator import BatchIterator
+
+    return issubclass(type(value), BatchIterator)
+
+
 def patch(torch: Any) -> None:
     global _is_on
     data = torch.utils.data
@@ -41,9 +47,11 @@ def _hand_back() -> None:
     global _is_on
     _is_on = False
     for loader in _seen:
-        from flatload.loader.engine import Engine
+        from flatload import _torch
 
-        Engine.release(loader)
+        # Persistent workers end once nothing is iterating over them.
+        if loader.persistent_workers and is_our_iterator(_torch.kept_iterator(loader)):
+            _torch.keep_iterator(loader, None)
     _seen.clear()
     _watched.clear()
 
@@ -64,10 +72,12 @@ def _serve(kind: type[Any], loader: Any, state: Any = None) -> Any:
     engine = Engine.of(loader)
     if kind in _torch.ITERATORS:
         return engine.open(loader)
-    if _torch.is_torchdatas(kind):
+    if kind.__module__.startswith("torchdata.") and kind.__name__ == "_StatefulMultiProcessingDataLoaderIter":
         if cause := frameworks.TORCHDATA.why_unknown(kind.__module__):
             return engine.decline(loader, cause)
-        return engine.open_stateful(loader, state)
+        from flatload.integrations.frameworks import stateful_iterator
+
+        return stateful_iterator.serve(loader, state)
     if kind.__module__.startswith("torchdata.") and not loader.num_workers:
         return engine.decline(loader, "A StatefulDataLoader without workers copies nothing")
     return engine.decline(loader, f"This loader has an iterator class of its own, {kind.__name__}")
@@ -103,7 +113,7 @@ def _watch(original: Callable[[Any], Any], loader: Any) -> Any:
     # A loader that is its own iterator may ask for torch's at its first batch, so it has until its next epoch.
     if iterator is loader and not vars(loader).get("_has_been_watched"):
         vars(loader)["_has_been_watched"] = True
-    elif not hasattr(iterator, "prefetcher"):
+    elif not is_our_iterator(iterator):
         _decline(loader)
     return iterator
 

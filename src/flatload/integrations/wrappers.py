@@ -68,8 +68,8 @@ def has_its_own_state(loader: Any) -> bool:
 
 def why_not_served(loader: Any) -> str | None:
     engine = instance_dict(loader).get("_engine")
-    if isinstance(engine, Engine) and engine.history.unserved:
-        return engine.history.unserved
+    if isinstance(engine, Engine) and engine.unserved:
+        return engine.unserved
     if not serving.is_on() and not has_our_options(loader):
         return "flatload.install() hasn't been called"
     return why_unserved(loader)

@@ -10,7 +10,8 @@ from flatload._errors import BadValueError, FlatloadError
 from flatload._stable import public
 from flatload.loader.budget.worker_count import choose_workers
 from flatload.loader.engine import Engine, why_unserved
-from flatload.loader.settings import AUTO, Cast, LoaderOptions, forks
+from flatload.loader.options import AUTO, OPTIONS, LoaderOptions
+from flatload.loader.settings import Cast, forks
 from flatload.loader.stats import LoaderStats
 from flatload.sharing.source import SharingReport
 
@@ -101,15 +102,6 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """
 
     _has_flatload_options = True
-    # An instance has only the options that it was given.
-    memory_budget = LoaderOptions.memory_budget
-    auto_share = LoaderOptions.auto_share
-    worker_method = LoaderOptions.worker_method
-    cast = LoaderOptions.cast
-    seeding = LoaderOptions.seeding
-    on_error = LoaderOptions.on_error
-    max_errors = LoaderOptions.max_errors
-    sample_timeout = LoaderOptions.sample_timeout
 
     def __init__(
         self,
@@ -140,9 +132,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         max_errors: int = _default("max_errors"),
         sample_timeout: float | None = _default("sample_timeout"),
     ) -> None:
-        values = memory_budget, auto_share, worker_method, cast, seeding, on_error, max_errors, sample_timeout
-        named = zip(LoaderOptions.__dataclass_fields__, values, strict=True)
-        given: dict[str, Any] = {name: value for name, value in named if not isinstance(value, _NotGiven)}
+        given = {name: value for name, value in locals().items() if name in OPTIONS and type(value) is not _NotGiven}
         options = LoaderOptions(**given)
         if options.sample_timeout is not None and num_workers == 0:
             raise BadValueError(
@@ -173,7 +163,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        # Lightning rebuilds a loader from the plain attributes that are named like its arguments.
+        # A framework may rebuild a loader from the plain attributes that are named like its arguments.
         for name, value in given.items():
             setattr(self, name, value)
         why_unserved(self, options)
@@ -279,3 +269,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             0
         """
         Engine.of(self).close(self)
+
+
+for _name in OPTIONS:  # An instance has only the options that it was given.
+    setattr(DataLoader, _name, getattr(LoaderOptions, _name))

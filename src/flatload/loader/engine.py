@@ -1,11 +1,10 @@
 """The engine: a loader's run-time state. It works with any torch DataLoader, and is stored in one attribute of it."""
 
-import contextlib
+import dataclasses
 import logging
 import os
 import threading
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
@@ -17,21 +16,24 @@ from flatload._signals import suppress
 from flatload._stable import stable
 from flatload.distributed import ranks
 from flatload.loader import events
-from flatload.loader.checkpoint import saved_state
-from flatload.loader.history import LoaderHistory
-from flatload.loader.settings import AutoWorkerCount, LoaderOptions, LoaderSettings
-from flatload.loader.stats import LoaderStats, measure
+from flatload.loader.checkpoint import fit, saved_state
+from flatload.loader.checkpoint.sampler import before_first_epoch
+from flatload.loader.checkpoint.state import Position, SavedState
+from flatload.loader.iterator import BatchIterator
+from flatload.loader.options import LoaderOptions
+from flatload.loader.settings import AutoWorkerCount, Lasting, LoaderSettings
+from flatload.loader.stats import LoaderStats, Statistics
 from flatload.memory import segment
 from flatload.objects.rngs import OwnedRngs
 from flatload.objects.state import from_portable, load_into, state_of, to_portable
 from flatload.sharing.source import SharingReport, preview
 
 if TYPE_CHECKING:
-    from flatload.loader.iterator import BatchIterator
-    from flatload.loader.prefetcher import Prefetcher
+    from flatload.loader.pipeline.pipeline import Pipeline
 
 log = logging.getLogger("flatload")
 Fallback = Literal["afresh", "skip"]
+_NO_RANK = -1
 
 
 def why_unserved(loader: DataLoader[Any], options: LoaderOptions | None = None) -> str | None:
@@ -56,18 +58,23 @@ def _starts_processes(context: Any) -> bool:
 
 @stable
 class Engine:
-    """A loader's iterators, history and loaded state. The settings are read from the loader at each `iter()`."""
+    """A loader's pipelines, lasting parts and loaded state. The settings are read from the loader at each `iter()`."""
 
     def __init__(self, loader: DataLoader[Any] | None = None) -> None:
-        self.history = LoaderHistory()
+        self.unserved: str | None = None
+        """Why the engine didn't run the loader's latest epoch, if it didn't."""
+        self._lasting = Lasting()
+        self.statistics = self._lasting.of(Statistics)
         self._owner = os.getpid(), id(loader)
-        self._prefetchers = WeakKeys[None]()
-        self._latest: Prefetcher | None = None
+        self._pipelines = WeakKeys[None]()
+        self._latest: Pipeline | None = None
         self._loaded: dict[str, Any] | None = None
+        self._parsed: dict[int, SavedState] = {}
+        """The loaded state, by the rank that it was parsed for. A process may learn its rank only after loading."""
         self._otherwise: Fallback | None = None
-        self._described: dict[str, Any] | None = None
-        self._before_iter: dict[str, Any] | None = None
+        self._before_iter: Position | None = None
         """The latest position, while `iter()` is changing the sampler and might be interrupted."""
+        self._described: dict[str, Any] | None = None
         self._dataset_rngs: OwnedRngs | None = None
 
     @classmethod
@@ -82,116 +89,69 @@ class Engine:
                 _torch.keep_iterator(loader, None)
         return engine
 
-    @staticmethod
-    def release(loader: DataLoader[Any]) -> None:
-        """Give a loader back to torch's engine. Persistent workers end once nothing is iterating over them."""
-        if loader.persistent_workers and hasattr(_torch.kept_iterator(loader), "prefetcher"):
-            _torch.keep_iterator(loader, None)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        # A pickle of torch's or fastai's loader must open where flatload isn't installed.
+        # A pickle of another library's loader must open where flatload isn't installed.
         return (type(None), ()) if self._loaded is None else (Engine, (), {"_loaded": self._loaded})
 
     def decline(self, loader: Any, reason: str) -> None:
         """Record that the loader isn't served, and say so once if it has workers or was asked for more than torch's."""
-        self.history.unserved = reason
-        events.announce(loader, self.history)
+        self.unserved = reason
+        events.announce(loader, self)
         ignored = LoaderOptions.of(loader).asked_by_name()
         if loader.num_workers or ignored or hasattr(loader, "_has_flatload_options"):
             without = f", without {' or '.join(ignored)}" if ignored else ""
-            self.history.warn_once("unserved", f"{reason}, so this loader runs on torch's own{without}.")
+            self._lasting.warn_once("unserved", f"{reason}, so this loader runs on torch's own{without}.")
 
-    def open(self, loader: DataLoader[Any]) -> Any:
+    def open(self, loader: DataLoader[Any], kind: Any = BatchIterator) -> Any:
         """Return an iterator for a new epoch, or None if the engine can't run this loader."""
-        if reason := why_unserved(loader):
-            return self.decline(loader, reason)
-        from flatload.loader.iterator import BatchIterator
+        return self.decline(loader, reason) if (reason := why_unserved(loader)) else kind(self, loader)
 
-        return self._begin(loader, lambda: BatchIterator(self._new_prefetcher(loader), self.history, self._reset))
-
-    def open_stateful(self, loader: DataLoader[Any], state: Any) -> Any:
-        """Do as `open` does for torchdata's StatefulDataLoader, which passes on the state that it was given."""
-        options = LoaderOptions.of(loader)
-        if options.seeded or options.threaded:
-            return self.decline(loader, "A StatefulDataLoader's state belongs to its worker processes")
-        if reason := why_unserved(loader):
-            return self.decline(loader, reason)
-        from flatload.loader.iterator import StatefulIterator
-
-        return self._begin(
-            loader, lambda: StatefulIterator(self._new_stateful(loader, state), self.history, self._reset)
-        )
-
-    def _begin(self, loader: DataLoader[Any], start: Callable[[], "BatchIterator"]) -> "BatchIterator":
-        self.history.unserved = None
-        events.announce(loader, self.history)
-        announcements = [listener.iterator_starting(loader) for listener in events.listeners]
+    def before_epoch(self, loader: DataLoader[Any]) -> None:
+        self.unserved = None
+        events.announce(loader, self)
         if self._latest is not None and self._loaded is None and self._before_iter is None:
             with suppress(Exception):  # Only state_dict() reports a state that can't be saved.
                 self._before_iter = self._latest.position()
-        started, iterator = time.monotonic(), start()
-        iterator.note_start(started, _torch.reported_length(loader))
-        self._before_iter, self._latest = None, iterator.prefetcher
-        for announce in announcements:
-            announce(iterator)
-        return iterator
 
-    def _reset(self, iterator: "BatchIterator", loader: DataLoader[Any]) -> None:
-        """Begin another epoch in the same iterator, and with the same workers if it still has them."""
+    def follow(self, pipeline: "Pipeline") -> None:
+        """Make a pipeline that has begun an epoch the one whose place is saved."""
+        self._pipelines.add(pipeline)
+        if pipeline is not self._latest:
+            self._described = self._dataset_rngs = None
+        self._latest, self._before_iter, self._loaded, self._parsed = pipeline, None, None, {}
 
-        def start() -> "BatchIterator":
-            old = iterator.prefetcher
-            if old.closed or self._loaded is not None:
-                old.close()
-                if hasattr(iterator, "state_dict"):
-                    iterator.attach(self._new_stateful(loader, None))
-                else:
-                    iterator.attach(self._new_prefetcher(loader, reseeds=old.settings.num_workers > 0))
-                return iterator
-            try:
-                old.restart()
-            except BaseException:
-                old.close()
-                raise
-            return iterator
-
-        self._begin(loader, start)
-
-    def _new_prefetcher(self, loader: DataLoader[Any], *, reseeds: bool = True) -> "Prefetcher":
-        # These need Linux, and the loader must import elsewhere too.
-        from flatload.loader.prefetcher import Prefetcher
-        from flatload.loader.seeded_prefetcher import SeededPrefetcher
-
-        settings = self._settings_to_serve(loader)
-        content = None if self._loaded is None else saved_state.unwrap(self._loaded)
-        kind = SeededPrefetcher if settings.options.seeded else Prefetcher
-        if content is None or self._otherwise is None:
-            prefetcher = kind(settings, self.history, content, reseeds=reseeds or content is not None)
-        else:
-            try:
-                prefetcher = kind(settings, self.history, content, confirms=True)
-            except FlatloadError as error:
-                skips = self._otherwise == "skip"
-                what = f"skips {content['delivered']} batches of a new epoch" if skips else "starts a new epoch"
-                warn(f"The checkpoint's place can't be restored, so the loader {what}. {error}")
-                prefetcher = kind(settings, self.history, {**content, "rank": None} if skips else None)
-        self._prefetchers.add(prefetcher)
-        self._latest, self._loaded, self._described, self._dataset_rngs = prefetcher, None, None, None
-        return prefetcher
-
-    def _new_stateful(self, loader: DataLoader[Any], state: Any) -> "Prefetcher":
-        from flatload.loader.stateful_prefetcher import StatefulPrefetcher
-
-        prefetcher = StatefulPrefetcher(self._settings_to_serve(loader), self.history, loader, state)
-        self._prefetchers.add(prefetcher)
-        return prefetcher
-
-    def _settings_to_serve(self, loader: DataLoader[Any]) -> LoaderSettings:
-        settings = LoaderSettings.read(loader)
+    def settings_to_serve(self, loader: DataLoader[Any]) -> LoaderSettings:
+        settings = LoaderSettings.read(loader, self._lasting)
         log.info("Serving a %s with num_workers=%d.", type(loader.dataset).__name__, settings.num_workers)
         if settings.options.sample_timeout and not settings.num_workers:
-            self.history.warn_once("untimed", "This loader has no workers, so sample_timeout doesn't apply to it.")
+            self._lasting.warn_once("untimed", "This loader has no workers, so sample_timeout doesn't apply to it.")
         return settings
+
+    def new_pipeline(self, loader: DataLoader[Any], *, reseeds: bool) -> "Pipeline":
+        # These need Linux, and the loader must import elsewhere too.
+        from flatload.loader.pipeline.modes import choose
+        from flatload.loader.pipeline.pipeline import Pipeline
+
+        settings, state = self.settings_to_serve(loader), self.loaded_state()
+        reseeds |= state is not None
+        if state is not None and self._otherwise is not None:
+            try:
+                return Pipeline(settings, *choose(settings, reseeds=reseeds), state, confirms=True)
+            except FlatloadError as error:
+                skips = self._otherwise == "skip"
+                what = f"skips {state.delivered} batches of a new epoch" if skips else "starts a new epoch"
+                warn(f"The checkpoint's place can't be restored, so the loader {what}. {error}")
+                state = dataclasses.replace(state, rank=_NO_RANK) if skips else None
+        return Pipeline(settings, *choose(settings, reseeds=reseeds), state)
+
+    @property
+    def has_loaded_state(self) -> bool:
+        return self._loaded is not None
+
+    def loaded_state(self) -> SavedState | None:
+        if self._loaded is not None and ranks.rank() not in self._parsed:
+            self._parsed[ranks.rank()] = saved_state.load(self._loaded)
+        return self._parsed.get(ranks.rank())
 
     @property
     def delivered(self) -> int:
@@ -208,70 +168,56 @@ class Engine:
         if self._loaded is not None:
             return dict(self._loaded)
         if self._latest is None:
-            settings = LoaderSettings.read(loader)
-            position = saved_state.before_first_epoch(settings)
+            position = before_first_epoch(settings := LoaderSettings.read(loader))
         else:
-            settings = self._latest.settings
-            position = self._before_iter or self._latest.position(delivered)
-        if "loader" in position:  # It was loaded, and nothing has been delivered since.
-            return saved_state.wrap(position)
+            settings, position = self._latest.settings, self._before_iter or self._latest.position(delivered)
+        if isinstance(position, SavedState):  # It was loaded, and nothing has been delivered since.
+            return saved_state.dump(position)
         # A dataset's length may be slow to get, and frameworks save after every batch.
-        described = self._described = (self._latest and self._described) or saved_state.describe(settings)
-        extras = {"loader": dict(described), "rank": ranks.rank(), "dataset rngs": self._save_dataset_rngs(settings)}
+        self._described = (self._latest and self._described) or fit.describe(settings)
+        whose: dict[str, Any] = {"loader": dict(self._described), "rank": ranks.rank(), "dataset_rngs": {}}
         if settings.options.seeded:  # No worker's copy of the dataset may matter.
-            extras["dataset"] = to_portable(state_of(loader.dataset))
-        return saved_state.wrap({**position, **extras})
-
-    def _save_dataset_rngs(self, settings: LoaderSettings) -> Any:
-        """Each epoch's workers inherit these, and an unseeded one is different each time that the dataset is built."""
-        if not settings.num_workers or settings.options.seeded:
-            return {}
-        self._dataset_rngs = self._dataset_rngs or OwnedRngs({"loader": settings.spec})
-        return to_portable(self._dataset_rngs.get())
+            whose["dataset"] = to_portable(state_of(loader.dataset))
+        elif settings.num_workers:  # Each epoch's workers inherit these, and an unseeded one differs in each run.
+            self._dataset_rngs = self._dataset_rngs or OwnedRngs({"loader": settings.spec})
+            whose["dataset_rngs"] = to_portable(self._dataset_rngs.get())
+        return saved_state.dump(SavedState(**vars(position), **whose))
 
     def load_state_dict(
-        self, loader: DataLoader[Any], state: Mapping[str, Any], *, otherwise: Fallback | None = None
+        self, loader: DataLoader[Any], saved: Mapping[str, Any], *, otherwise: Fallback | None = None
     ) -> None:
         """With `otherwise`, a restore that fails its check only warns, and starts afresh or skips as many batches."""
-        if isinstance(state, Mapping) and not state:
+        if isinstance(saved, Mapping) and not saved:
             self.close(loader)
-            self._loaded = self._latest = self._before_iter = None
+            self._loaded, self._parsed, self._latest, self._before_iter = None, {}, None, None
             return
-        content = saved_state.unwrap(state)
-        workers = loader.num_workers
+        state, workers = saved_state.load(saved), loader.num_workers
         if isinstance(workers, AutoWorkerCount) and not LoaderOptions.of(loader).seeded:
-            loader.num_workers = AutoWorkerCount(content["loader"]["num_workers"])
+            loader.num_workers = AutoWorkerCount(state.loader["num_workers"])
         try:
-            saved_state.check_fit(content, settings := LoaderSettings.read(loader))
+            fit.check(state, settings := LoaderSettings.read(loader))
         except BadValueError:
             vars(loader)["num_workers"] = workers
             raise
-        saved_state.warn_of_limits(content, settings)
-        load_into(loader.dataset, from_portable(content.get("dataset")))
-        if content.get("dataset rngs") and content["rank"] == ranks.rank():
-            OwnedRngs({"loader": settings.spec}).set(from_portable(content["dataset rngs"]))
-        self._loaded, self._otherwise = dict(state), otherwise
+        load_into(loader.dataset, from_portable(state.dataset))
+        if state.dataset_rngs and state.rank == ranks.rank():
+            OwnedRngs({"loader": settings.spec}).set(from_portable(state.dataset_rngs))
+        self._loaded, self._parsed, self._otherwise = dict(saved), {ranks.rank(): state}, otherwise
 
     def stats(self) -> LoaderStats:
-        prefetchers = [prefetcher for prefetcher in self._prefetchers if not prefetcher.closed]
-        with contextlib.ExitStack() as locks:
-            for prefetcher in prefetchers:
-                locks.enter_context(prefetcher.lock)
-            return measure(self.history, prefetchers)
+        return self.statistics.report([pipeline.usage() for pipeline in self._pipelines if not pipeline.closed])
 
     def explain(self, loader: DataLoader[Any]) -> SharingReport:
-        if reason := self.history.unserved or why_unserved(loader):
+        if reason := self.unserved or why_unserved(loader):
             return SharingReport(note=f"{reason}, so this loader shares nothing.")
         settings = LoaderSettings.read(loader)
-        options = settings.options
-        if options.threaded or not settings.num_workers:
+        if settings.options.threaded or not settings.num_workers:
             return SharingReport(note="This loader has no worker processes, so nothing is copied.")
-        share = options.auto_share and self.history.may_share
-        return self.history.sharing or preview(
-            settings.spec, workers=settings.num_workers, forked=settings.forks, share=share
+        return self.statistics.sharing or preview(
+            settings.spec, workers=settings.num_workers, forked=settings.forks, share=settings.options.auto_share
         )
 
     def close(self, loader: DataLoader[Any]) -> None:
-        for prefetcher in self._prefetchers:
-            prefetcher.close()
+        for pipeline in self._pipelines:
+            pipeline.close()
         _torch.keep_iterator(loader, None)

@@ -1,4 +1,4 @@
-"""The events that the loader emits for tools such as the doctor. This module must not import torch."""
+"""The events that the loader emits for tools that watch it. This module must not import torch."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -21,9 +21,9 @@ listeners: list[LoaderListener] = []
 """Forked workers inherit these listeners. A spawned worker has only those that it adds itself."""
 
 watchers: list[Callable[[Any, Any], None]] = []
-"""Each is called with a loader and its `LoaderHistory` whenever the engine begins an epoch of it, or declines to."""
+"""Each is called with a loader and its `Engine` whenever the engine begins an epoch of it, or declines to."""
 
 
-def announce(loader: Any, history: Any) -> None:
+def announce(loader: Any, engine: Any) -> None:
     for watcher in watchers:
-        watcher(loader, history)
+        watcher(loader, engine)

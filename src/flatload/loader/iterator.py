@@ -3,19 +3,19 @@
 import threading
 import time
 import warnings
-from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 
 from flatload import _torch
 from flatload._lifetime import clean_up_after
 from flatload.loader import events
-from flatload.loader.history import LoaderHistory
-from flatload.loader.prefetcher import Prefetcher
-from flatload.loader.stateful_prefetcher import StatefulPrefetcher
 from flatload.loader.tasks import BatchTask
-from flatload.loader.workers.group import closed_early
+from flatload.loader.workers.executor import closed_early
+
+if TYPE_CHECKING:
+    from flatload.loader.engine import Engine
+    from flatload.loader.pipeline.pipeline import Pipeline
 
 _EACH_WORKER = "For multiprocessing data-loading, this may be because each worker iterates its own full copy of it."
 
@@ -23,46 +23,58 @@ _EACH_WORKER = "For multiprocessing data-loading, this may be because each worke
 class BatchIterator:
     """Subclasses of torch's loader use the private names of torch's iterator, so it has the common ones."""
 
-    def __init__(
-        self, prefetcher: Prefetcher, history: LoaderHistory, reset: Callable[["BatchIterator", Any], None]
-    ) -> None:
-        self.history, self._on_reset = history, reset
-        self._reported_length: int | None = None
+    pipeline: "Pipeline"
+
+    def __init__(self, engine: "Engine", loader: Any) -> None:
+        self.engine, self._statistics = engine, engine.statistics
         self._turn = threading.RLock()
         """Threads may share an iterator, and then take their batches one at a time."""
-        self.attach(prefetcher)
+        self._reset(loader)
 
-    def attach(self, prefetcher: Prefetcher) -> None:
-        self.prefetcher = prefetcher
-        clean_up_after(self, prefetcher.abandon, at_exit=True)
+    def _new_pipeline(self, loader: Any, *, reseeds: bool) -> "Pipeline":
+        return self.engine.new_pipeline(loader, reseeds=reseeds)
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """Begin an epoch, with the same workers if it has any."""
+        self.engine.before_epoch(loader)
+        announcements = [listener.iterator_starting(loader) for listener in events.listeners]
+        started = self._last_return = time.monotonic()
+        if (old := vars(self).get("pipeline")) is None or old.closed or self.engine.has_loaded_state:
+            if old is not None:
+                old.close()
+            self.pipeline = self._new_pipeline(loader, reseeds=old is None or old.settings.num_workers > 0)
+            clean_up_after(self, self.pipeline.abandon, at_exit=True)
+        else:
+            try:
+                old.restart()
+            except BaseException:
+                old.close()
+                raise
+        self._reported_length = _torch.reported_length(loader) if self.pipeline.settings.spec.iterable else None
+        self._account(started)
+        self.engine.follow(self.pipeline)
+        for announce in announcements:
+            announce(self)
 
     def _shutdown_workers(self) -> None:
         if self._num_workers:  # Otherwise torch's iterator has no such method, and a caller may go on using it.
-            self.prefetcher.close()
-
-    def note_start(self, started: float, reported_length: int | None) -> None:
-        self._reported_length = reported_length if self.prefetcher.settings.spec.iterable else None
-        self._last_return = started
-        self._account(started)
+            self.pipeline.close()
 
     def _account(self, started: float) -> None:
         now = time.monotonic()
-        self.history.waited += now - started
-        self.history.elapsed += now - self._last_return
+        self._statistics.waited += now - started
+        self._statistics.elapsed += now - self._last_return
         self._last_return = now
-
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        self._on_reset(self, loader)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        prefetcher, task = self.prefetcher, None
+        pipeline, task = self.pipeline, None
         try:
             with self._turn:
-                if prefetcher.closed:
-                    if prefetcher.epoch.finished:
+                if pipeline.closed:
+                    if pipeline.plan.finished:
                         raise StopIteration
                     raise closed_early()
                 try:
@@ -73,18 +85,17 @@ class BatchIterator:
                         task = self._next_task()
                 except BaseException:
                     # Ctrl-C nearly always arrives during the wait. Anywhere else, it may leave the books inconsistent.
-                    if not prefetcher.workers.waiting:
-                        prefetcher.close()
-                    prefetcher.workers.waiting = False
+                    if not pipeline.executor.was_waiting():
+                        pipeline.close()
                     raise
         except BaseException:
             if task is not None:  # It came as the lock was released. Going on would skip this batch.
-                prefetcher.close()
+                pipeline.close()
             raise
         finally:
             del self  # A traceback keeps its frames' variables, and must not keep the workers alive through them.
         # Python runs signal handlers only at calls and loops, so a batch is counted only if it is returned.
-        prefetcher.committed = prefetcher.staged
+        pipeline.committed = pipeline.staged
         if task is None:
             raise StopIteration
         if task.error is None:
@@ -94,23 +105,23 @@ class BatchIterator:
         raise errors.pop()
 
     def _next_task(self) -> BatchTask | None:
-        prefetcher, started = self.prefetcher, time.monotonic()
+        pipeline, started = self.pipeline, time.monotonic()
         try:
-            task = prefetcher.next()
+            task = pipeline.next()
         except BaseException:
             del self
             raise
         if task is None:
-            if not prefetcher.settings.persistent:
-                prefetcher.close()
+            if not pipeline.settings.persistent:
+                pipeline.close()
         else:
-            self.history.batches += task.error is None
-            if self._reported_length is not None and prefetcher.epoch.delivered > self._reported_length:
+            self._statistics.batches += task.error is None
+            if self._reported_length is not None and pipeline.plan.delivered > self._reported_length:
                 # Users filter it by torch's words.
                 warnings.warn(
-                    f"Length of IterableDataset {prefetcher.settings.spec.dataset} was reported to be "
-                    f"{self._reported_length}(when accessing len(dataloader)), but {prefetcher.epoch.delivered} "
-                    f"samples have been fetched. " + _EACH_WORKER * bool(prefetcher.settings.num_workers),
+                    f"Length of IterableDataset {self._dataset} was reported to be "
+                    f"{self._reported_length}(when accessing len(dataloader)), but {self._num_yielded} "
+                    f"samples have been fetched. " + _EACH_WORKER * bool(self._num_workers),
                     stacklevel=3,
                 )
         self._account(started)
@@ -122,36 +133,23 @@ class BatchIterator:
     _next_data = __next__
 
     def __len__(self) -> int:
-        return len(self.prefetcher.settings.index_sampler)  # type: ignore[arg-type]
+        return len(self.pipeline.settings.index_sampler)  # type: ignore[arg-type]
 
     def __reduce__(self) -> NoReturn:
         raise NotImplementedError("A loader's iterator cannot be pickled. Save flatload.state_dict(loader) instead.")
 
     @property
     def _workers(self) -> list[Any]:
-        return self.prefetcher.workers.processes()
+        return self.pipeline.executor.processes()
 
     @property
     def _num_workers(self) -> int:
-        return self.prefetcher.settings.num_workers
+        return self.pipeline.settings.num_workers
 
     @property
     def _dataset(self) -> Any:
-        return self.prefetcher.settings.spec.dataset
+        return self.pipeline.settings.spec.dataset
 
     @property
     def _num_yielded(self) -> int:
-        return self.prefetcher.epoch.delivered
-
-
-class StatefulIterator(BatchIterator):
-    """The iterator of torchdata's StatefulDataLoader."""
-
-    prefetcher: StatefulPrefetcher
-
-    @property
-    def _finished(self) -> bool:
-        return self.prefetcher.was_finished or self.prefetcher.epoch.finished
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.prefetcher.torchdata_state(self._reported_length)
+        return self.pipeline.plan.delivered

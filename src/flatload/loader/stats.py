@@ -2,18 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from flatload._stable import allow_first_path, stable
-from flatload.loader.budget.policy import PINNED_BATCHES
-from flatload.loader.history import LoaderHistory
 from flatload.loader.tasks import SampleError
 from flatload.memory import segment, usage
-from flatload.sharing.source import SharedPart
-
-if TYPE_CHECKING:
-    from flatload.loader.prefetcher import Prefetcher
+from flatload.sharing.source import SharedPart, SharingReport
 
 
 @stable
@@ -61,30 +56,55 @@ class LoaderStats:
     pinned_bytes: int = 0
 
 
-def measure(history: LoaderHistory, prefetchers: "Sequence[Prefetcher]") -> LoaderStats:
-    total = usage.footprint(os.getpid()) if segment.SUPPORTED else usage.Footprint({}, 0, 0)
-    pids = [process.pid for one in prefetchers for process in one.workers.processes()]
-    own = map(usage.private_bytes, pids) if usage.shows_sharing() else (total.anonymous.get(pid, 0) for pid in pids)
-    workers = min(sum(own), total.total - total.shared)
-    waiting = sum(task.size for one in prefetchers for task in one.epoch.pending)
-    leased, idle = (sum(one.workers.block_bytes()[part] for one in prefetchers) for part in (0, 1))
-    return LoaderStats(
-        footprint=total.total,
-        main_bytes=total.total - total.shared - workers,
-        worker_bytes=workers,
-        shared_bytes=total.shared,
-        packed_bytes=sum(one.workers.packed_bytes() for one in prefetchers),
-        prefetched_bytes=waiting + idle,
-        held_bytes=max(leased - waiting, 0),
-        workers=len(pids),
-        batches=history.batches,
-        replacements=history.replacements + history.crashes,
-        crashes=history.crashes,
-        shared=history.shared,
-        waiting_share=history.waited / history.elapsed if history.elapsed else 0.0,
-        errors=tuple(history.errors.values()),
-        pinned_bytes=(PINNED_BATCHES + 1) * history.pinned_batch,  # With the one that the consumer has.
-    )
+class Usage(NamedTuple):
+    """What one pipeline has now. The sizes are in bytes."""
+
+    pids: list[int]
+    undelivered: int
+    packed: int
+    leased: int
+    idle: int
+
+
+@dataclass
+class Statistics:
+    """A loader's counters. They are only reported, and steer nothing."""
+
+    batches: int = 0
+    recycled: int = 0
+    crashes: int = 0
+    waited: float = 0.0
+    elapsed: float = 0.0
+    """The total seconds from each `iter()` to that epoch's last `next()`."""
+    pinned_bytes: int = 0
+    errors: dict[str, SampleError] = field(default_factory=dict)
+    """By their index as text."""
+    shared: tuple[SharedPart, ...] = ()
+    sharing: SharingReport | None = None
+    """How the latest worker processes got the dataset."""
+
+    def report(self, usages: Sequence[Usage]) -> LoaderStats:
+        total = usage.footprint(os.getpid()) if segment.SUPPORTED else usage.Footprint({}, 0, 0)
+        pids, undelivered = [pid for one in usages for pid in one.pids], sum(one.undelivered for one in usages)
+        own = (usage.private_bytes(pid) if usage.shows_sharing() else total.anonymous.get(pid, 0) for pid in pids)
+        workers = min(sum(own), total.total - total.shared)
+        return LoaderStats(
+            footprint=total.total,
+            main_bytes=total.total - total.shared - workers,
+            worker_bytes=workers,
+            shared_bytes=total.shared,
+            packed_bytes=sum(one.packed for one in usages),
+            prefetched_bytes=undelivered + sum(one.idle for one in usages),
+            held_bytes=max(sum(one.leased for one in usages) - undelivered, 0),
+            workers=len(pids),
+            batches=self.batches,
+            replacements=self.recycled + self.crashes,
+            crashes=self.crashes,
+            shared=self.shared,
+            waiting_share=self.waited / self.elapsed if self.elapsed else 0.0,
+            errors=tuple(self.errors.values()),
+            pinned_bytes=self.pinned_bytes,
+        )
 
 
 allow_first_path(LoaderStats, "flatload.loader.stats")

@@ -36,10 +36,6 @@ class ReadPlan(NamedTuple):
     """Under `seeding="sample"`: the epoch's base seed, and the place in the epoch of the batch's first sample."""
     fatal: dict[int, str] | None = None
     """The samples that must not be read, because they end their worker: each one's position and message."""
-    part: range | None = None
-    """The positions to read, if the samples are to be sent back without collating them."""
-    given: Sequence[bytes] = ()
-    """The parts that other workers have read."""
     is_trial: bool = False
     """Whether to read the first sample twice, to see that seeding fixes it."""
     wants_state: bool | None = None
@@ -55,6 +51,8 @@ class BatchTask:
     index: Any
     plan: ReadPlan | None = None
     number: int = 0
+    request: int = 0
+    """What a worker process is asked to do. By default that is to make the batch."""
     done: bool = False
     batch: Any = None
     error: BaseException | None = None

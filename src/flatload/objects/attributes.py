@@ -83,7 +83,7 @@ class AttributeTracker:
         return _FirstValue(type(value), id(value), self._fingerprint(value), copied)
 
     def _fingerprint(self, value: Any) -> Any:
-        # A shared tensor is the training process's to change, as Hugging Face's epoch is. A GPU's can't be read here.
+        # A shared tensor is the training process's to change, as a stream's epoch may be. A GPU's can't be read here.
         is_foreign = issubclass(type(value), torch.Tensor) and not _is_private(value)
         if is_foreign or (value is self._avoid and value is not None):
             return None
@@ -139,7 +139,7 @@ class AttributeTracker:
     def restore(self, saved: Mapping[str, Any] | None, root: Any = None, state: Any = None) -> None:
         """Put the attributes back as `save` found them. `state` is what `root.state_dict()` gave at that time."""
         self.forget_loads()
-        if saved is None:  # Format 1 has only the state.
+        if saved is None:  # There is only the state.
             load_into(root, None if _has_state(root, state) else state)
             return
         before = self._attributes()
@@ -215,7 +215,7 @@ class AttributeTracker:
         ]
 
     def forget_loads(self) -> None:
-        """Take a loaded state from any object that still holds it. A Hugging Face stream would start there again."""
+        """Take a loaded state from any object that still holds it. A stream might start there again."""
         parked, self._parked = self._parked, {}
         for (path, name), state in parked.items():
             attributes = instance_dict(self.parts[path])

@@ -1,4 +1,4 @@
-"""Estimating sizes from a sample of what an object holds. The doctor and sharing count different things on this walk.
+"""Estimating sizes from a sample of what an object holds. Its users count different things on this walk.
 
 Below a sampled container, an object counts in proportion to the references that lead to it from there. So a record that
 three indexes share adds a third to each, and a string that every record shares adds nothing.

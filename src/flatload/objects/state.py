@@ -1,4 +1,4 @@
-"""torchdata's `state_dict` protocol, and converting states to types that `torch.load(weights_only=True)` accepts."""
+"""The `state_dict` protocol, and converting states to types that `torch.load(weights_only=True)` accepts."""
 
 import copy
 from typing import Any

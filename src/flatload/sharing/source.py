@@ -19,7 +19,7 @@ from flatload.sharing.forked import ForkedShare
 from flatload.sharing.report import HeldData, SharingReport
 from flatload.sharing.transfer import Parcel
 
-__all__ = ["SHARING_STOPPED", "DatasetSource", "SharedPart", "SharingReport", "WorkerDataset", "preview"]
+__all__ = ["SHARING_STOPPED", "UNSHARED", "DatasetSource", "SharedPart", "SharingReport", "WorkerDataset", "preview"]
 
 SHARING_STOPPED = (
     "The dataset passes a large container to code that needs a real list or dict, such as json.dumps. So this "
@@ -28,7 +28,7 @@ SHARING_STOPPED = (
 )
 
 
-_UNSHARED = SharingReport(note="Sharing is off, so each worker may copy all the Python objects that the dataset holds.")
+UNSHARED = SharingReport(note="Sharing is off, so each worker may copy all the Python objects that the dataset holds.")
 
 
 class DatasetSource:
@@ -57,7 +57,7 @@ class DatasetSource:
             self._parcel = spawned.wrap_unshared(root, workers)
         self._rngs = InheritedSearch({"loader": root}) if forked and share else None
         # Making it looks at every module, which after the fork would copy their pages.
-        self.report = _report(self._sharing) if self._sharing else _UNSHARED
+        self.report = _report(self._sharing) if self._sharing else UNSHARED
         self._mirror = HeapMirror.if_useful(demand) if forked and share else None
         self.watch = CopyWatch(self._sharing if forked else None, mirrored=self._mirror is not None)
 
@@ -100,7 +100,7 @@ class DatasetSource:
 
 def preview(root: Any, *, workers: int, forked: bool, share: bool) -> SharingReport:
     """How a source would share what `root` holds, without packing anything."""
-    return _report(_plan(root, Demand(workers), forked=forked)) if share else _UNSHARED
+    return _report(_plan(root, Demand(workers), forked=forked)) if share else UNSHARED
 
 
 def _plan(root: Any, demand: Demand, *, forked: bool) -> AutoShare:

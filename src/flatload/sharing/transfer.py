@@ -10,7 +10,6 @@ import mmap
 import operator
 import os
 import pickle
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -22,7 +21,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from flatload import _torch
+from flatload import _launchers, _torch
 from flatload._atoms import ATOMS
 from flatload.ipc.shared_pickle import SharedPickle
 from flatload.memory import segment, usage
@@ -207,10 +206,10 @@ class _TransferPickler(_StoragePickler):
         return self._placer.name(value) if type(value) in _PLACED else None
 
     def reducer_override(self, value: Any) -> Any:
-        """Ray sends a script's classes and functions to its workers by value, so they can't be found there by name."""
-        is_the_scripts = isinstance(value, type | FunctionType) and value.__module__ == "__main__"
-        if is_the_scripts and "RAY_JOB_ID" in os.environ and (by_value := sys.modules.get("ray.cloudpickle")):
-            return pickle.loads, (by_value.dumps(value),)
+        if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
+            for dumps in _launchers.script_picklers:
+                if (pickled := dumps(value)) is not None:
+                    return pickle.loads, (pickled,)
         if type(value) is torch.Tensor and self._placer.large is SharedBuffers.ARRAYS:
             return self._notes.tensors.reduce_tensor(value) or super().reducer_override(value)
         return super().reducer_override(value)

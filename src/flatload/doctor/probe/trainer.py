@@ -54,7 +54,7 @@ class IteratorStart:
 
 
 def _sampler(loader: Any) -> Any:
-    batcher = getattr(loader, "batch_sampler", None)  # fastai's loader has neither attribute.
+    batcher = getattr(loader, "batch_sampler", None)  # An imitation of torch's loader may have neither attribute.
     if batcher is None:
         return getattr(loader, "sampler", None)
     return batcher.sampler if type(batcher) is BatchSampler else batcher
@@ -74,8 +74,8 @@ def _reads_a_part(loader: Any) -> bool:
 
 
 def _budget(iterator: Any) -> int:
-    prefetcher = getattr(iterator, "prefetcher", None)
-    return (prefetcher and prefetcher.settings.options.budget_bytes()) or 0
+    pipeline = getattr(iterator, "pipeline", None)
+    return (pipeline and pipeline.settings.options.budget_bytes()) or 0
 
 
 def _cache_limit() -> int:

@@ -102,6 +102,7 @@ TRANSFORMERS = Integration("transformers", ">=4.46,<6", _INEXACT)
 @functools.cache
 def keep_our_loaders() -> None:
     """Keep a `flatload.DataLoader` through the frameworks that rebuild any loader as torch's. It is never undone."""
+    importlib.import_module(f"{__name__}.telling").start()
     ACCELERATE.when_imported("accelerate.data_loader", "accelerate:patch_loaders")
     RAY.when_imported("ray.train.torch.train_loop_utils", "ray:patch")
     RAY.when_imported("ray.train.v2.torch.train_loop_utils", "ray:patch")

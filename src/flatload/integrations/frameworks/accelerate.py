@@ -10,18 +10,18 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, TypedDict
 
 from flatload._errors import FlatloadError, warn
 from flatload._lifetime import WeakKeys
 from flatload._signals import ordinary
 from flatload.integrations import serving, wrappers
-from flatload.integrations.frameworks import ACCELERATE, TORCHDATA, checkpoints
+from flatload.integrations.frameworks import ACCELERATE, TORCHDATA, checkpoints, telling
 from flatload.integrations.frameworks.rebuilding import keep_options
-from flatload.loader.checkpoint import damage
+from flatload.loader.checkpoint.plain import parse
 from flatload.loader.data_loader import DataLoader
 from flatload.loader.engine import Engine
-from flatload.loader.settings import LoaderOptions, own_options
+from flatload.loader.options import LoaderOptions, own_options
 from flatload.objects.code import package_of
 from flatload.objects.walk import instance_dict
 
@@ -65,7 +65,7 @@ class WrapperRecord:
 
 
 _records = WeakKeys[WrapperRecord]()
-_SUMMARY = {"epoch": int, "taken": int, "over": bool, "left": bool, "next epoch": int}
+_Summary = TypedDict("_Summary", {"epoch": int, "taken": int, "over": bool, "left": bool, "next epoch": int})
 
 
 def _record_of(wrapper: Any) -> WrapperRecord:
@@ -124,11 +124,9 @@ def state_of(wrapper: Any) -> dict[str, Any]:
             "This epoch's batches come from skip_first_batches without a restored place, or the loader was iterated a "
             "second time during it. Its place is known again from the next epoch."
         )
-    # The first rank's dispatcher reads a batch for every rank, and the other ranks' read none.
-    each = 1 if vars(wrapper).get("split_batches", True) else wrapper.state.num_processes
     engine = Engine.of(loader)
     state = engine.state_dict(
-        loader, engine.delivered if latest.is_over else min(latest.taken * each, engine.delivered)
+        loader, engine.delivered if latest.is_over else min(latest.taken * _batches_per_step(wrapper), engine.delivered)
     )
     summary = {
         "epoch": latest.epoch,
@@ -140,6 +138,11 @@ def state_of(wrapper: Any) -> dict[str, Any]:
     return {**state, "accelerate": (summary,)}
 
 
+def _batches_per_step(wrapper: Any) -> int:
+    """The first rank's dispatcher reads a batch for every rank, and the other ranks' read none."""
+    return 1 if vars(wrapper).get("split_batches", True) else int(wrapper.state.num_processes)
+
+
 def load_into(wrapper: Any, state: Mapping[str, Any], *, asked: bool = True, miscounts: bool = False) -> None:
     """Load a result of `state_of`. Unless the user `asked` for it, a restore that fails its check only warns."""
     _require_on()
@@ -148,8 +151,7 @@ def load_into(wrapper: Any, state: Mapping[str, Any], *, asked: bool = True, mis
     if "accelerate" not in state:
         engine.load_state_dict(loader, state)
         return
-    damage.require_shape(state, {"accelerate": (_SUMMARY,)})
-    (saved,) = state["accelerate"]
+    (saved,) = parse(state["accelerate"], tuple[_Summary], "state['accelerate']")
     if saved["over"]:
         checkpoints.load_for_next_epoch(loader, state)
     else:
@@ -210,7 +212,8 @@ def _stateful_loader(dataset: Any, arguments: dict[str, Any], options: dict[str,
 def _iterate(original: Callable[[Any], Iterator[Any]], wrapper: Any) -> Iterator[Any]:
     with ACCELERATE.guard():
         if serving.is_on() or wrappers.is_our_class(wrapper.base_dataloader):
-            _ = wrapper.base_dataloader, wrapper.iteration, wrapper.end_of_dataloader  # All that `_follow` reads.
+            # All that `_follow` reads.
+            _ = wrapper.base_dataloader, wrapper.iteration, wrapper.end_of_dataloader, _batches_per_step(wrapper)
             return _follow(original, wrapper)
     return original(wrapper)
 
@@ -239,7 +242,7 @@ def _follow(original: Callable[[Any], Iterator[Any]], wrapper: Any) -> Iterator[
     current.outer, previous.outer = previous if previous.is_open else previous.outer, None
     record.latest, source.iteration = current, current.epoch
     try:
-        for batch in original(source):
+        for batch in telling.reading_ahead(original(source), _batches_per_step(source)):
             current.taken, current.is_over = current.taken + 1, source.end_of_dataloader
             if record.latest and record.latest is not current:
                 record.latest.is_lost = True

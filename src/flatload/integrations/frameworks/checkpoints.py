@@ -13,7 +13,6 @@ from flatload._errors import warn
 from flatload._signals import ordinary
 from flatload.distributed import ranks
 from flatload.integrations import patches, wrappers
-from flatload.loader.checkpoint import saved_state
 from flatload.loader.engine import Engine
 from flatload.objects import rngs
 from flatload.objects.state import from_portable, to_portable
@@ -96,8 +95,8 @@ def set_rngs(saved: Mapping[str, Any]) -> None:
 def load_for_next_epoch(loader: Any, state: Mapping[str, Any]) -> None:
     """Load the state of an epoch that the framework has left, perhaps before the loader's end."""
     Engine.of(loader).load_state_dict(loader, state, otherwise="afresh")
-    if not (content := saved_state.unwrap(state))["finished"]:
+    if (loaded := Engine.of(loader).loaded_state()) and not loaded.finished:
         with rngs.globals_preserved():
             batches = iter(loader)
-            for _ in content.get("read ahead", ()):
+            for _ in loaded.read_ahead or ():
                 next(batches, None)

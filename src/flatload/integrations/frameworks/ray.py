@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils import data
 
 from flatload.loader.data_loader import DataLoader
-from flatload.loader.settings import own_options
+from flatload.loader.options import own_options
 
 
 def patch(module: Any) -> None:

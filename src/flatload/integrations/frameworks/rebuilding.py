@@ -8,7 +8,7 @@ from torch.utils import data
 
 from flatload.integrations import patches, wrappers
 from flatload.loader.data_loader import DataLoader
-from flatload.loader.settings import own_options
+from flatload.loader.options import own_options
 from flatload.objects.walk import instance_dict
 
 

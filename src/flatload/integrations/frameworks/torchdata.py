@@ -5,7 +5,7 @@ from typing import Any
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from flatload._stable import stable
-from flatload.loader.engine import Engine
+from flatload.integrations.frameworks import stateful_iterator
 
 
 @stable
@@ -16,7 +16,7 @@ class StatefulLoader(StatefulDataLoader):  # type: ignore[misc]
     next_iter_state: Any
 
     def _get_iterator(self) -> Any:
-        iterator = Engine.of(self).open_stateful(self, self.next_iter_state)
+        iterator = stateful_iterator.serve(self, self.next_iter_state)
         if iterator is None:
             return super()._get_iterator()
         self.next_iter_state = None

@@ -1,38 +1,40 @@
 """Applying the budget: gathers what workers and the machine report, and keeps the current limits."""
 
 import math
-import os
 import time
 
-from flatload._errors import MemoryBudgetError, warn
+from flatload._errors import MemoryBudgetError
 from flatload.distributed import ranks
-from flatload.loader import defaults
+from flatload.loader import options
 from flatload.loader.budget import policy
 from flatload.loader.budget.policy import MemoryLimits, WorkerMemory
+from flatload.loader.budget.shortage import ShortageWatch
 from flatload.loader.fetch import batches
-from flatload.loader.history import LoaderHistory, MemoryReading
-from flatload.loader.settings import AUTO, LoaderSettings
+from flatload.loader.settings import LoaderSettings
+from flatload.loader.stats import Statistics
 from flatload.loader.tasks import BatchTask
-from flatload.memory.limits import Headroom, headroom
+from flatload.memory.limits import headroom
 from flatload.memory.sizes import format_size
-from flatload.memory.usage import anonymous_bytes
 
 _TORCH_PREFETCH = 2
-_MOST_READINGS = 256
+# How far workers may run ahead of a late batch, beyond the prefetch window.
+_AHEAD_BYTES = 64 << 20
+_AHEAD_BATCHES = 512
 
 
 class MemoryController:
-    def __init__(self, settings: LoaderSettings, history: LoaderHistory) -> None:
+    def __init__(self, settings: LoaderSettings) -> None:
         workers = settings.num_workers
         self.batch = 0
         """The expected size of a batch in bytes: the largest recent one."""
         self.depth = max(settings.depth, 1)
-        self._history, self._prefetch_factor = history, settings.prefetch_factor
+        self._statistics, self._shortage = settings.lasting.of(Statistics), settings.lasting.of(ShortageWatch)
+        self._prefetch_factor = settings.prefetch_factor
         self._explicit = settings.options.budget_bytes() if workers else None
-        self._automatic = settings.options.memory_budget == AUTO
+        self._automatic = settings.options.memory_budget == options.AUTO
         self._may_drop_workers = settings.options.seeded
         self._cast = bool(settings.spec.cast)
-        self._is_installed = settings.options.memory_budget == defaults.installed.get("memory_budget")
+        self._is_installed = settings.options.memory_budget == options.installed.get("memory_budget")
         self._uses: list[WorkerMemory | None] = [None] * workers
         self._pinned = 0
         self._share = math.inf
@@ -65,9 +67,10 @@ class MemoryController:
             return None
         return policy.workers_within((self._explicit or self._share) - self._pinned, self.batch, self._workers())
 
-    def has_room_for(self, batches: int) -> bool:
-        """Whether this many batches fit beside those that the window allows."""
-        return batches * self.batch <= self.limits.spare and (self.batch > 0 or not self._explicit)
+    def has_room_ahead(self, under_way: int) -> bool:
+        """Whether one more batch may be dispatched, beyond those that the window allows."""
+        ahead = under_way + 1 - self.limits.window
+        return 0 < ahead * self.batch <= min(self.limits.spare, _AHEAD_BYTES) and ahead <= _AHEAD_BATCHES
 
     def limit(self, slot: int) -> float | None:
         """Return the memory limit to send to a worker slot, or None if its worker needn't measure."""
@@ -100,7 +103,8 @@ class MemoryController:
 
     def note_pinning(self, task: BatchTask, batch_bytes: int) -> None:
         """Count the pinned allocator's blocks for the next batch, and those that the consumer has just let go."""
-        self._history.pinned_batch = max(self._history.pinned_batch, batch_bytes)
+        held = (policy.PINNED_BATCHES + 1) * batch_bytes  # With the one that the consumer has.
+        self._statistics.pinned_bytes = max(self._statistics.pinned_bytes, held)
         if self._pinned < policy.PINNED_BATCHES * batch_bytes:
             self._pinned = policy.PINNED_BATCHES * batch_bytes
             if self._explicit:
@@ -153,31 +157,4 @@ class MemoryController:
             in_use = in_workers + under_way * self.batch + self._pinned
             self._share = policy.fair_share(memory, in_use, local_ranks := ranks.local_ranks())
             self._update_limits(policy.automatic_budget(memory, in_use, workers, local_ranks))
-        if "growth" not in self._history.warned:
-            self._take_reading(now, in_workers)
-            if policy.is_short(memory):
-                self._look_for_growth(memory)
-
-    def _take_reading(self, now: float, in_workers: int) -> None:
-        readings = self._history.readings
-        readings.append(MemoryReading(now, anonymous_bytes(os.getpid()), in_workers))
-        # Thin out the older readings, so that a slow leak shows as well as a fast one.
-        if len(readings) > _MOST_READINGS:
-            del readings[1 : _MOST_READINGS // 2 : 2]
-
-    def _look_for_growth(self, memory: Headroom) -> None:
-        found = policy.recent_growth(self._history.readings, memory.limit)
-        if found is None:
-            return
-        part, rate = found
-        self._history.warned.add("growth")
-        who = "the loader's workers are" if part == "workers" else "the training process is"
-        remedy = (
-            "flatload replaces workers as memory runs short; look for a cache or a leak in the dataset"
-            if part == "workers"
-            else "No loader can stop that: look for batches, losses or outputs that the training loop keeps"
-        )
-        warn(
-            f"Only {format_size(memory.available)} of {format_size(memory.limit)} of memory is free, and {who} "
-            f"growing by {format_size(rate * 60)} a minute. {remedy}."
-        )
+        self._shortage.look(now, memory, in_workers)

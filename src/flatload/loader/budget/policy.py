@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from flatload.loader.history import MemoryReading
 from flatload.memory.limits import Headroom
 
 MIB = 1024 * 1024
@@ -17,6 +16,15 @@ PINNED_BATCHES = 2
 _SHORT = 0.3
 _RESERVE = 0.1
 _FASTEST_GROWTH = 8192 * MIB  # Bytes per second.
+
+
+@dataclass(frozen=True)
+class MemoryReading:
+    """The private memory of the training process and of all its workers, at one time."""
+
+    time: float
+    main: int
+    workers: int
 
 
 @dataclass(frozen=True)
@@ -88,11 +96,11 @@ def automatic_budget(memory: Headroom, in_use: int, workers: Sequence[WorkerMemo
     return int(max(fair_share(memory, in_use, ranks), floor))
 
 
-def growth(history: Sequence[MemoryReading], limit: int) -> tuple[str, float] | None:
+def growth(readings: Sequence[MemoryReading], limit: int) -> tuple[str, float] | None:
     """Return the part that has been growing steadily, "main" or "workers", and its bytes per second."""
-    if len(history) < 5:
+    if len(readings) < 5:
         return None
-    first, middle, last = history[0], history[len(history) // 2], history[-1]
+    first, middle, last = readings[0], readings[len(readings) // 2], readings[-1]
     part = max(("main", "workers"), key=lambda name: int(getattr(last, name) - getattr(first, name)))
     early, late = getattr(middle, part) - getattr(first, part), getattr(last, part) - getattr(middle, part)
     # One step up, or a warm-up that has levelled off, is not growth.
@@ -101,9 +109,9 @@ def growth(history: Sequence[MemoryReading], limit: int) -> tuple[str, float] | 
     return part, (early + late) / (last.time - first.time)
 
 
-def recent_growth(history: Sequence[MemoryReading], limit: int) -> tuple[str, float] | None:
+def recent_growth(readings: Sequence[MemoryReading], limit: int) -> tuple[str, float] | None:
     """Return `growth` over the shortest recent period that shows any."""
-    stretches = (history[-(5 << power) :] for power in range(len(history).bit_length()))
+    stretches = (readings[-(5 << power) :] for power in range(len(readings).bit_length()))
     return next(filter(None, (growth(stretch, limit) for stretch in stretches)), None)
 
 

@@ -2,13 +2,13 @@
 
 import traceback
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from flatload._errors import FlatloadError, printable
 from flatload.loader.fetch.fetcher import ENDED
-from flatload.loader.history import LoaderHistory
+from flatload.loader.settings import Lasting
 from flatload.objects.digests import UNREADABLE, Digest, FieldTraits, digest, field_traits
 
 Checks = dict[int, Digest]
@@ -68,10 +68,14 @@ class Comparison:
     _identifying: dict[str, set[int]] | None = None
     _traits: dict[str, FieldTraits] = field(default_factory=dict)
 
-    def add(self, position: int, expected: Digest, outcome: Any) -> None:
+    def add(self, position: int, expected: Digest | None, outcome: Any) -> None:
+        if expected is None:
+            if isinstance(outcome, BaseException):
+                self.note_error(outcome)
+            return
         made = self.made[position] = digest_outcome(outcome)
         again = dict(made)
-        # A state of an earlier release has checksums of tensors on a device too.
+        # A field that is on a device now may have been read the first time.
         first = dict(
             (name + UNREADABLE, 0) if name + UNREADABLE in again and name not in again else (name, value)
             for name, value in expected
@@ -100,7 +104,7 @@ class Comparison:
         self._identifying = {}
 
     def require_no_error(self, *, has_ended: bool) -> None:
-        """A state of format 1 has no digests, but an error that has cut a stream short can't be right."""
+        """Where there are no digests, an error that has cut a stream short still can't be right."""
         if self.error and has_ended:
             self.differing.append(_ERROR)
 
@@ -145,43 +149,38 @@ class Comparison:
         return self.exact or bool(self.identifying())
 
 
-def compare(checks: Mapping[int, Digest], outcomes: Iterable[tuple[int, Any]], *, give_up: str = "never") -> Comparison:
-    """Compare each (position, outcome) that has a check. `give_up` is "never", "if inexact" or "if hopeless"."""
-    comparison = Comparison()
-    for position, outcome in outcomes:
-        if position in checks:
-            comparison.add(position, checks[position], outcome)
-            if (give_up == "if inexact" and not comparison.exact) or (give_up == "if hopeless" and comparison.hopeless):
-                break
-        elif isinstance(outcome, BaseException):
-            comparison.note_error(outcome)
-        del outcome
-    return comparison
-
-
+RESUMING = "The loader is resuming."
 _SAVE_IT = "Save that in the dataset's state_dict() and load_state_dict()"
 
 
 def conclude(
     comparison: Comparison,
-    history: LoaderHistory,
-    *,
+    lasting: Lasting,
     event: str,
+    *,
     iterable: bool,
+    was_reread: bool,
     error: type[FlatloadError] = FlatloadError,
 ) -> None:
     """Raise if a restore would lose or repeat samples, and warn if it changes them. `event` is a sentence."""
     if comparison.unsaved:
-        history.warn_once(
+        lasting.warn_once(
             "unchecked",
             f"{event} {printable(', '.join(comparison.unsaved[:3]))} could not be saved, so the coming epoch may "
             f"differ from an unbroken run's, or repeat an earlier one's samples. {_SAVE_IT}.",
         )
     if comparison.is_blind:
-        history.warn_once(
+        lasting.warn_once(
             "unchecked",
             f"{event} All that its batches hold is on a device or can't be pickled, so they couldn't be checked, and "
             f"may differ from an unbroken run's. Add an id to each sample.",
+        )
+    if was_reread:
+        lasting.warn_once(
+            "reread",
+            f"{event} The dataset's RNGs and state_dict() didn't reproduce its batches, so the epoch was read again "
+            f"from its start, which is exact but slow. It keeps something more, such as a shuffle buffer or a counter. "
+            f"{_SAVE_IT} to go on at once.",
         )
     if comparison.exact:
         return
@@ -199,20 +198,11 @@ def conclude(
             f"only random augmentations differ, add an id to each sample to show that. To start the epoch afresh, load "
             f"{{}} in place of the state."
         )
-    history.warn_once(
+    lasting.warn_once(
         "inexact",
         f"{event} The same samples were read again, but {fields} came out differently. None is lost or repeated, but "
         f"their values differ from an unbroken run's. Either the data has changed, or the dataset draws from an "
         f"unseeded RNG, or it keeps something such as a counter or a buffer. {_SAVE_IT}, and seed its RNGs.",
-    )
-
-
-def warn_of_rereading(history: LoaderHistory, event: str) -> None:
-    history.warn_once(
-        "reread",
-        f"{event} The dataset's RNGs and state_dict() didn't reproduce its batches, so the epoch was read again from "
-        f"its start, which is exact but slow. It keeps something more, such as a shuffle buffer or a counter. "
-        f"{_SAVE_IT} to go on at once.",
     )
 
 

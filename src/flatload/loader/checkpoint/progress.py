@@ -9,9 +9,11 @@ import functools
 import pickle
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from flatload.loader.checkpoint.checks import FIRST_CHECKS, Checks, checks_wanted, thinned
+from flatload.loader.checkpoint.restore import Way
+from flatload.loader.checkpoint.state import SlotState
 from flatload.loader.tasks import samples_in
 from flatload.objects.digests import Digest
 from flatload.objects.state import from_portable, to_portable
@@ -20,22 +22,16 @@ _TASKS_BETWEEN_PRUNINGS = 64
 _MOST_FATAL = 1000
 
 
-@dataclass(frozen=True)
-class Replay:
-    """One way to a position: restore a snapshot, and then read forward."""
+@dataclass(frozen=True, kw_only=True)
+class WorkerWay(Way):
+    """Its snapshot is pickled, or None to begin as a new worker does."""
 
-    snapshot: bytes | None
-    """None to begin as a new worker does."""
-    start: int
-    position: int
     indices: Iterable[Any]
     """Those of each batch in turn. An iterable dataset's are all alike, so there is only one."""
     restarts: frozenset[int]
     """The positions at which an iterable dataset begins another pass."""
-    checks: Checks
     fatal: dict[int, list[int]]
     """For each batch that was made without samples that ended their workers: those samples' positions."""
-    give_up: str = "never"
 
 
 @dataclass(frozen=True)
@@ -129,9 +125,9 @@ class WorkerProgress:
             self._indices = {place: index for place, index in self._indices.items() if place > oldest}
             self._portable_indices = {place: index for place, index in self._portable_indices.items() if place > oldest}
 
-    def replays(
+    def ways(
         self, first_indices: Callable[[], Iterable[Any] | None], *, briefly: bool = False
-    ) -> tuple[Replay | None, Replay | None]:
+    ) -> tuple[WorkerWay | None, WorkerWay | None]:
         """Return the ways to the latest position: from a recent snapshot, and from the origin. One at least exists.
 
         Args:
@@ -139,9 +135,9 @@ class WorkerProgress:
             briefly: Whether one check is enough for the recent snapshot.
         """
         recent, origin = self._starts(self.position, 1 if briefly else self._wanted)
-        return self._replay(recent, first_indices), self._replay(origin, first_indices)
+        return self._way(recent, first_indices), self._way(origin, first_indices)
 
-    def _replay(self, start: _Snapshot | None, first_indices: Callable[[], Iterable[Any] | None]) -> Replay | None:
+    def _way(self, start: _Snapshot | None, first_indices: Callable[[], Iterable[Any] | None]) -> WorkerWay | None:
         if start is None:
             return None
         places = range(start.position + 1, self.position + 1)
@@ -150,15 +146,14 @@ class WorkerProgress:
             indices = (
                 list(map(self._indices.get, places)) if not places or places[0] in self._indices else first_indices()
             )
+        if indices is None:
+            return None
         checks = {place: digest for place, digest in self._checks.items() if place in places}
-        return (
-            None
-            if indices is None
-            else Replay(start.data, start.position, self.position, indices, self._restarts, checks, self._fatal)
-        )
+        more: dict[str, Any] = {"indices": indices, "restarts": self._restarts, "fatal": self._fatal}
+        return WorkerWay(start.data, start.position, self.position, checks, **more)
 
-    def save(self, position: int) -> dict[str, Any]:
-        """Return, as plain data, what another process needs to get to a position."""
+    def save(self, position: int) -> SlotState:
+        """Return what another process needs to get to a position."""
         recent, origin = self._starts(position, self._wanted)
         start = (recent or origin).position  # type: ignore[union-attr]
         places = list(self._indices) if self._iterable else range(start + 1, position + 1)
@@ -166,32 +161,29 @@ class WorkerProgress:
             if place not in self._portable_indices:
                 self._portable_indices[place] = _portable(self._indices[place])
         starts = [snapshot.position for snapshot in (recent, origin) if snapshot]
-        return {
-            "position": position,
-            "snapshot": recent and recent.portable,
-            "count": position - start,
-            "indices": [self._portable_indices[place] for place in places],
-            "origin": origin and (origin.position, origin.portable),
-            "restarts": sorted(place for place in self._restarts if min(starts) < place <= position),
-            "checks": [check for check in list(self._checks.items()) if check[0] <= position],
-            "fatal": {place: samples for place, samples in self._fatal.items() if place <= position},
-            "resumable": self.resumable,
-            "took from a queue": self.took_from_queue,
-        }
+        checks: list[Any] = [check for check in list(self._checks.items()) if check[0] <= position]
+        return SlotState(
+            recent.portable if recent else None,
+            count=position - start,
+            resumable=self.resumable,
+            position=position,
+            origin=(origin.position, origin.portable) if origin else None,
+            indices=[self._portable_indices[place] for place in places],
+            checks=checks,
+            restarts=sorted(place for place in self._restarts if min(starts) < place <= position),
+            fatal={place: samples for place, samples in self._fatal.items() if place <= position},
+            took_from_queue=self.took_from_queue,
+        )
 
-    @classmethod
-    def load(cls, saved: dict[str, Any], *, iterable: bool) -> Self:
-        progress = cls(iterable=iterable)
-        progress.position, progress.resumable = saved["position"], saved["resumable"]
-        progress.took_from_queue = saved.get("took from a queue", False)
-        start = progress.position - saved["count"]
-        found = [(*saved["origin"], True)] if saved["origin"] else []
-        found += [(start, saved["snapshot"], False)] if saved["snapshot"] else []
-        progress._snapshots = [
+    def load(self, saved: SlotState) -> None:
+        self.position, self.resumable, self.took_from_queue = saved.position, saved.resumable, saved.took_from_queue
+        start = saved.position - saved.count
+        found = [(*saved.origin, True)] if saved.origin else []
+        found += [(start, saved.snapshot, False)] if saved.snapshot else []
+        self._snapshots = [
             _Snapshot(position, pickle.dumps(from_portable(content)) if content else None, is_origin)
             for position, content, is_origin in sorted(found, key=lambda snapshot: snapshot[0])
         ]
-        progress._indices = dict(enumerate(from_portable(saved["indices"]), 0 if iterable else start + 1))
-        progress._restarts = frozenset(saved["restarts"])
-        progress._checks, progress._fatal = dict(saved["checks"]), dict(saved.get("fatal", {}))
-        return progress
+        self._indices = dict(enumerate(from_portable(saved.indices), 0 if self._iterable else start + 1))
+        self._restarts, self._fatal = frozenset(saved.restarts), dict(saved.fatal)
+        self._checks = {place: tuple(digest) for place, digest in saved.checks}

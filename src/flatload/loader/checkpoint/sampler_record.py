@@ -9,9 +9,8 @@ import zlib
 from typing import Any
 
 from flatload._signals import suppress
-from flatload.loader.checkpoint.checks import Checks
-from flatload.loader.checkpoint.trials import TrialLog
-from flatload.loader.history import LoaderHistory
+from flatload.loader.checkpoint.recording import Recording, Trackers
+from flatload.loader.checkpoint.state import ScheduleState
 from flatload.loader.sampling.index_log import IndexLog
 from flatload.loader.sampling.indices import draws_only_at_first
 from flatload.loader.sampling.schedule import EXHAUSTED, IndexSchedule
@@ -19,7 +18,7 @@ from flatload.loader.settings import LoaderSettings
 from flatload.objects import rngs
 from flatload.objects.attributes import AttributeTracker
 from flatload.objects.digests import digest
-from flatload.objects.rng_log import GlobalRngLog, SeededSteps
+from flatload.objects.rng_log import SeededSteps
 from flatload.objects.state import is_same_state, is_stateful, state_of, to_portable
 from flatload.objects.walk import instance_dict
 
@@ -27,16 +26,15 @@ _SECONDS_BETWEEN_TRIALS = 1.0
 
 
 class RecordedSchedule(IndexSchedule):
-    def __init__(
-        self, settings: LoaderSettings, history: LoaderHistory, *, as_arrays: bool, logs_indices: bool = False
-    ) -> None:
+    def __init__(self, settings: LoaderSettings, *, as_arrays: bool, logs_indices: bool = False) -> None:
         """With `logs_indices`, the first pass's indices are kept in `log`."""
         super().__init__(settings, as_arrays=as_arrays)
         dataset = settings.spec.dataset
         roots = {"sampler": settings.sampler, "batch_sampler": settings.index_sampler}
         self.log, self._logs_indices = IndexLog(wanted=logs_indices), logs_indices
         self._owned = rngs.OwnedRngs({"generator": settings.generator, **roots}, avoid=dataset)
-        self._tracker = history.tracker("sampler", settings.sampler, lambda: AttributeTracker(roots, avoid=dataset))
+        trackers = settings.lasting.of(Trackers)
+        self._tracker = trackers.get("sampler", settings.sampler, lambda: AttributeTracker(roots, avoid=dataset))
         parts = set(map(id, self._tracker.parts.values()))
         self._counters = {
             node.path: instance_dict(node.value)
@@ -52,16 +50,11 @@ class RecordedSchedule(IndexSchedule):
 
     def _clear(self) -> None:
         self._marks: list[Any] = []
-        """The RNGs and epochs before `iter(sampler)`, and before the first index."""
-        self._origin: dict[str, Any] | None = None
-        self._end: dict[str, Any] | None = None
-        self._steps = 0
-        """The number of draws that have been begun, including the one that found the end."""
-        self._checks: Checks = {}
-        self._rng_log: GlobalRngLog | SeededSteps = GlobalRngLog()
+        self._origin: Any = None
+        self._end: Any = None
+        self._past = Recording(_SECONDS_BETWEEN_TRIALS)
         self._after_first: Any = None
         """Under sample seeding: the sampler's own RNGs and attributes after its first index."""
-        self._trials = TrialLog(_SECONDS_BETWEEN_TRIALS)
 
     @property
     def has_epochs(self) -> bool:
@@ -69,12 +62,12 @@ class RecordedSchedule(IndexSchedule):
 
     def begin_unused(self) -> None:
         """Begin a pass that will never be drawn from, as torch's loader does before it starts workers."""
-        self.log, self._steps = IndexLog(wanted=self._logs_indices), 0
+        self.log, self._past.position = IndexLog(wanted=self._logs_indices), 0
         self._tracker.forget_loads()
         super().begin()
 
     def begin(self) -> None:
-        if self._steps:
+        if self._past.position:
             self.log.drop()
         self._clear()
         self._tracker.forget_loads()
@@ -86,7 +79,7 @@ class RecordedSchedule(IndexSchedule):
 
     def seed_draws(self, base_seed: int) -> None:
         """Keep the rest of this pass apart from the training loop's use of the global RNGs."""
-        self._rng_log = SeededSteps(base_seed)
+        self._past.rng_log = SeededSteps(base_seed)
 
     def has_moved_on(self) -> bool:
         """Whether the sampler has changed since its first index, in a way that may outlast the pass."""
@@ -98,28 +91,27 @@ class RecordedSchedule(IndexSchedule):
     def draw(self) -> Any:
         if self.exhausted:
             return EXHAUSTED
-        step = self._steps = self._steps + 1
+        past = self._past
+        step = past.position = past.position + 1
         if step == 1:
             # A sampler shuffles either in iter() or at its first index, and the model may use the RNGs in between.
             self._marks.append(to_portable(self._mark()))
         index = super().draw() if self._is_plain or step == 1 else self._draw_watched(step)
-        if step == 1 and self._settings.options.seeded:
+        if step == 1 and type(past.rng_log) is SeededSteps:
             self._after_first = self._lasting_state()
         if index is EXHAUSTED:
             self._end = self._tracker.save()
         elif self.log.is_whole:
             self.log.add(index)
         if not self._is_plain or step.bit_count() == 1:
-            self._checks[step] = digest(comparable(index))
-            if not step % 256:
-                self._checks = self._trials.thinned(self._checks, step)
+            past.add_check(digest(comparable(index)))
         return index
 
     def _draw_watched(self, step: int) -> Any:
-        before = self._trials.state_before(step, self._before_trial)
-        index = self._rng_log.record(step, super().draw)
+        before = self._past.snapshot_if_due(self._before_trial)
+        index = self._past.rng_log.record(step, super().draw)
         if before is not None and index is not EXHAUSTED:
-            self._trials.add(step, before)
+            self._past.add_trial(before)
         return index
 
     def _before_trial(self) -> Any:
@@ -149,21 +141,13 @@ class RecordedSchedule(IndexSchedule):
     @property
     def steps(self) -> tuple[int, int, bool]:
         """How far the pass has got, for `save`."""
-        return self._steps, self.drawn, self.exhausted
+        return self._past.position, self.drawn, self.exhausted
 
-    def save(self, steps: int = 0, drawn: int = 0, exhausted: bool = False) -> dict[str, Any]:
+    def save(self, steps: int = 0, drawn: int = 0, exhausted: bool = False) -> ScheduleState:
         """Return the state as of `steps`. If Ctrl-C came after a later draw, the sampler's own state is of no use."""
-        return {
-            "steps": steps,
-            "drawn": drawn,
-            "exhausted": exhausted,
-            "marks": self._marks[: steps + 1],
-            "now": to_portable({**self._own_state(), **self._state()}) if steps == self._steps else None,
-            "origin": self._origin,
-            "end": self._end if exhausted else None,
-            **self._trials.save(self._checks, steps),
-            "rngs": self._rng_log.save(),
-        }
+        now = to_portable({**self._own_state(), **self._state()}) if steps == self._past.position else None
+        marks, end = self._marks[: steps + 1], self._end if exhausted else None
+        return ScheduleState(steps, drawn, exhausted, marks, now, self._origin, end, **self._past.save(steps))
 
 
 def comparable(index: Any) -> Any:

@@ -14,7 +14,6 @@ from flatload.loader.fetch.direct import DirectIndexer
 from flatload.loader.fetch.samples import (
     ALL_SAMPLES,
     NO_SAMPLE,
-    BatchCut,
     ReadOptions,
     SampleReader,
     Status,
@@ -43,7 +42,7 @@ class BatchFetcher:
         self.before_collate: Callable[[], None] | None = None
         self.default_collate: Callable[[Any], Any] = default_collate
         """What to call if the loader's `collate_fn` is torch's default."""
-        self.reader = SampleReader(spec, reading, [NO_SAMPLE, 0, -1] if status is None else status)
+        self.reader = SampleReader(spec, reading, [NO_SAMPLE, 0] if status is None else status)
         self._spec, self._reading, self._allocate = spec, reading, allocate
         self._direct: DirectIndexer | None = None
         self._check = SeedCheck(self.reader) if reading.options.seeded else None
@@ -78,14 +77,6 @@ class BatchFetcher:
                 return ENDED
         return batches.cast_fields(batch, spec.cast, self._allocate) if spec.cast else batch
 
-    def fetch_part(self, index: Any, plan: ReadPlan) -> None:
-        """Leave a part of a batch in `reader.samples`."""
-        assert plan.part is not None
-        if plan.part:
-            self._read(index, plan, functools.partial(self.reader.read_part, plan.part))
-        else:
-            self.reader.samples = {}
-
     def _gather(self, index: Any, plan: ReadPlan | None) -> Any:
         """Index the dataset's arrays directly. Return None if the samples have to be read one by one."""
         assert self._direct is not None
@@ -111,12 +102,7 @@ class BatchFetcher:
 
     def _read(self, index: Any, plan: ReadPlan | None, read: Callable[[], Any]) -> Any:
         self.reader.begin(index, plan)
-        try:
-            result = read()
-        except BatchCut:
-            if self._check is not None and self._check.missed_an_rng():
-                self.reader.samples = {}
-            raise
+        result = read()
         if self._check is not None and self._check.missed_an_rng():
             self.reader.begin(index, plan)
             result = read()
@@ -130,9 +116,9 @@ class BatchFetcher:
         if self._check is not None and plan is not None and plan.is_trial and not reader.failures:
             if reads_together(self._spec):
                 self._check.compare(samples, reader.read)
-            elif 0 in reader.samples:
-                self._check.compare(reader.samples[0], functools.partial(reader.read_again, 0))
-        reader.samples = {}
+            elif not self._spec.batched or samples:
+                first = samples[0] if self._spec.batched else samples
+                self._check.compare(first, functools.partial(reader.read_again, 0))
         return samples
 
     def _take(self, index: Any) -> Any:

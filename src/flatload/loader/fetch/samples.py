@@ -4,7 +4,6 @@ A sample's *position* is its place in the batch. Replacements take the positions
 """
 
 import math
-import pickle
 import reprlib
 import time
 import traceback
@@ -17,20 +16,21 @@ import numpy as np
 from torch.utils.data import Subset
 
 from flatload._errors import FlatloadError, WorkerCrashError, printable
-from flatload._signals import ordinary, suppress
+from flatload._signals import ordinary
 from flatload.loader.fetch.direct import reads_as
+from flatload.loader.options import LoaderOptions
 from flatload.loader.sampling.indices import dealing
 from flatload.loader.sampling.population import population
-from flatload.loader.settings import FetchSpec, LoaderOptions, LoaderSettings
+from flatload.loader.settings import FetchSpec, LoaderSettings
 from flatload.loader.tasks import ReadPlan, SampleError
 from flatload.objects import rngs
 from flatload.objects.digests import digest
 from flatload.objects.seeding import RngSeeder, derive_seed
 
 # A reader's status is a few numbers, which for a worker process are in shared memory. These are their places.
-# CUT is the position at which it should stop and hand over what it has read, or -1. DEADLINE is in monotonic ns.
-POSITION, DEADLINE, CUT = range(3)
-STATUS_SIZE = 3
+# DEADLINE is in monotonic ns.
+POSITION, DEADLINE = range(2)
+STATUS_SIZE = 2
 # In place of a position: no sample is being read, or all are, in one call.
 NO_SAMPLE, ALL_SAMPLES = -1, -2
 # What a seed is for, other than the attempt of that number at a sample.
@@ -58,10 +58,6 @@ class ReadOptions:
         return cls(settings.options, stride, population(settings.index_sampler, batched=settings.spec.batched))
 
 
-class BatchCut(BaseException):
-    """The rest of the batch has been given to other workers."""
-
-
 def show_index(index: Any) -> str:
     shown = reprlib.Repr()
     shown.maxlist = shown.maxtuple = shown.maxstring = shown.maxother = 256
@@ -81,7 +77,7 @@ def reads_together(spec: FetchSpec) -> bool:
 
 
 class SampleReader:
-    """Reads one batch at a time: `begin`, and then `read` or `read_part`."""
+    """Reads one batch at a time: `begin`, and then `read`."""
 
     def __init__(self, spec: FetchSpec, reading: ReadOptions, status: Status) -> None:
         self.seeder = RngSeeder({"loader": spec}) if reading.options.seeded else None
@@ -89,8 +85,6 @@ class SampleReader:
         self.warnings: dict[str, str] = {}
         self.note: str | None = None
         """Names the sample, if `read` has raised."""
-        self.samples: dict[int, Any] = {}
-        """Under sample seeding: those that have been read, by position."""
         self.is_skippable: Callable[[Exception], bool] = lambda error: True
         self._spec, self._reading, self._status = spec, reading, status
         self._on_error = reading.options.on_error
@@ -106,13 +100,10 @@ class SampleReader:
         if self._is_plain and plan is None and not self._fatal:
             return
         plan = plan or _NO_PLAN
-        self._seed, self._fatal, self.failures, self.samples = plan.seed, plan.fatal or {}, [], {}
+        self._seed, self._fatal, self.failures = plan.seed, plan.fatal or {}, []
         if self._spec.batched and not isinstance(index, Sized):
             self._index = index = list(index)
         self._keys = [index] if not self._spec.batched else index if type(index) is np.ndarray else list(index)
-        for part in plan.given:
-            with suppress(Exception):  # What can't be unpickled is read again.
-                self.samples.update(pickle.loads(part))
 
     def read(self) -> Any:
         """Return what `collate_fn` is to be given."""
@@ -130,11 +121,12 @@ class SampleReader:
                 raise
         return samples if self._spec.batched else samples[0]
 
-    def read_part(self, positions: range) -> None:
-        """Add to `samples`. A bad one is left out, for the worker that collates the batch to deal with."""
-        for position in positions:
-            with suppress(Exception):
-                self._read_sample(position, self._keys[position])
+    def take_remarks(self) -> tuple[Sequence[SampleError], dict[str, str] | None]:
+        """Return the failures and the warnings since the last call."""
+        if not self.failures and not self.warnings:
+            return (), None
+        remarks, self.failures, self.warnings = (self.failures, self.warnings), [], {}
+        return remarks
 
     def read_again(self, position: int) -> Any:
         self.start(position)
@@ -158,15 +150,8 @@ class SampleReader:
         return derive_seed(base_seed, first + position * self._reading.stride, attempt)
 
     def _read_sample(self, position: int, key: Any) -> Any:
-        if position in self.samples:
-            return self.samples[position]
-        if 0 <= self._status[CUT] <= position < len(self._keys):
-            raise BatchCut
         self._start_unless_fatal(position)
-        sample = self._spec.dataset[key]
-        if self.seeder is not None:
-            self.samples[position] = sample
-        return sample
+        return self._spec.dataset[key]
 
     def _start_unless_fatal(self, position: int) -> None:
         if position in self._fatal:

@@ -23,7 +23,7 @@ class IndexSchedule:
         self._settings = settings
         self._as_arrays = as_arrays
         self._indices: SamplerPass | None = None
-        self._batches: Iterator[Any] = iter(())
+        self.batches: Iterator[Any] = iter(())
         self._lengths: dict[int, int | None] = {}
 
     def begin(self) -> None:
@@ -31,16 +31,16 @@ class IndexSchedule:
         self._indices = SamplerPass(
             self._settings.index_sampler, as_arrays=self._as_arrays, size=self.draw_size, start=self.start
         )
-        self._batches = self._indices.batches
+        self.batches = self._indices.batches
         self.drawn, self.exhausted = 0, False
 
     def draw_base_seed(self) -> int:
         return int(torch.empty((), dtype=torch.int64).random_(generator=self._settings.generator).item())
 
     def draw(self) -> Any:
-        index = next(self._batches, EXHAUSTED)
+        index = next(self.batches, EXHAUSTED)
         if index is EXHAUSTED:
-            self.exhausted, self._batches = True, iter(())
+            self.exhausted, self.batches = True, iter(())
         else:
             self.drawn += 1
         return index
@@ -51,7 +51,7 @@ class IndexSchedule:
 
     def close(self) -> None:
         """Release the permutation, or whatever the user's iterator holds."""
-        self._indices, self._batches = None, iter(())
+        self._indices, self.batches = None, iter(())
 
     def _length(self, sampler: Any) -> int | None:
         if id(sampler) not in self._lengths:

@@ -9,23 +9,15 @@ import numpy as np
 import numpy.typing as npt
 from torch.utils.data import Sampler
 
-from flatload._errors import BadTypeError, BadValueError, is_called_from, warn
+from flatload._errors import BadTypeError, BadValueError, warn
 from flatload._stable import allow_first_path, public
 from flatload.distributed import ranks
+from flatload.loader import callers
 from flatload.loader.sampling.permutation import LONGEST, Permutation
 from flatload.loader.sampling.shards import Shard
 
 _FORMAT = 1
 _BLOCK = 1 << 14  # Small enough for the temporaries to stay in the processor's cache.
-# These take each rank's shard from whatever a sampler gives.
-_SHARDING_CODE = (
-    "accelerate.data_loader.BatchSamplerShard",
-    "accelerate.data_loader.DataLoaderDispatcher",
-    "lightning.fabric.utilities.distributed",
-    "lightning.pytorch.overrides.distributed",
-    "lightning_fabric.utilities.distributed",
-    "pytorch_lightning.overrides.distributed",
-)
 
 
 class _FromJob:
@@ -49,8 +41,8 @@ class ShuffleSampler(Sampler[int]):
     Args:
         data_source_or_length: A dataset, or its length, up to 2**62.
         seed: Determines the order, together with the epoch. It must be the same on all ranks.
-        num_replicas: The number of ranks. The default is that of torch.distributed or the launcher, or 1 if Lightning
-            or Accelerate shards the sampler itself. Pass 1 if the launcher's processes are separate jobs.
+        num_replicas: The number of ranks. The default is that of torch.distributed or the launcher, or 1 if a
+            framework shards the sampler itself. Pass 1 if the launcher's processes are separate jobs.
         rank: This process's rank. The default comes from the same place.
         drop_last: How to make the shards equal: True drops the last few indices, and False repeats the first few.
 
@@ -64,7 +56,7 @@ class ShuffleSampler(Sampler[int]):
         True
     """
 
-    # An instance has its own values unless they are yet to be known: Lightning starts its ranks only inside fit().
+    # An instance has its own values unless they are yet to be known: a trainer may start its ranks only later.
     rank, num_replicas = _FromJob(0), _FromJob(1)
     _follows_job = _gave_share = _is_sharded_outside = False
 
@@ -105,7 +97,7 @@ class ShuffleSampler(Sampler[int]):
 
     def _shard(self, start: int = 0) -> Shard:
         if self._follows_job and self.num_replicas > 1:
-            if is_called_from(_SHARDING_CODE):
+            if _is_being_sharded():
                 self._leave_sharding()
             else:
                 self._gave_share = True
@@ -139,7 +131,7 @@ class ShuffleSampler(Sampler[int]):
         epoch = _whole(epoch, "epoch")
         if epoch != self.epoch:
             self._resume_at = 0
-        # Lightning calls set_epoch after the loader has begun the pass.
+        # A trainer may call set_epoch after the loader has begun the pass.
         if self._pass and self._pass[0] != epoch:
             self._pass = None
         self.epoch = epoch
@@ -161,7 +153,7 @@ class ShuffleSampler(Sampler[int]):
 
     def _blocks(self, size: int, start: int = 0) -> Iterator[tuple[npt.NDArray[np.int64], list[int]]]:
         # This is lazy, so that a pass begins at its first index: torch's loader makes an iterator that it never uses.
-        if self._is_sharded_outside and not is_called_from(_SHARDING_CODE):
+        if self._is_sharded_outside and not _is_being_sharded():
             warn(
                 "A framework sharded this ShuffleSampler earlier, so it gives every index to each rank. To use it "
                 "without the framework too, build another."
@@ -220,6 +212,10 @@ class ShuffleSampler(Sampler[int]):
 
     def _identity(self) -> dict[str, int]:
         return {name: int(getattr(self, name)) for name in ("length", "seed", "num_replicas", "drop_last")}
+
+
+def _is_being_sharded() -> bool:
+    return any(caller.shards for caller in callers.current.get())
 
 
 def _whole(value: Any, name: str) -> int:

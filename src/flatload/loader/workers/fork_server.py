@@ -13,7 +13,7 @@ from flatload._signals import ordinary, suppress
 from flatload.ipc.channel import ChannelClosedError
 from flatload.loader.workers import worker
 from flatload.loader.workers.child import GRACE_SECONDS, ChildHandle, ChildProcess, connect, send_signal, wind_down
-from flatload.loader.workers.group import timed_out
+from flatload.loader.workers.executor import timed_out
 from flatload.memory.segment import FileDescriptor
 from flatload.sharing.source import DatasetSource
 

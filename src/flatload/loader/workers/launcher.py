@@ -12,8 +12,8 @@ from flatload.ipc.channel import ChannelClosedError, close_on_fork
 from flatload.loader.transport.blocks import BorrowedBlocks
 from flatload.loader.workers import protocol, worker
 from flatload.loader.workers.child import GRACE_SECONDS, UNWIND_SECONDS, ChildHandle, ChildProcess, wind_down
+from flatload.loader.workers.executor import timed_out
 from flatload.loader.workers.fork_server import ForkServer, ForkServerChild
-from flatload.loader.workers.group import timed_out
 from flatload.loader.workers.protocol import WorkerSetup
 from flatload.loader.workers.stuck import STACK_BYTES
 from flatload.memory.segment import Segment

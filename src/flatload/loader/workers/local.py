@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import queue
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -11,22 +12,23 @@ from typing import Any
 import torch
 
 from flatload import _torch
-from flatload._signals import ordinary
+from flatload._lifetime import clean_up_after
+from flatload._signals import ordinary, suppress
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint import snapshots
-from flatload.loader.checkpoint.inline import InlineProgress
+from flatload.loader.checkpoint.inline import InlineDataset
 from flatload.loader.checkpoint.snapshots import Snapshotter
+from flatload.loader.checkpoint.state import SlotState
 from flatload.loader.fetch.collate import collate_in_huge_pages
 from flatload.loader.fetch.fetcher import ENDED, BatchFetcher
 from flatload.loader.fetch.samples import ReadOptions, SampleReader
-from flatload.loader.history import LoaderHistory
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask
 from flatload.loader.threads import start_thread
-from flatload.loader.workers.group import WorkerGroup, closed_early, noted
+from flatload.loader.workers.executor import Executor, Opening, closed_early, noted
 from flatload.memory import heap
 from flatload.objects.batches import arrays_in
-from flatload.objects.state import from_portable, to_portable
+from flatload.objects.state import from_portable, is_stateful, to_portable
 
 
 def _run(task: BatchTask, fetch: Callable[[], Any], reader: SampleReader, where: str | None) -> None:
@@ -41,76 +43,75 @@ def _run(task: BatchTask, fetch: Callable[[], Any], reader: SampleReader, where:
     task.failures, task.warnings = reader.failures, reader.warnings
 
 
-class InlineWorkers(WorkerGroup):
+class InlineExecutor(Executor):
     """Fetches a batch when the consumer asks for it."""
 
-    def __init__(
-        self,
-        settings: LoaderSettings,
-        reading: ReadOptions,
-        saved: list[dict[str, Any]],
-        history: LoaderHistory,
-        *,
-        afresh: bool,
-    ) -> None:
-        """With `afresh`, the saved epoch is over, and only the state that outlasts it is restored."""
-        super().__init__(1)
-        self._waiting: deque[BatchTask] = deque()
-        self._fetcher = BatchFetcher(settings.spec, reading)
-        self._is_seeded = settings.options.seeded
-        self._progress = InlineProgress(settings.spec, self._fetcher, history)
-        if not afresh:
-            self._progress.resume(saved[0])
-            self.positions[0] = self._progress.position
+    is_concurrent = False
+    _fetcher: BatchFetcher | None = None
+
+    def start(self, opening: Opening, controller: MemoryController) -> None:
+        self._fetcher = BatchFetcher(self._settings.spec, ReadOptions.of(self._settings))
+        self._dataset = InlineDataset(self._settings, self._fetcher)
+        if opening.resumes:
+            self._dataset.resume(opening.slots[0])
             return
-        if saved:
-            self._progress.resume_after(saved[0])
-        self._progress.begin()
+        if opening.slots:
+            self._dataset.resume_after(opening.slots[0])
+        self._dataset.begin()
 
     def submit(self, task: BatchTask) -> None:
-        self._waiting.append(task)
+        self._task: BatchTask | None = task  # The window has room for no other.
 
-    def collect(self, seconds: float | None) -> list[BatchTask]:
+    def collect(self, seconds: float | None, has_more: bool = False) -> bool:
         if seconds == 0:
-            return []
-        task = self._waiting.popleft()
-        _run(task, functools.partial(self._fetch, task), self._fetcher.reader, None)
+            return False
+        task, self._task = self._task, None
+        assert task is not None and self._fetcher is not None
+        _run(task, functools.partial(self._fetch, self._fetcher, task), self._fetcher.reader, None)
         task.done = True
-        return [task]
+        return True
 
-    def _fetch(self, task: BatchTask) -> Any:
-        if (seeder := self._fetcher.reader.seeder) is None:
-            return self._progress.fetch(task.index)
-        with seeder.preserved():  # The training loop draws from the same RNGs.
-            return self._fetcher.fetch(task.index, task.plan)
+    def _fetch(self, fetcher: BatchFetcher, task: BatchTask) -> Any:
+        return self._dataset.fetch(task.index)
 
-    def restart(self) -> None:
-        self._waiting.clear()
+    def positions(self) -> list[int]:
+        return [self._dataset.position]
 
-    def save(self, positions: tuple[int, ...]) -> list[dict[str, Any]]:
-        return [] if self._is_seeded else [self._progress.save(sum(positions))]
+    def save(self, positions: tuple[int, ...]) -> list[SlotState]:
+        return [self._dataset.save(sum(positions))] if self._fetcher else []
+
+    def save_if_fleeting(self, positions: tuple[int, ...]) -> list[SlotState] | None:
+        if not self._settings.spec.iterable:  # Such a dataset is restored from its latest state only.
+            with suppress(Exception):
+                return self.save(positions)
+        return None
 
     def stream(self) -> Any:
-        return self._fetcher.iterator
+        return self._fetcher and self._fetcher.iterator
 
     def close(self) -> None:
-        self._waiting.clear()
-        self._progress.close()
+        self._task = None
+        if self._fetcher and not is_stateful(self._fetcher.iterator):
+            self._fetcher.iterator = None
 
 
-class ThreadWorkers(WorkerGroup):
+class SeededInlineExecutor(InlineExecutor):
+    """Under sample seeding there is nothing to record, but the training loop draws from the RNGs that are seeded."""
+
+    def _fetch(self, fetcher: BatchFetcher, task: BatchTask) -> Any:
+        assert fetcher.reader.seeder is not None
+        with fetcher.reader.seeder.preserved():
+            return fetcher.fetch(task.index, task.plan)
+
+    def save(self, positions: tuple[int, ...]) -> list[SlotState]:
+        return []
+
+
+class ThreadExecutor(Executor):
     """A thread for each worker slot, all sharing one dataset and the global RNGs. So no restore of theirs is exact."""
 
-    def __init__(
-        self, settings: LoaderSettings, reading: ReadOptions, saved: list[dict[str, Any]], controller: MemoryController
-    ) -> None:
-        super().__init__(settings.num_workers)
-        spec = self._spec = settings.spec
-        self._reading = reading
-        self._snapshots = Snapshotter(spec, BatchFetcher(spec, reading), snapshots.track(spec), in_worker=False)
-        if saved:
-            self._snapshots.restore(from_portable(saved[0]["snapshot"]))
-        self._controller = controller
+    def __init__(self, settings: LoaderSettings) -> None:
+        super().__init__(settings)
         self._untrimmed, self._trim_after = 0, (settings.options.budget_bytes() or math.inf) / 32
         self._closed = False
         self._done: deque[BatchTask] = deque()
@@ -120,7 +121,17 @@ class ThreadWorkers(WorkerGroup):
             queue.SimpleQueue() for _ in range(settings.num_workers)
         ]
 
-    def start(self) -> None:
+    def end_with(self, owner: object) -> None:
+        # Unlike processes, threads wouldn't end by themselves if an interrupt kept the consumer from getting an
+        # iterator. The reference is weak because the dataset may lead back to the owner.
+        clean_up_after(owner, functools.partial(_close_if_alive, weakref.ref(self)))
+
+    def start(self, opening: Opening, controller: MemoryController) -> None:
+        spec = self._spec = self._settings.spec
+        self._reading, self._controller = ReadOptions.of(self._settings), controller
+        self._snapshots = Snapshotter(spec, BatchFetcher(spec, self._reading), snapshots.track(spec), in_worker=False)
+        if opening.slots:
+            self._snapshots.restore(from_portable(opening.slots[0].snapshot))
         # Each thread has a current device of its own, which is the first unless it is set.
         device = torch.accelerator.current_device_index() if torch.accelerator.is_available() else 0
         for slot in range(len(self._queues)):
@@ -151,16 +162,16 @@ class ThreadWorkers(WorkerGroup):
     def submit(self, task: BatchTask) -> None:
         self._queues[task.slot].put(task)
 
-    def collect(self, seconds: float | None) -> list[BatchTask]:
-        self.waiting = True
+    def collect(self, seconds: float | None, has_more: bool = False) -> bool:
+        self._is_waiting = True
         with contextlib.suppress(queue.Empty):
             while not self._wake.empty() or not (self._done or self._closed):
                 self._wake.get(timeout=seconds)
-        self.waiting = False
+        self._is_waiting = False
         if self._closed:
             raise closed_early()
         if not self._done:
-            return []
+            return False
         task = self._done.popleft()
         task.done, task.size = True, sum(array.nbytes for array in arrays_in(task.batch))
         # While it collates, a thread holds the samples as well as the batch.
@@ -170,10 +181,10 @@ class ThreadWorkers(WorkerGroup):
         if self._untrimmed > self._trim_after:
             self._untrimmed = 0
             heap.trim()
-        return [task]
+        return True
 
-    def save(self, positions: tuple[int, ...]) -> list[dict[str, Any]]:
-        return [{"snapshot": to_portable(self._snapshots.take()), "count": 0, "resumable": True}]
+    def save(self, positions: tuple[int, ...]) -> list[SlotState]:
+        return [SlotState(to_portable(self._snapshots.take()), count=0, resumable=True)]
 
     def close(self) -> None:
         self._closed = True
@@ -181,3 +192,8 @@ class ThreadWorkers(WorkerGroup):
             tasks.put(None)
         self._done = deque()
         self._wake.put(None)
+
+
+def _close_if_alive(reference: "weakref.ref[ThreadExecutor]") -> None:
+    if threads := reference():
+        threads.close()

@@ -1,8 +1,8 @@
 """Worker processes: sending them tasks and receiving their batches.
 
-    epoch --task--> slot.unanswered --request--> worker: fetch, collate into blocks
+     plan --task--> slot.unanswered --request--> worker: fetch, collate into blocks
                                                    |
-    epoch <--batch---------+<------------reply-----+   with a digest, and now and then a snapshot
+     plan <--batch---------+<------------reply-----+   with a digest, and now and then a snapshot
                            |
                      slot.progress: snapshots, and the indices and digests since
 
@@ -23,18 +23,17 @@ from flatload._signals import ordinary
 from flatload.ipc.channel import ChannelClosedError
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint.progress import WorkerProgress
-from flatload.loader.fetch.samples import ReadOptions
-from flatload.loader.history import LoaderHistory
-from flatload.loader.sampling.index_log import IndexLog
+from flatload.loader.checkpoint.state import SlotState
 from flatload.loader.settings import LoaderSettings
+from flatload.loader.stats import Statistics
 from flatload.loader.tasks import BatchTask
 from flatload.loader.transport import encoding
 from flatload.loader.workers import protocol
-from flatload.loader.workers.group import WorkerGroup, closed_early, noted, timed_out
+from flatload.loader.workers.executor import Executor, Opening, closed_early, noted, timed_out
 from flatload.loader.workers.launcher import WorkerLauncher
 from flatload.loader.workers.protocol import WorkerReply
-from flatload.loader.workers.slots import Errand, SlotPoller, WorkerSlot
-from flatload.loader.workers.supervisor import WorkerSupervisor
+from flatload.loader.workers.slots import SlotPoller, WorkerSlot
+from flatload.loader.workers.supervisor import Lessons, WorkerSupervisor
 from flatload.memory.usage import shows_sharing
 from flatload.sharing.source import DatasetSource
 
@@ -48,71 +47,59 @@ def _error_in(content: bytes) -> BaseException:
     return noted(_torch.rebuild_error(captured), note)
 
 
-class ProcessWorkers(WorkerGroup):
-    def __init__(
-        self,
-        settings: LoaderSettings,
-        reading: ReadOptions,
-        saved: list[dict[str, Any]],
-        base_seed: int,
-        controller: MemoryController,
-        history: LoaderHistory,
-        index_log: IndexLog,
-        expected_samples: int | None,
-    ) -> None:
-        super().__init__(settings.num_workers)
-        self._settings, self._controller, self._history = settings, controller, history
+class ProcessExecutor(Executor):
+    def __init__(self, settings: LoaderSettings) -> None:
+        super().__init__(settings)
         self._numbers = itertools.count(1)
         self._waited = 0.0
         """The seconds that the consumer has waited for replies."""
         self._closed = False
+        self._committed: tuple[int, ...] = ()
         self._slots: list[WorkerSlot] = []
+        self._launcher: WorkerLauncher | None = None
+
+    def start(self, opening: Opening, controller: MemoryController) -> None:
+        settings, lasting = self._settings, self._settings.lasting
         self._source = DatasetSource(
             settings.spec,
             workers=settings.num_workers,
             forked=settings.forks,
-            share=settings.options.auto_share and history.may_share,
-            expected_samples=expected_samples,
+            share=settings.options.auto_share and lasting.of(Lessons).may_share,
+            expected_samples=opening.expected_samples(),
             persistent=settings.persistent,
         )
-        self._poller = SlotPoller(controller)
+        self._controller, self._poller = controller, SlotPoller(controller)
         self._launcher = WorkerLauncher(settings.context, self._source, settings.timeout)
-        self._supervisor = WorkerSupervisor(
-            settings, reading, base_seed, self._launcher, self._poller, controller, history, index_log
-        )
-        try:
-            self._launcher.start_fork_server()
-            self._start_slots(saved)
-        except BaseException:
-            self._launcher.close()
-            raise
-        history.shared, history.sharing = self._source.parts(), self._source.report
+        self._supervisor = WorkerSupervisor(settings, opening, self._launcher, self._poller, controller)
+        self._launcher.start_fork_server()
+        # New workers start from the training process's dataset, so they ignore the states of a finished epoch.
+        self._start_slots(opening.slots if opening.resumes else [])
+        self._committed = tuple(self.positions())
+        statistics = lasting.of(Statistics)
+        statistics.shared, statistics.sharing = self._source.parts(), self._source.report
         if settings.forks and settings.options.budget_bytes() and not shows_sharing():
-            history.warn_once(
+            lasting.warn_once(
                 "blind",
                 "This kernel, like gVisor's, doesn't show which pages are shared. So memory_budget counts what workers "
                 "allocate, but not the pages that they copy by reading the dataset. print(loader.explain()) says "
                 "whether they copy any.",
             )
 
-    def _start_slots(self, saved: list[dict[str, Any]]) -> None:
+    def _start_slots(self, saved: list[SlotState]) -> None:
         for slot in range(self._settings.num_workers):
             self._add_slot(saved[slot] if saved else None, late=False)
-        self.positions = [slot.progress.position for slot in self._slots]
-        self.committed = tuple(self.positions)
 
-    def _add_slot(self, state: dict[str, Any] | None, *, late: bool) -> None:
-        iterable = self._settings.spec.iterable
-        progress = WorkerProgress.load(state, iterable=iterable) if state else WorkerProgress(iterable=iterable)
-        slot = WorkerSlot(len(self._slots), progress)
+    def _add_slot(self, state: SlotState | None, *, late: bool) -> None:
+        slot = WorkerSlot(len(self._slots), WorkerProgress(iterable=self._settings.spec.iterable))
+        if state:
+            slot.progress.load(state)
         self._supervisor.start(slot, late=late)
         self._slots.append(slot)
 
     def submit(self, task: BatchTask) -> None:
-        self._watch_copying()
-        self._send(task)
-
-    def _send(self, task: BatchTask) -> None:
+        watch = self._source.watch
+        if watch.is_due() and (warning := watch.look([process.pid for process in self.processes()])):
+            self._settings.lasting.warn_once("copying", warning)
         slot = self._slots[task.slot]
         task.number = next(self._numbers)
         slot.unanswered.append(task)
@@ -122,28 +109,30 @@ class ProcessWorkers(WorkerGroup):
             for other in self._slots:
                 other.handle.borrowed.free_idle()
 
-    def collect(self, seconds: float | None) -> list[BatchTask]:
+    def collect(self, seconds: float | None, has_more: bool = False) -> bool:
         now = heard = time.monotonic()
         deadline = math.inf if seconds is None else now + seconds
-        done: list[BatchTask] = []
         while True:
             wait = min(self._tend(is_waiting=seconds != 0), max(deadline - now, 0))
-            self.waiting = True
+            self._is_waiting = True
             events = self._poller.wait(wait)
-            self.waiting = False
+            self._is_waiting = False
             self._waited -= now - (now := time.monotonic())
             if self._closed:  # A signal handler or another thread closed it.
                 raise closed_early()
             # Replacing one worker may give its descriptor's number to the next, so look them all up first.
+            is_done = False
             for slot, event in [(self._poller.slots[fd], event) for fd, event in events]:
-                self._handle_event(slot, event, done)
+                is_done |= self._handle_event(slot, event)
             if events:
                 heard = now
             elif seconds != 0 and now >= min(heard + _CHECK_SECONDS, deadline):
                 heard = now
                 self._supervisor.look_after(self._slots)
-            if done or now >= deadline:
-                return done
+            if is_done or (has_more and self.is_starved()):
+                return True
+            if now >= deadline:
+                return False
 
     def _tend(self, *, is_waiting: bool) -> float:
         """Do what is due before a wait for replies, and return the longest that it may take."""
@@ -151,81 +140,81 @@ class ProcessWorkers(WorkerGroup):
             return _CHECK_SECONDS
         return min(self._supervisor.end_stuck(self._slots), _CHECK_SECONDS)
 
-    def _handle_event(self, slot: WorkerSlot, event: int, done: list[BatchTask]) -> None:
+    def _handle_event(self, slot: WorkerSlot, event: int) -> bool:
+        """Return whether a task is now done."""
         if event & select.POLLOUT:
             self._poller.flush(slot)
         if not event & (select.POLLIN | select.POLLHUP):
-            return
+            return False
         try:
             reply = WorkerReply._make(slot.handle.channel.receive())
         except ChannelClosedError:
             self._supervisor.recover(slot)
-            return
+            return False
+        is_done = False
         if reply.kind == protocol.READY:
             self._supervisor.ready(slot, reply)
         elif reply.kind != protocol.SHARING_FAILED or not self._supervisor.stop_sharing(slot):
-            if task := self._accept(slot, reply):
-                done.append(task)
+            is_done = self._accept(slot, reply)
             self._supervisor.answered(slot, reply)
+        return is_done
 
-    def _accept(self, slot: WorkerSlot, reply: WorkerReply) -> BatchTask | None:
-        """Take the answer to a worker's oldest task. Return the task, if it is now done."""
+    def _accept(self, slot: WorkerSlot, reply: WorkerReply) -> bool:
+        """Take the answer to a worker's oldest task. Return whether that task is now done."""
         task = slot.unanswered.popleft()
-        task.done, task.ended = True, reply.kind == protocol.FINISHED
+        task.done, task.ended, task.state = True, reply.kind == protocol.FINISHED, reply.state
         slot.progress.resumable = reply.resumable
         if reply.kind == protocol.RESTARTED:
             slot.progress.restart(reply.snapshot)
-            return task
-        task.state = reply.state
-        if reply.kind == protocol.REPORTED:
-            task.error = reply.content and _error_in(reply.content)
-            return task
-        slot.progress.advance(task.index, reply.digest, reply.snapshot, task.ended, self.committed[slot.id])
-        if task.plan and task.plan.fatal:
-            slot.progress.note_fatal(task.plan.fatal)
-        self._unpack(slot, task, reply)
-        return task
+        elif reply.kind == protocol.REPORTED:
+            task.error = _error_in(reply.error) if reply.error else None
+        else:
+            slot.progress.advance(task.index, reply.digest, reply.snapshot, task.ended, self._committed[slot.id])
+            if task.plan and task.plan.fatal:
+                slot.progress.note_fatal(task.plan.fatal)
+            self._unpack(slot, task, reply)
+        return True
 
     def _unpack(self, slot: WorkerSlot, task: BatchTask, reply: WorkerReply) -> None:
         borrowed = slot.handle.borrowed
         borrowed.kept.update(reply.kept)
         try:
             if reply.kind == protocol.BATCH:
-                encoded = encoding.EncodedBatch._make(reply.content)
+                encoded = encoding.EncodedBatch._make(reply.batch)
                 task.size = encoded.size
                 task.batch = encoding.decode(encoded, borrowed)
-            elif not task.ended:
-                task.error = _error_in(reply.content)
+            elif reply.error:
+                task.error = _error_in(reply.error)
         except ordinary(Exception) as error:  # Unpickling runs the user's code.
             task.error = error.with_traceback(None)
         borrowed.forget(reply.forgotten)
         first, slot.is_new = slot.is_new, False
         self._controller.note(task, reply.memory, first=first)
-        if reply.remarks:
-            task.failures, task.warnings = reply.remarks
-
-    def _watch_copying(self) -> None:
-        watch = self._source.watch
-        if watch.is_due() and (warning := watch.look([process.pid for process in self.processes()])):
-            self._history.warn_once("copying", warning)
+        task.failures, task.warnings = reply.failures, reply.warnings
 
     def restart(self) -> None:
         if self._settings.spec.iterable:
             self._ask_all(protocol.RESTART)
-            self.positions = [slot.progress.position for slot in self._slots]
+
+    def positions(self) -> list[int]:
+        return [slot.progress.position for slot in self._slots]
+
+    def commit(self, positions: tuple[int, ...]) -> None:
+        self._committed = positions or self._committed
 
     def wait_until_restored(self) -> None:
         while any(slot.attempts is not None for slot in self._slots):
             self.collect(_RESTORED_SECONDS)
 
     def report(self) -> list[bytes]:
+        """Return each worker's pickled `Snapshotter.own_states`. No task may be under way."""
         tasks = self._ask_all(protocol.REPORT)
         if error := next((task.error for task in tasks if task.error), None):
             raise error
         return [task.state for task in tasks if task.state]
 
     def _ask_all(self, request: int) -> list[BatchTask]:
-        tasks = [BatchTask(slot.id, Errand(request)) for slot in self._slots]
+        tasks = [BatchTask(slot.id, None, request=request) for slot in self._slots]
         for task in tasks:
             self.submit(task)
         while not all(task.done for task in tasks):
@@ -233,15 +222,15 @@ class ProcessWorkers(WorkerGroup):
                 raise timed_out(self._settings.timeout)
         return tasks
 
-    def save(self, positions: tuple[int, ...]) -> list[dict[str, Any]]:
+    def save(self, positions: tuple[int, ...]) -> list[SlotState]:
         for slot in self._slots:
             slot.progress.took_from_queue |= bool(slot.handle.status[protocol.TOOK_FROM_QUEUE])
         saved = [slot.progress.save(position) for slot, position in zip(self._slots, positions, strict=True)]
         for state in saved:
-            if state["snapshot"] and "error" in state["snapshot"]:
+            if error := state.snapshot and dict(state.snapshot).get("error"):
                 raise FlatloadError(
-                    f"The dataset's state can't be saved: {state['snapshot']['error']}. "
-                    f"Make its state_dict() return something that can be pickled."
+                    f"The dataset's state can't be saved: {error}. Make its state_dict() return something that can be "
+                    f"pickled."
                 )
         return saved
 
@@ -251,11 +240,9 @@ class ProcessWorkers(WorkerGroup):
     def processes(self) -> list[Any]:
         return [slot.handle.process for slot in self._slots]
 
-    def packed_bytes(self) -> int:
-        return self._source.packed_bytes()
-
-    def block_bytes(self) -> tuple[int, int]:
-        return sum(slot.handle.borrowed.leased_bytes() for slot in self._slots), self._idle_bytes()
+    def shared_bytes(self) -> tuple[int, int, int]:
+        packed = self._source.packed_bytes() if self._slots else 0
+        return packed, sum(slot.handle.borrowed.leased_bytes() for slot in self._slots), self._idle_bytes()
 
     def _idle_bytes(self) -> int:
         return sum(slot.handle.borrowed.idle_bytes() for slot in self._slots)
@@ -265,4 +252,5 @@ class ProcessWorkers(WorkerGroup):
         for slot in self._slots:
             slot.unanswered.clear()
             slot.attempts = None
-        self._launcher.close()
+        if self._launcher:
+            self._launcher.close()

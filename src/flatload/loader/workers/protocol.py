@@ -4,18 +4,21 @@ A worker first receives its `WorkerSetup`, and replies READY. It then answers ea
 replies are sent as plain tuples, which pickle faster than named ones.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from flatload.loader.checkpoint.progress import Replay
+from flatload.loader.checkpoint.checks import Comparison
+from flatload.loader.checkpoint.progress import WorkerWay
 from flatload.loader.fetch import samples
+from flatload.loader.tasks import SampleError
 from flatload.objects.digests import Digest
 
-# The kinds of request: make a batch, begin a stream's next epoch, or report the dataset's state.
-FETCH, RESTART, REPORT = range(3)
+# The kinds of request, which is a task's `request`: make a batch, answer for one that is no longer wanted, begin a
+# stream's next epoch, or report the dataset's state.
+FETCH, SKIP, RESTART, REPORT = range(4)
 # The kinds of reply. SHARING_FAILED is an exception that the dataset might not have raised if it weren't shared.
-# PART has some of a batch's samples, not collated.
-BATCH, FAILED, SHARING_FAILED, FINISHED, RESTARTED, READY, PART, REPORTED = range(8)
+BATCH, FAILED, SHARING_FAILED, FINISHED, RESTARTED, READY, SKIPPED, REPORTED = range(8)
 
 # A worker's status is a few numbers in shared memory, which outlive it. These are their places.
 # LENT_DEVICE_MEMORY says that it has sent a tensor that is on a device, which is valid only while the worker lives.
@@ -42,15 +45,14 @@ class WorkerSetup:
     base_seed: int
     prefetch_factor: int
     reading: samples.ReadOptions
-    replay: Replay
+    way: WorkerWay
     may_share: bool
 
 
 class WorkerRequest(NamedTuple):
     kind: int
-    number: int = IDLE
-    content: Any = None
-    """A batch's indices."""
+    number: int
+    index: Any = None
     returned: Any = ()
     """The numbers of the blocks that the worker may fill again."""
     forgotten: Any = ()
@@ -63,21 +65,24 @@ class WorkerRequest(NamedTuple):
 
 class WorkerReply(NamedTuple):
     kind: int
-    content: Any
-    """An encoded batch, a captured exception and its note, a part's pickle (None if there can be none), or for READY
-    how the restore compared (None if it never began)."""
-    snapshot: bytes | None
     resumable: bool
+    batch: Any = None
+    """The fields of an `EncodedBatch`."""
+    error: bytes | None = None
+    """A captured exception and its note, pickled."""
+    snapshot: bytes | None = None
     digest: Digest | None = None
+    comparison: Comparison | None = None
+    """How the restore compared, if one was begun."""
     memory: int | None = None
+    outgrown: bool = False
+    """The worker has passed its limit. Unless it is told to carry on, this reply is its last."""
     forgotten: Any = ()
     """The numbers of the blocks that the worker has freed."""
     kept: Any = ()
     """The numbers of this batch's blocks that the dataset or collate function still has views of."""
-    outgrown: bool = False
-    """The worker has passed its limit. Unless it is told to carry on, this reply is its last."""
-    remarks: Any = None
-    """The samples that were skipped or replaced, and warnings by topic, if there are any."""
+    failures: Sequence[SampleError] = ()
+    warnings: dict[str, str] | None = None
     took: int = 0
     """The time that the batch took, in ns."""
     state: bytes | None = None

@@ -3,7 +3,7 @@
 import select
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from flatload.ipc.polling import SpinningPoll
 from flatload.loader.budget.controller import MemoryController
@@ -14,12 +14,6 @@ from flatload.loader.workers import protocol
 from flatload.loader.workers.launcher import WorkerHandle
 from flatload.loader.workers.protocol import WorkerRequest
 from flatload.loader.workers.stuck import StuckWorker
-
-
-class Errand(NamedTuple):
-    """Takes the place of indices, in a task that makes no batch."""
-
-    request: int
 
 
 @dataclass(eq=False)
@@ -66,8 +60,8 @@ class SlotPoller:
         del self.slots[slot.handle.channel.fd]
 
     def send(self, slot: WorkerSlot, task: BatchTask) -> None:
-        if type(task.index) is Errand:
-            self.post(slot, tuple(WorkerRequest(task.index.request, task.number)))
+        if task.request != protocol.FETCH:
+            self.post(slot, tuple(WorkerRequest(task.request, task.number)))
         else:
             blocks = slot.handle.borrowed.hand_back(self._controller.batch)
             limit, plan = self._controller.limit(slot.id), task.plan and tuple(task.plan)

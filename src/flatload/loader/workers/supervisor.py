@@ -19,13 +19,13 @@ from flatload.loader.budget.controller import MemoryController
 from flatload.loader.budget.worker_count import MOST_WORKERS
 from flatload.loader.checkpoint import checks, restore
 from flatload.loader.checkpoint.checks import Comparison
-from flatload.loader.checkpoint.progress import Replay
+from flatload.loader.checkpoint.progress import WorkerWay
 from flatload.loader.fetch.samples import DEADLINE, POSITION, ReadOptions
-from flatload.loader.history import LoaderHistory
-from flatload.loader.sampling.index_log import IndexLog
 from flatload.loader.settings import LoaderSettings
+from flatload.loader.stats import Statistics
 from flatload.loader.workers import protocol, recovery, stuck
 from flatload.loader.workers.child import GRACE_SECONDS
+from flatload.loader.workers.executor import Opening
 from flatload.loader.workers.launcher import WorkerLauncher
 from flatload.loader.workers.locks import LockWatch
 from flatload.loader.workers.protocol import (
@@ -37,50 +37,61 @@ from flatload.loader.workers.protocol import (
     WorkerReply,
     WorkerSetup,
 )
-from flatload.loader.workers.slots import Errand, SlotPoller, WorkerSlot
+from flatload.loader.workers.slots import SlotPoller, WorkerSlot
 from flatload.memory.sizes import format_size
-from flatload.sharing.source import SHARING_STOPPED
+from flatload.sharing.source import SHARING_STOPPED, UNSHARED
 
 # worker_init_fn may wait for something that the old worker holds.
 _REHEARSAL_SECONDS = 120.0
 _LOCKED = re.compile(r"BlockingIOError|\block(ed)?\b")
 
 
+class Lessons:
+    """What a loader's workers have shown of its dataset."""
+
+    may_share = True
+    """False once sharing has made the dataset fail."""
+    recyclable: bool | None = None
+    """Whether a worker can be replaced without changing its batches, once that has been tried."""
+
+
 class WorkerSupervisor:
     def __init__(
         self,
         settings: LoaderSettings,
-        reading: ReadOptions,
-        base_seed: int,
+        opening: Opening,
         launcher: WorkerLauncher,
         poller: SlotPoller,
         controller: MemoryController,
-        history: LoaderHistory,
-        index_log: IndexLog,
     ) -> None:
-        self._settings, self._base_seed, self._launcher, self._poller = settings, base_seed, launcher, poller
-        self._controller, self._history, self._index_log = controller, history, index_log
-        self._reading, self._iterable = reading, settings.spec.iterable
+        self._settings, self._launcher, self._poller, self._controller = settings, launcher, poller, controller
+        self._base_seed, self._index_log = opening.base_seed, opening.index_log
+        self._reading, self._iterable, self._lasting = (
+            ReadOptions.of(settings),
+            settings.spec.iterable,
+            settings.lasting,
+        )
+        self._lessons, self._statistics = self._lasting.of(Lessons), self._lasting.of(Statistics)
         self._locks: LockWatch | None = None
 
-    def _setup(self, slot: WorkerSlot, way: Replay) -> WorkerSetup:
+    def _setup(self, slot: WorkerSlot, way: WorkerWay) -> WorkerSetup:
         settings = self._settings
         # Where workers may be added, get_worker_info() gives the most that there can be.
         workers = max(settings.num_workers, MOST_WORKERS * (settings.is_auto and settings.options.seeded))
         return WorkerSetup(
-            slot.id, workers, self._base_seed, settings.prefetch_factor, self._reading, way, self._history.may_share
+            slot.id, workers, self._base_seed, settings.prefetch_factor, self._reading, way, self._lessons.may_share
         )
 
-    def _replays(self, slot: WorkerSlot, *, briefly: bool = False) -> tuple[Replay | None, Replay | None]:
+    def _ways(self, slot: WorkerSlot, *, briefly: bool = False) -> tuple[WorkerWay | None, WorkerWay | None]:
         first_indices = functools.partial(self._index_log.of_slot, slot.id, self._settings.num_workers)
-        recent, origin = slot.progress.replays(first_indices, briefly=briefly)
+        recent, origin = slot.progress.ways(first_indices, briefly=briefly)
         # A stream that has ended for good needs nothing more from its past.
         has_ended = self._iterable and origin is not None and origin.start > 0 and not self._settings.persistent
         return None if has_ended else recent, origin
 
     def start(self, slot: WorkerSlot, *, late: bool) -> None:
         """Start a slot's first worker, at a loaded state's position if there is one. A `late` one joins a group."""
-        recent, origin = self._replays(slot)
+        recent, origin = self._ways(slot)
         if slot.progress.took_from_queue:
             if origin is None or not origin.start or origin.start in origin.restarts:
                 raise FlatloadError(
@@ -89,8 +100,8 @@ class WorkerSupervisor:
                     "now, load {} in place of the state."
                 )
             recent = None
-        slot.attempts = restore.attempts(recent, origin, iterable=self._iterable)
-        slot.event = "The loader is resuming."
+        slot.attempts = restore.restore(recent, origin, has_fixed_samples=not self._iterable)
+        slot.event = checks.RESUMING
         self._launch(slot, next(slot.attempts), replacement=late)
 
     def retire(self, slot: WorkerSlot) -> None:
@@ -98,11 +109,11 @@ class WorkerSupervisor:
         self._launcher.dismiss(slot.handle)
 
     def _replace(self, slot: WorkerSlot, event: str, *, briefly: bool = False) -> None:
-        slot.attempts = restore.attempts(*self._replays(slot, briefly=briefly), iterable=self._iterable)
+        slot.attempts = restore.restore(*self._ways(slot, briefly=briefly), has_fixed_samples=not self._iterable)
         slot.event = event
         self._launch(slot, next(slot.attempts), replacement=True)
 
-    def _launch(self, slot: WorkerSlot, way: Replay, *, replacement: bool) -> None:
+    def _launch(self, slot: WorkerSlot, way: WorkerWay, *, replacement: bool) -> None:
         if hasattr(slot, "handle"):
             self.retire(slot)
             self._controller.replaced(slot.id)
@@ -117,12 +128,12 @@ class WorkerSupervisor:
             slot.progress.begin(reply.snapshot)
         attempts, slot.attempts = slot.attempts, None
         assert attempts is not None
-        if reply.content is None:
+        if reply.comparison is None:
             return
         try:
-            way = attempts.send(reply.content)
+            way = attempts.send(reply.comparison)
         except StopIteration as last:
-            comparison, was_reread = last.value
+            comparison, was_reread, _ = last.value
         else:
             slot.attempts = attempts
             self._launch(slot, way, replacement=True)
@@ -130,10 +141,11 @@ class WorkerSupervisor:
         if not self._settings.persistent:  # No other pass will follow, in which that could matter.
             comparison.unsaved = []
         error = WorkerCrashError if slot.crashed else FlatloadError
-        checks.conclude(comparison, self._history, event=slot.event, iterable=self._iterable, error=error)
+        checks.conclude(
+            comparison, self._lasting, slot.event, iterable=self._iterable, was_reread=was_reread, error=error
+        )
         if was_reread:
-            self._history.recyclable = False
-            checks.warn_of_rereading(self._history, slot.event)
+            self._lessons.recyclable = False
 
     def answered(self, slot: WorkerSlot, reply: WorkerReply) -> None:
         """Follow up a worker's answer to a task."""
@@ -173,9 +185,9 @@ class WorkerSupervisor:
         if protocol.is_to_be_recycled(status):
             slot.crashed = False
             self._replace(slot, f"{grown}, and was replaced.", briefly=True)
-            self._history.replacements += 1
+            self._statistics.recycled += 1
             forgets = recovery.forgets(self._settings)
-            self._history.warn_once(
+            self._lasting.warn_once(
                 "replaced", f"{grown}, and was replaced. {forgets} Look for a leak, or raise memory_budget."
             )
             return
@@ -187,7 +199,7 @@ class WorkerSupervisor:
         remedy = "Give the dataset a state_dict() and load_state_dict() that include its buffers and counters"
         if status[LENT_DEVICE_MEMORY]:
             why, remedy = recovery.ON_DEVICE, recovery.USE_HOST
-        self._history.warn_once(
+        self._lasting.warn_once(
             "irreplaceable",
             f"{grown}, but can't be replaced, because {why}. So it goes on growing. {remedy}, or find what it keeps.",
         )
@@ -200,14 +212,12 @@ class WorkerSupervisor:
             return True
         if not slot.progress.resumable or slot.handle.status[TOOK_FROM_QUEUE]:
             return False
-        if self._history.recyclable is None and (
-            recent := self._replays(slot)[0] or self._replays(slot, briefly=True)[0]
-        ):
+        if self._lessons.recyclable is None and (recent := self._ways(slot)[0] or self._ways(slot, briefly=True)[0]):
             short = dataclasses.replace(recent, position=min(recent.position, recent.start + checks.FIRST_CHECKS))
-            self._history.recyclable = self._rehearse(slot, short)
-        return self._history.recyclable
+            self._lessons.recyclable = self._rehearse(slot, short)
+        return self._lessons.recyclable
 
-    def _rehearse(self, slot: WorkerSlot, way: Replay) -> bool:
+    def _rehearse(self, slot: WorkerSlot, way: WorkerWay) -> bool:
         first = self._restore_spare(slot, way)
         # If a spare can't run beside the worker, the restore's own check must do.
         if first is None or first.exact or _LOCKED.search((first.error or "").strip().rpartition("\n")[2]):
@@ -224,7 +234,7 @@ class WorkerSupervisor:
         # No two runs of this dataset are alike, so there is no exact result to keep, and indices fix its samples.
         return not self._iterable
 
-    def _restore_spare(self, slot: WorkerSlot, way: Replay) -> Comparison | None:
+    def _restore_spare(self, slot: WorkerSlot, way: WorkerWay) -> Comparison | None:
         spare = self._launcher.start(self._setup(slot, way), replacement=True)
         try:
             reply = WorkerReply._make(spare.channel.receive()) if spare.channel.readable(_REHEARSAL_SECONDS) else None
@@ -232,16 +242,16 @@ class WorkerSupervisor:
             return None
         finally:
             self._launcher.dismiss(spare)
-        return reply.content if reply and reply.kind == protocol.READY else None
+        return reply.comparison if reply and reply.kind == protocol.READY else None
 
     def stop_sharing(self, slot: WorkerSlot) -> bool:
         """Replace the worker with one whose dataset isn't shared, which makes the batch again. False if it can't be."""
         status = slot.handle.status
         if (status[TOOK_FROM_QUEUE] and slot.attempts is None) or status[LENT_DEVICE_MEMORY]:
             return False
-        self._history.may_share, self._history.sharing = False, None
+        self._lessons.may_share, self._statistics.sharing = False, UNSHARED
         self._replace(slot, f"DataLoader worker {slot.id} was replaced by one whose dataset isn't shared.")
-        self._history.warn_once("unshared", SHARING_STOPPED)
+        self._lasting.warn_once("unshared", SHARING_STOPPED)
         return True
 
     def look_after(self, slots: Sequence[WorkerSlot]) -> None:
@@ -270,7 +280,7 @@ class WorkerSupervisor:
         handle, was_stuck, slot.stuck = slot.handle, slot.stuck, None
         doing, position = handle.status[DOING], handle.status[READER + POSITION]
         handle.process.join(GRACE_SECONDS)
-        task = next((task for task in slot.unanswered if task.number == doing and type(task.index) is not Errand), None)
+        task = next((task for task in slot.unanswered if task.number == doing and task.request <= protocol.SKIP), None)
         death = recovery.WorkerDeath(
             slot.id,
             handle.process.pid,
@@ -295,8 +305,8 @@ class WorkerSupervisor:
         slot.unproven |= self._iterable and doing != protocol.STARTING and slot.progress.is_unread()
         slot.crashed = True
         self._replace(slot, str(death))
-        self._history.crashes += 1
-        self._history.warn_once(
+        self._statistics.crashes += 1
+        self._lasting.warn_once(
             "stuck" if was_stuck else "crashed",
             f"{death} It was replaced, and its batches are fetched again. {recovery.forgets(self._settings)}"
             f"{death.whereabouts}",

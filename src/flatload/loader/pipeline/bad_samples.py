@@ -2,21 +2,22 @@
 
 from flatload._errors import FlatloadError, printable
 from flatload.loader.fetch.samples import show_index
-from flatload.loader.history import LoaderHistory
-from flatload.loader.settings import LoaderOptions
+from flatload.loader.settings import LoaderSettings
+from flatload.loader.stats import Statistics
 from flatload.loader.tasks import BatchTask
 
 _MOST_LISTED = 100_000
 
 
-def account(task: BatchTask, failed: set[str], options: LoaderOptions, history: LoaderHistory) -> None:
+def account(task: BatchTask, failed: set[str], settings: LoaderSettings) -> None:
     """Add a task's failures to the epoch's, which are `failed`. Beyond `max_errors` the task gets an error."""
+    options, lasting, listed = settings.options, settings.lasting, settings.lasting.of(Statistics).errors
     for topic, message in (task.warnings or {}).items():
-        history.warn_once(topic, message)
+        lasting.warn_once(topic, message)
     for failure in task.failures:
         failed.add(index := show_index(failure.index))
-        if len(history.errors) < _MOST_LISTED:
-            history.errors[index] = failure
+        if len(listed) < _MOST_LISTED:
+            listed[index] = failure
         cause = "\n".join(map(printable, failure.message.splitlines()))
         if len(failed) > options.max_errors:
             task.batch = None
@@ -25,7 +26,7 @@ def account(task: BatchTask, failed: set[str], options: LoaderOptions, history: 
                 f"dataset, or raise max_errors; stats().errors lists them. The last was at index {index}: {cause}"
             )
         else:
-            history.warn_once(
+            lasting.warn_once(
                 "bad sample",
                 f"The sample at index {index} was {'skipped' if options.on_error == 'skip' else 'replaced'}. Others "
                 f"give no warning, but stats().errors lists them, and more than {options.max_errors} in an epoch raise "
