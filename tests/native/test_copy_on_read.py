@@ -173,7 +173,7 @@ def write(draw, value, new):
 
 
 def index_of(*holders):
-    return copy_on_read.SlotIndex(holders, native.index_slots(holders))
+    return copy_on_read.index_slots(holders, copy_on_read.size_of_index(holders))
 
 
 def story(seed, kind, lending):
@@ -309,7 +309,7 @@ def test_a_record_is_copied_only_if_all_its_holders_are_known():
     split, by_id = whole[:500], {record["id"]: record for record in whole}
     groups, queue = {k: whole[k::100] for k in range(100)}, collections.deque(whole[:10])
     gc.unfreeze()
-    index = copy_on_read.index_slots(copy_on_read.find_holders([copy_on_read.Sample.of(split, 500, 0)], []))
+    index = index_of(*copy_on_read.find_holders([copy_on_read.Sample.of(split, 500, 0)], []))
     assert {id(holder) for holder in index.holders} == {id(whole), id(split), id(by_id), id(groups)}
     copy_on_read.use_index(index)
     copy_on_read.start(split)
@@ -395,6 +395,21 @@ def test_large_copies_that_are_held_in_turn_do_not_add_up():
     rows = [[i + k / 2 for k in range(8000)] for i in range(40)]
     copy_on_read.start(rows)
     assert all(f"{id(row):#x}" not in object.__repr__(row) for row in rows)
+
+
+@in_a_fork
+def test_a_number_stays_itself_while_it_is_held_or_moved():
+    rows = [[i + 0.5, -1000 - i, 2**70 + i] for i in range(3)]
+    known = list(map(id, list.__getitem__(rows, 0)))
+    copy_on_read.start(rows)
+    real, whole, _ = rows[0]
+    del _
+    assert native.end_batch(8) == 1 and rows[0][0] is real and rows[0][1] is whole
+    assert list(map(id, rows[0])) == known
+    rows[1].append(rows[2].pop(0)), rows[0].reverse()
+    del real, whole
+    assert min(native.end_batch(8) for _ in range(3)) <= 1 and list(map(id, rows[0])) == known[::-1]
+    assert rows == [[2**70, -1000, 0.5], [1.5, -1001, 2**70 + 1, 2.5], [-1002, 2**70 + 2]]
 
 
 @in_a_fork

@@ -1,6 +1,6 @@
 /* Looking at objects without writing their reference counts, which in a forked worker would copy their pages.
  *
- * All references are borrowed, so nothing here may run Python code. The answers only say whether the search in rngs.py
+ * All references are borrowed, so nothing here may run Python code. The answers only say whether a search in Python
  * is needed, and where they can't be sure they say that it is.
  */
 #include <Python.h>
@@ -61,6 +61,33 @@ static PyObject *holds_instance(PyObject *module, PyObject *arguments) {
     PyObject *holder, *kinds;
     if (!PyArg_ParseTuple(arguments, "OO!", &holder, &PyTuple_Type, &kinds)) return NULL;
     return PyBool_FromLong(traverse(holder, visit_instance, kinds));
+}
+
+typedef struct { PyObject *objects; uint64_t bits[64]; int depth; } Wanted;
+
+static int bit_of(PyObject *object) { return (uintptr_t)object * 0x9E3779B97F4A7C15ULL >> 52; }
+
+static int is_or_holds(PyObject *object, void *context) {
+    Wanted *wanted = context;
+    if (wanted->bits[bit_of(object) / 64] >> bit_of(object) % 64 & 1)
+        for (Py_ssize_t i = 0; i < PyList_GET_SIZE(wanted->objects); i++)
+            if (PyList_GET_ITEM(wanted->objects, i) == object) return 1;
+    if (!wanted->depth) return 0;
+    wanted->depth--;
+    int found = traverse(object, is_or_holds, wanted);
+    wanted->depth++;
+    return found;
+}
+
+static PyObject *holds_any(PyObject *module, PyObject *arguments) {
+    PyObject *holder;
+    Wanted wanted = {.depth = 1};
+    if (!PyArg_ParseTuple(arguments, "OO!", &holder, &PyList_Type, &wanted.objects)) return NULL;
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(wanted.objects); i++) {
+        int bit = bit_of(PyList_GET_ITEM(wanted.objects, i));
+        wanted.bits[bit / 64] |= 1ULL << bit % 64;
+    }
+    return PyBool_FromLong(traverse(holder, is_or_holds, &wanted));
 }
 
 /* ---- Whether some objects still hold what they held ---- */
@@ -154,6 +181,7 @@ static PyObject *may_lead_to(PyObject *module, PyObject *arguments) {
 
 static PyMethodDef functions[] = {
     {"holds_instance", holds_instance, METH_VARARGS, NULL},
+    {"holds_any", holds_any, METH_VARARGS, NULL},
     {"outline_of", outline_of, METH_VARARGS, NULL},
     {"may_lead_to", may_lead_to, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -3,6 +3,9 @@ from typing import Any
 def holds_instance(holder: Any, kinds: tuple[type, ...], /) -> bool:
     """Whether an object refers directly to one of these kinds. For a class, only its own attributes count."""
 
+def holds_any(holder: Any, objects: list[Any], /) -> bool:
+    """Whether it refers to one of these objects, or to something that does."""
+
 def outline_of(holders: list[Any], kinds: tuple[type, ...], /) -> int:
     """A hash of which objects these refer to, and where, other than numbers, strings and None.
 

@@ -19,6 +19,13 @@ from flatload.objects.code import package_of
 from flatload.objects.walk import CODE, CONTAINERS, ObjectNode, walk
 from flatload.packing import plain
 
+try:
+    from flatload.objects import _peek
+
+    _CAN_PEEK = True
+except ImportError:  # It wasn't built.
+    _CAN_PEEK = False
+
 PACKABLE = (list, tuple, dict, defaultdict, OrderedDict, set, frozenset)
 
 # Reading an item decodes all of it. Items with more parts than this are better served by packing what is inside them,
@@ -116,6 +123,8 @@ def find_outside_records(name: str, root: Any, least: int, *, through_code: bool
 
 def _ids_inside(source: LargeContainer, wanted: dict[int, Any]) -> Iterator[int]:
     """Which of these objects are its records, or builtin containers that those hold directly."""
+    if _CAN_PEEK and not _peek.holds_any(source.container, list(wanted.values())):
+        return
     yield from (key for key in wanted.keys() & map(id, source.values()) if not issubclass(type(wanted[key]), Dataset))
     records = (one for one in source.values() if type(one) not in CONTAINERS or len(one) <= _MOST_NAMES)
     fields = gc.get_referents(*(one for one in records if not issubclass(type(one), Dataset)))
@@ -207,23 +216,26 @@ def _judge(node: ObjectNode, length: int) -> LargeContainer:
     shape = ItemShape.LEAVES if isinstance(container, set | frozenset) else _shape(sample)
     keys = list(islice(dict.keys(container), count)) if issubclass(type(container), dict) else []
 
-    anatomies = [_parts(item) for item in {id(item): item for item in chain(sample, keys)}.values()]
+    # Of large items, fewer are studied.
+    step = max(min(len(_parts(sample[-1])) * len(sample) // _PARTS_SEEN, len(sample) // 8), 1)
+    studied = sample[::step]
+    anatomies = [_parts(item) for item in {id(item): item for item in chain(studied, keys[::step])}.values()]
     owners = Counter(chain.from_iterable(map(set, (map(id, parts) for parts in anatomies))))
     parts = {id(part): part for parts in anatomies for part in parts}.values()
     own = [part for part in parts if owners[id(part)] == 1 and not _is_interned(part)]
     heap = sum(map(sys.getsizeof, own))
     common = sum(sys.getsizeof(part) for part in parts if owners[id(part)] > 1)
     unseen = sum(max(len(part) - _PARTS_SEEN, 0) for part in own if type(part) in PACKABLE)
-    scale = length / len(sample)
+    scale = length / len(studied)
     return LargeContainer(
         node,
         container,
         shape,
         sample,
         heap=int(heap * scale),
-        heavy=sum(map(len, anatomies)) > _HEAVY_PARTS * len(sample),
-        parts=(sum(map(len, anatomies)) + unseen) // len(sample),
-        entangled=common > 16384 + 8 * heap / len(sample),
+        heavy=sum(map(len, anatomies)) > _HEAVY_PARTS * len(studied),
+        parts=(sum(map(len, anatomies)) + unseen) // len(studied),
+        entangled=common > 16384 + 8 * heap / len(studied),
     )
 
 

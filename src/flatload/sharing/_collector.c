@@ -17,7 +17,7 @@
 #define FLAGS ((uintptr_t)3)
 
 typedef struct { uintptr_t next, previous; } Header; /* It lies just before the object. Both links have flags. */
-typedef struct { Header ring; PyObject *container; pid_t process; int depth; } Hidden;
+typedef struct { Header ring, *last_marked; PyObject *container; pid_t process; int depth; } Hidden;
 
 static Header *header_of(PyObject *object) { return (Header *)object - 1; }
 static Header *following(uintptr_t link) { return (Header *)(link & ~FLAGS); }
@@ -27,26 +27,51 @@ static void join(Header *first, Header *second) {
     second->previous = (second->previous & FLAGS) | (uintptr_t)first;
 }
 
-/* For now an object is linked only backwards. So it counts as untracked, which marks it as visited. */
-static int hide_part(PyObject *object, void *context) {
-    Hidden *hidden = context;
+static void add_to_ring(Hidden *hidden, Header *header) {
+    join(following(hidden->ring.previous), header);
+    join(header, &hidden->ring);
+}
+
+static void hide_parts(PyObject *holder, Hidden *hidden);
+
+/* An object that may be met again joins the ring only in the end. Until then it is untracked, which marks it. */
+static int hide_part(PyObject *object, Hidden *hidden) {
     if (!PyType_IS_GC(Py_TYPE(object)) || Py_REFCNT(object) > MOST_HOLDERS || !PyObject_GC_IsTracked(object) ||
         object == hidden->container)
         return 0;
     if (hidden->depth >= DEEPEST || PyType_Check(object) || PyModule_Check(object) || PyFunction_Check(object))
         return 0;
     PyObject_GC_UnTrack(object);
-    header_of(object)->previous = (header_of(object)->previous & FLAGS) | hidden->ring.previous;
-    hidden->ring.previous = (uintptr_t)header_of(object);
+    Header *header = header_of(object);
+    if (Py_REFCNT(object) == 1) add_to_ring(hidden, header);
+    else header->previous = (header->previous & FLAGS) | (uintptr_t)hidden->last_marked, hidden->last_marked = header;
     /* A list that begins and ends with a number or string is taken to hold only such. A wrong guess does no harm. */
     Py_ssize_t length = PyList_CheckExact(object) ? Py_SIZE(object) : 0;
-    if (length > 8 && !PyObject_IS_GC(PyList_GET_ITEM(object, 0)) &&
+    if (length > 2 && !PyObject_IS_GC(PyList_GET_ITEM(object, 0)) &&
         !PyObject_IS_GC(PyList_GET_ITEM(object, length - 1)))
         return 0;
-    hidden->depth++;
-    Py_TYPE(object)->tp_traverse(object, hide_part, hidden);
-    hidden->depth--;
+    hide_parts(object, hidden);
     return 0;
+}
+
+/* Each part waits while it is fetched into the processor's cache. */
+typedef struct { Hidden *hidden; size_t count; PyObject *parts[16]; } Queue;
+
+static int enqueue(PyObject *part, void *context) {
+    Queue *queue = context;
+    PyObject **place = &queue->parts[queue->count++ % 16], *due = queue->count > 16 ? *place : NULL;
+    __builtin_prefetch(header_of(*place = part)), __builtin_prefetch(&part->ob_type);
+    return due ? hide_part(due, queue->hidden) : 0;
+}
+
+static void hide_parts(PyObject *holder, Hidden *hidden) {
+    Queue queue;
+    queue.hidden = hidden, queue.count = 0;
+    hidden->depth++;
+    Py_TYPE(holder)->tp_traverse(holder, enqueue, &queue);
+    for (size_t i = queue.count > 16 ? queue.count - 16 : 0; i < queue.count; i++)
+        hide_part(queue.parts[i % 16], hidden);
+    hidden->depth--;
 }
 
 /* They join the container's own generation, which takes no time, and writes to two of them. */
@@ -70,12 +95,12 @@ static PyObject *hide(PyObject *module, PyObject *arguments) {
     Hidden *hidden = PyMem_RawCalloc(1, sizeof *hidden);
     PyObject *capsule = hidden ? PyCapsule_New(hidden, NULL, put_back) : PyErr_NoMemory();
     if (!capsule) return PyMem_RawFree(hidden), NULL;
-    *hidden = (Hidden){{0, (uintptr_t)&hidden->ring}, Py_NewRef(container), getpid(), 0};
-    Py_TYPE(container)->tp_traverse(container, hide_part, hidden);
-    if (others != container) PyList_Type.tp_traverse(others, hide_part, hidden);
-    Header *header = &hidden->ring;
-    do following(header->previous)->next = (uintptr_t)header;
-    while ((header = following(header->previous)) != &hidden->ring);
+    *hidden = (Hidden){.container = Py_NewRef(container), .process = getpid()};
+    join(&hidden->ring, &hidden->ring);
+    hide_parts(container, hidden);
+    if (others != container) hide_parts(others, hidden);
+    for (Header *header; (header = hidden->last_marked); add_to_ring(hidden, header))
+        hidden->last_marked = following(header->previous);
     return capsule;
 }
 

@@ -299,11 +299,15 @@ static PyObject *set_tensor_layout(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static const Index *index_in(PyObject *table) {
+    return PyCapsule_IsValid(table, "index") ? PyCapsule_GetPointer(table, "index") : NULL;
+}
+
 static PyObject *use_index(PyObject *module, PyObject *arguments) {
     PyObject *holders, *table;
-    if (!PyArg_ParseTuple(arguments, "O!S", &PyTuple_Type, &holders, &table)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "O!O", &PyTuple_Type, &holders, &table)) return NULL;
     Py_INCREF(arguments); /* Loans borrow the holders. */
-    slot_index = (SlotIndex){holders, table};
+    slot_index = (SlotIndex){holders, index_in(table)};
     Py_RETURN_NONE;
 }
 
@@ -337,7 +341,7 @@ static PyObject *costliest_by_reference(void) {
     Py_ssize_t most = 0;
     for (Py_ssize_t k = 0; k < survey.links.count; k++) {
         PyObject *object = survey.references.items[k];
-        if (survey.links.items[k] == COMMON || link_at(k) >= 0) continue;
+        if (survey.links.items[k] == COMMON || survey.links.items[k] == NUMBER || link_at(k) >= 0) continue;
         Py_ssize_t cost = cost_of_touching(object, Py_REFCNT(object)) * (PyObject_IS_GC(object) ? 8 : 1);
         if (cost > most) costliest = object, most = cost;
     }
@@ -345,12 +349,10 @@ static PyObject *costliest_by_reference(void) {
 }
 
 static PyObject *passed_by_reference(PyObject *module, PyObject *arguments) {
-    PyObject *container;
+    PyObject *container, *holders, *table;
     Py_ssize_t position;
-    SlotIndex index;
-    if (!PyArg_ParseTuple(arguments, "OnO!S", &container, &position, &PyTuple_Type, &index.holders, &index.table))
-        return NULL;
-    int copied = survey_position(container, position, index, 0);
+    if (!PyArg_ParseTuple(arguments, "OnO!O", &container, &position, &PyTuple_Type, &holders, &table)) return NULL;
+    int copied = survey_position(container, position, (SlotIndex){holders, index_in(table)}, 0);
     if (copied < 0) Py_RETURN_NONE;
     PyObject *root = item_at(container, PyDict_Check(container) ? 2 * position + 1 : position);
     if (survey.is_too_large) return Py_BuildValue("Os", root, "size");
@@ -379,7 +381,7 @@ static PyObject *find_holders(PyObject *module, PyObject *arguments) {
         PyObject *one = item_at(candidates, i);
         Py_ssize_t slots = count_slots(one), size = slots >= 16 && has_groups(one) ? slots * 16 : slots;
         if (size < least || one == objects || (is_sequence(one) && !item_at(one, slots - 1))) continue;
-        if (any_slot(one, &none, 0, is_wanted, &wanted) && PyList_Append(found, one) < 0) Py_CLEAR(found);
+        if (any_slot(one, &none, is_wanted, &wanted) && PyList_Append(found, one) < 0) Py_CLEAR(found);
     }
     PyMem_RawFree(wanted.entries);
     Py_DECREF(candidates);
@@ -387,8 +389,11 @@ static PyObject *find_holders(PyObject *module, PyObject *arguments) {
     return found;
 }
 
-static PyObject *index_slots(PyObject *module, PyObject *holders) {
-    return PyTuple_Check(holders) ? make_index(holders) : PyErr_Format(PyExc_TypeError, "expected a tuple");
+static PyObject *index_slots(PyObject *module, PyObject *arguments) {
+    PyObject *holders;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(arguments, "O!n", &PyTuple_Type, &holders, &size)) return NULL;
+    return make_index(holders, Py_MAX(size, 64) / sizeof(uint64_t));
 }
 
 static PyObject *size_of_index(PyObject *module, PyObject *holders) {
@@ -453,7 +458,7 @@ static PyMethodDef functions[] = {
     {"parts_held_elsewhere", parts_held_elsewhere, METH_VARARGS, NULL},
     {"passed_by_reference", passed_by_reference, METH_VARARGS, NULL},
     {"find_holders", find_holders, METH_VARARGS, NULL},
-    {"index_slots", index_slots, METH_O, NULL},
+    {"index_slots", index_slots, METH_VARARGS, NULL},
     {"size_of_index", size_of_index, METH_O, NULL},
     {"use_index", use_index, METH_VARARGS, NULL},
     {"size_of_slots", size_of_slots, METH_O, NULL},

@@ -18,11 +18,11 @@ def find_holders(get_candidates: Callable[[], list[Any]], objects: list[Any], le
     """The lists, tuples and dicts among the candidates that hold one of the objects, directly or in a group."""
 
 def size_of_index(holders: tuple[Any, ...], /) -> int: ...
-def index_slots(holders: tuple[Any, ...], /) -> bytes:
-    """A table of the slots whose objects have several holders."""
+def index_slots(holders: tuple[Any, ...], size: int, /) -> object:
+    """A table of this many bytes, of the slots whose objects have several holders. None if it can't be made."""
 
 def passed_by_reference(
-    container: Any, position: int, holders: tuple[Any, ...], table: bytes, /
+    container: Any, position: int, holders: tuple[Any, ...], table: object, /
 ) -> tuple[Any, type | str] | None:
     """What a read would pass by reference, and why: a type that can't be copied, "holders" or "size"."""
 
@@ -31,7 +31,7 @@ def save_slots(container: Any, file: int, /) -> None: ...
 
 # In a forked worker.
 
-def use_index(holders: tuple[Any, ...], table: bytes, /) -> None: ...
+def use_index(holders: tuple[Any, ...], table: object, /) -> None: ...
 def mirror_slots(container: Any, file: int, /) -> None: ...
 def methods_for(builtin: type, /) -> dict[str, Any]:
     """The methods that make a subclass of list, tuple or dict copy the records that it is asked for."""

@@ -39,7 +39,7 @@ class SlotIndex(NamedTuple):
     """Finds the slots that hold an object, in any of these containers."""
 
     holders: tuple[Any, ...] = ()
-    table: bytes = b""
+    table: object = None
 
 
 def obstacle(container: Any) -> str | None:
@@ -98,12 +98,12 @@ def find_holders(samples: list[Sample], nearby: Iterable[Any]) -> tuple[Any, ...
 
 
 def size_of_index(holders: tuple[Any, ...]) -> int:
-    """About how many bytes `index_slots` would take."""
+    """How many bytes `index_slots` needs."""
     return _copy_on_read.size_of_index(holders)
 
 
-def index_slots(holders: tuple[Any, ...]) -> SlotIndex:
-    return SlotIndex(holders, _copy_on_read.index_slots(holders))
+def index_slots(holders: tuple[Any, ...], size: int) -> SlotIndex:
+    return SlotIndex(holders, _copy_on_read.index_slots(holders, size))
 
 
 def passed_by_reference(sample: Sample, index: SlotIndex) -> tuple[list[Any], Counter[type | str]]:

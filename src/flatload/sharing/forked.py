@@ -32,22 +32,27 @@ _REASONS = {
 class ForkedShare(AutoShare):
     forked = True
 
-    def __init__(self, root: Any, demand: Demand) -> None:
+    def __init__(self, root: Any, demand: Demand, *, will_fork: bool) -> None:
         super().__init__(root, demand.workers)
         items = max((one.items for one in self.planned), default=0)
         self._demand = demand
-        self._is_read_widely = demand.persistent or demand.samples * _RECORDS_PER_SAMPLE >= items
+        is_read_widely = demand.persistent or demand.samples * _RECORDS_PER_SAMPLE >= items
         self._lending = [one for one in self.planned if one.choice.means is Means.COPY_ON_READ]
         self._index = SlotIndex()
         self._hidden: list[collector.Hidden] = []
         self._mirrors: list[tuple[Any, Segment]] = []
         if self._lending:
             copy_on_read.use_tensor_layout(_torch.tensor_layout())
-        if self._is_read_widely:
+        if is_read_widely and will_fork:  # First, so that the search for holders has fewer objects to look at.
+            large = (one.node.value for one in self.planned if one.exposure.size >= _LEAST_HIDDEN_BYTES)
+            self._hidden = collector.hide_records([(one, object_columns(one)) for one in large])
+        if is_read_widely:
             self._index_slots()
         for one in self._lending:
             _try_records(one, self._index)
         self._lending = [one for one in self._lending if one.choice.means is Means.COPY_ON_READ]
+        if will_fork:
+            self._mirror_slots()
 
     def _choose(self, found: LargeContainer, exposed: Exposure) -> Choice:
         obstacle = copy_on_read.obstacle(found.container)
@@ -58,16 +63,17 @@ class ForkedShare(AutoShare):
         if not (holders := copy_on_read.find_holders(list(map(_sample, self._lending)), nearby)):
             return
         passed = {data: _passed_share(data, self._index) for data in self._lending}
-        if self._pays(holders, passed):  # At best, that is. Only the index can show which records have other holders.
-            index = copy_on_read.index_slots(holders)
-            if self._pays(holders, {data: share - _passed_share(data, index) for data, share in passed.items()}):
+        size = copy_on_read.size_of_index(holders)
+        if self._pays(holders, size, passed):  # At best, that is. Only the index can show if there are other holders.
+            index = copy_on_read.index_slots(holders, size)
+            if self._pays(holders, size, {data: share - _passed_share(data, index) for data, share in passed.items()}):
                 self._index = index
 
-    def _pays(self, holders: tuple[Any, ...], gains: dict[PlannedData, float]) -> bool:
+    def _pays(self, holders: tuple[Any, ...], table: int, gains: dict[PlannedData, float]) -> bool:
         """Whether an index pays, if it lets these further shares of each container's records be copied on read."""
         saved = sum(gain * data.exposure.size for data, gain in gains.items())
         record = max(gain * data.exposure.size / data.items for data, gain in gains.items())
-        table, slots = copy_on_read.size_of_index(holders), list(map(copy_on_read.size_of_slots, holders))
+        slots = list(map(copy_on_read.size_of_slots, holders))
 
         def loss(demand: Demand) -> float:
             # Lending writes to a page of slots in each holder, where torch's worker writes to the record's own pages.
@@ -88,11 +94,7 @@ class ForkedShare(AutoShare):
             return f"Install a C compiler and Python's headers, and reinstall flatload. Or: {super().advice(data)}"
         return super().advice(data)
 
-    def before_fork(self) -> None:
-        if not self._is_read_widely:
-            return
-        large = (one.node.value for one in self.planned if one.exposure.size >= _LEAST_HIDDEN_BYTES)
-        self._hidden = collector.hide_records([(one, object_columns(one)) for one in large])
+    def _mirror_slots(self) -> None:
         written = {id(one): one for one in (*self._index.holders, *(data.node.value for data in self._lending))}
         for container in written.values():
             if self._is_mirrored(copy_on_read.size_of_slots(container)):

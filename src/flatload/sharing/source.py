@@ -48,12 +48,13 @@ class DatasetSource:
         self.forked = forked
         self._root = root
         self._parcel: Parcel | None = None
-        self._sharing = _plan(root, demand, forked=forked) if share else None
-        if isinstance(self._sharing, spawned.PackingShare):
-            self._parcel = self._sharing.wrap(root)
-        elif isinstance(self._sharing, ForkedShare):
-            self._sharing.before_fork()
-        elif not forked:
+        self._sharing: AutoShare | None = None
+        if forked:
+            self._sharing = ForkedShare(root, demand, will_fork=True) if share else None
+        elif share:
+            self._sharing = packing = spawned.PackingShare(root, workers)
+            self._parcel = packing.wrap(root)
+        else:
             self._parcel = spawned.wrap_unshared(root, workers)
         self._rngs = InheritedSearch({"loader": root}) if forked and share else None
         # Making it looks at every module, which after the fork would copy their pages.
@@ -100,11 +101,11 @@ class DatasetSource:
 
 def preview(root: Any, *, workers: int, forked: bool, share: bool) -> SharingReport:
     """How a source would share what `root` holds, without packing anything."""
-    return _report(_plan(root, Demand(workers), forked=forked)) if share else UNSHARED
-
-
-def _plan(root: Any, demand: Demand, *, forked: bool) -> AutoShare:
-    return ForkedShare(root, demand) if forked else spawned.PackingShare(root, demand.workers)
+    if not share:
+        return UNSHARED
+    if forked:
+        return _report(ForkedShare(root, Demand(workers), will_fork=False))
+    return _report(spawned.PackingShare(root, workers))
 
 
 def _report(sharing: AutoShare) -> SharingReport:

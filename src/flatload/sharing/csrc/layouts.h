@@ -125,6 +125,17 @@ static PyObject *new_tuple(PyTypeObject *type, Py_ssize_t length) {
     return tuple;
 }
 
+/* Whether it is a float or an int of one digit, so that a copy of its bytes is a clone. */
+static int is_short_number(PyObject *object) {
+#if PY_VERSION_HEX < 0x030C0000
+    int is_short = PyLong_CheckExact(object) && Py_ABS(Py_SIZE(object)) == 1;
+#else
+    int is_short = PyLong_CheckExact(object) && PyUnstable_Long_IsCompact((PyLongObject *)object);
+#endif
+    /* A debug build may link all objects. */
+    return sizeof(PyObject) == 2 * sizeof(void *) && (is_short || PyFloat_CheckExact(object));
+}
+
 static int is_member(const setentry *entry) { return entry->key && entry->hash != -1; }
 
 static void list_members(PyObject *set, Objects *out) {
@@ -166,6 +177,7 @@ static void list_set_state(PyObject *object, Objects *out) {
 #define dict_slot(dict, slot) ((PyObject **)NULL)
 #define slot_with_hash(dict, hash) -1
 #define new_tuple(type, length) PyTuple_New(length)
+#define is_short_number(object) 0
 #define list_members(set, out) ((void)0)
 #define set_table(set, model, members) -1
 #define list_set_state(set, out) ((void)0)

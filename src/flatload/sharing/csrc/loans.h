@@ -17,17 +17,23 @@ typedef struct {
     uint8_t kind, is_constant, is_changed;
 } LentPart;
 
+/* The copy of a NUMBER lies in its loan, whose reference to it is never dropped. That spares the allocator. */
+typedef union { PyObject object; PyFloatObject real; PyLongObject whole; } Number;
+
 typedef struct { Place place; LentPart *part; PyObject **slot; } LentSlot;
 
 typedef struct {
-    Py_ssize_t part_count, slot_count, batch, bytes;
+    Py_ssize_t part_count, number_count, slot_count, batch, bytes;
     int is_indexed;
+    Number *numbers;
     LentSlot *slots;
     PyObject **words;
-    LentPart parts[];
+    LentPart parts[]; /* Those of the numbers come last. */
 } Loan;
 #define FOR_EACH_PART(loan, part)                                                                                      \
     for (LentPart *part = (loan)->parts; part < (loan)->parts + (loan)->part_count; part++)
+#define FOR_EACH_LISTED_PART(loan, part)                                                                               \
+    for (LentPart *part = (loan)->parts; part < (loan)->parts + (loan)->part_count - (loan)->number_count; part++)
 #define FOR_EACH_LENT_SLOT(loan, lent)                                                                                 \
     for (LentSlot *lent = (loan)->slots; lent < (loan)->slots + (loan)->slot_count; lent++)
 
@@ -38,6 +44,7 @@ static Py_ssize_t indexed;    /* How many of `recent`, from the first, are known
 static Map copies;            /* The LentPart of each copy that is in a slot, or in an indexed loan. */
 static Objects words;         /* Scratch. */
 static Objects spent;         /* The copies of loans that have ended, holders first. */
+static VECTOR(Loan *) ended;  /* Those loans. */
 static int busy;              /* Python code may run while this is set, but starts and ends no loan. */
 static Py_ssize_t batch, unsettled_bytes, kept_bytes, outlasting_bytes;
 
@@ -120,7 +127,8 @@ static void undo_restore(Loan *loan) {
 /* For a loan in which something has changed: count the references to each part, and write the changes back. */
 static int return_changes(Loan *loan) {
     index_loan(loan);
-    FOR_EACH_PART(loan, part) {
+    FOR_EACH_PART(loan, part) part->met = 1;
+    FOR_EACH_LISTED_PART(loan, part) {
         words.count = 0;
         if (part->kind != ATOM) list_references(part->copy, part->kind, &words);
         for (Py_ssize_t i = 0; i < words.count; i++) {
@@ -152,15 +160,27 @@ static int return_changes(Loan *loan) {
     return idle;
 }
 
+static int do_numbers_have(Loan *loan, Py_ssize_t holders) {
+    int all = 1;
+    for (Py_ssize_t i = 0; i < loan->number_count; i++) all &= Py_REFCNT(&loan->numbers[i].object) == holders;
+    return all;
+}
+
+/* If anything still refers to one of its numbers, its memory has to stay. */
+static void free_loan(Loan *loan) {
+    PyMem_Free(loan->words);
+    if (do_numbers_have(loan, 1)) PyMem_Free(loan);
+}
+
 /* Returns whether the loan has ended. */
 static int settle(Loan *loan) {
     int is_held = 0, is_changed = 0, as_lent = 1;
     PyObject **before = loan->words;
     out_of_memory = 0;
-    FOR_EACH_PART(loan, part) {
+    Py_ssize_t in_question = loan->part_count - (do_numbers_have(loan, 2) ? loan->number_count : 0);
+    for (LentPart *part = loan->parts; part < loan->parts + in_question; part++) {
         as_lent &= Py_REFCNT(part->copy) == part->holders;
         is_held |= Py_REFCNT(part->copy) > part->holders && !part->is_constant;
-        part->met = 1;
         if (!can_change(part->kind)) continue;
         if (!can_return(part)) return 0;
         words.count = 0;
@@ -178,16 +198,16 @@ static int settle(Loan *loan) {
         else PUSH(dropped, lent->part->original); /* The program has put something else there. */
         map_remove(&copies, lent->part->copy, (intptr_t)lent->part);
     }
-    FOR_EACH_PART(loan, part) {
-        if (loan->is_indexed)
-            map_remove(&copies, part->copy, (intptr_t)part), map_remove(&copies, part->extra, (intptr_t)part);
+    for (LentPart *part = loan->parts; loan->is_indexed && part < loan->parts + loan->part_count; part++)
+        map_remove(&copies, part->copy, (intptr_t)part), map_remove(&copies, part->extra, (intptr_t)part);
+    FOR_EACH_LISTED_PART(loan, part) {
         if (can_change(part->kind) && first_weak_reference(part->copy) && !first_weak_reference(part->original))
             move_weak_references(part->copy, part->original);
         if (part->kind == TENSOR) end_tensor_loan(part->copy, part->extra);
         if (part->kind == ATOM) Py_DECREF(part->copy);
         else PUSH(spent, part->copy);
     }
-    PyMem_Free(loan);
+    PUSH(ended, loan);
     return 1;
 }
 
@@ -227,7 +247,8 @@ static void settle_loans(int all) {
     give_back_slots();
     for (Py_ssize_t i = 0; i < dropped.count; i++) Py_DECREF(dropped.items[i]);
     for (Py_ssize_t i = 0; i < spent.count; i++) dispose_of(spent.items[i]);
-    dropped.count = spent.count = busy = 0;
+    for (Py_ssize_t i = 0; i < ended.count; i++) free_loan(ended.items[i]);
+    dropped.count = spent.count = ended.count = busy = 0;
     if (collecting) PyGC_Enable();
 }
 
@@ -237,7 +258,28 @@ static void settle_if_due(void) {
 
 /* ---- Starting a loan ---- */
 
-static Loan *record_loan(void) {
+/* A loan for the surveyed record, which so far has only its numbers. Their copies take their places as references. */
+static Loan *lend_numbers(void) {
+    Py_ssize_t numbers = survey.short_numbers, count = survey.parts.count + numbers;
+    size_t before_numbers = _Py_SIZE_ROUND_UP(sizeof(Loan) + count * sizeof(LentPart), 16);
+    Loan *loan = PyMem_Malloc(before_numbers + numbers * sizeof(Number) + survey.places.count * sizeof(LentSlot));
+    if (!loan) return NULL;
+    Number *number = (Number *)((char *)loan + before_numbers);
+    *loan = (Loan){count, numbers, .batch = batch, .numbers = number, .slots = (LentSlot *)(number + numbers)};
+    LentPart *part = loan->parts + survey.parts.count;
+    for (Py_ssize_t k = 0; number < loan->numbers + numbers; k++) {
+        if (survey.links.items[k] != NUMBER) continue;
+        PyObject *original = survey.references.items[k];
+        if (PyFloat_CheckExact(original)) number->real = *(PyFloatObject *)original;
+        else memcpy(number, original, sizeof(PyVarObject) + sizeof(digit));
+        *part++ = (LentPart){&number->object, original, .holders = 2, .kind = ATOM};
+        survey.references.items[k] = &number++->object;
+    }
+    return loan;
+}
+
+/* Complete a loan whose parts have been cloned, and put them in their slots. Returns whether that could be done. */
+static int record_loan(Loan *loan) {
     Py_ssize_t count = survey.parts.count;
     words.count = 0;
     for (Part *part = survey.parts.items; part < survey.parts.items + count; part++) {
@@ -245,12 +287,9 @@ static Loan *record_loan(void) {
         if (can_change(part->kind)) describe(part->copy, part->kind);
         part->runs.end = words.count;
     }
-    Loan *loan = PyMem_Malloc(sizeof(Loan) + count * sizeof(LentPart) + survey.places.count * sizeof(LentSlot) +
-                              words.count * sizeof(void *));
-    if (loan && !out_of_memory) PUSH(recent, loan);
-    if (!loan || out_of_memory) return PyMem_Free(loan), NULL;
-    *loan = (Loan){.part_count = count, .batch = batch, .slots = (LentSlot *)(loan->parts + count)};
-    loan->words = (PyObject **)(loan->slots + survey.places.count);
+    if (words.count && !(loan->words = PyMem_Malloc(words.count * sizeof(void *)))) return 0;
+    if (!out_of_memory) PUSH(recent, loan);
+    if (out_of_memory) return 0;
     if (words.count) memcpy(loan->words, words.items, words.count * sizeof(void *));
     for (Py_ssize_t i = 0; i < count; i++) {
         Part *part = &survey.parts.items[i];
@@ -267,11 +306,19 @@ static Loan *record_loan(void) {
         loan->slots[loan->slot_count++] = (LentSlot){one->place, part, NULL};
         map_set(&copies, part->copy, (intptr_t)part);
     }
-    FOR_EACH_PART(loan, part) part->holders = Py_REFCNT(part->copy);
-    loan->bytes =
-        survey.copied_bytes + count * (sizeof(LentPart) + 3 * sizeof(Entry)) + 2 * words.count * sizeof(void *) + 128;
+    FOR_EACH_LISTED_PART(loan, part) part->holders = Py_REFCNT(part->copy);
+    loan->bytes = survey.copied_bytes + loan->part_count * (sizeof(LentPart) + 3 * sizeof(Entry)) +
+                  2 * words.count * sizeof(void *) + 128;
     unsettled_bytes += loan->bytes;
-    return loan;
+    return 1;
+}
+
+static void start_loan(void) {
+    Loan *loan = lend_numbers();
+    if (!loan || (clone_parts() == 0 && record_loan(loan))) return;
+    for (Py_ssize_t i = 0; i < survey.parts.count; i++) Py_XDECREF(survey.parts.items[i].copy);
+    PyErr_Clear();
+    free_loan(loan);
 }
 
 static int may_lend(void) {
@@ -303,14 +350,11 @@ static int lend(PyObject *container, Py_ssize_t slot) {
         PyObject *root = item_at(container, slot);
         int collecting = PyGC_Disable(), copyable = survey_record((Place){container, slot, 0}, root);
         /* A scan has copied the page of each root. If a record has no more to it, a loan would only copy its slot's. */
-        copyable &= survey.parts.count > 1 || map_get(&lenders, container) != SCANNED;
+        copyable &= survey.parts.count + survey.short_numbers > 1 || map_get(&lenders, container) != SCANNED;
         int lacks_blanks = copyable && survey.tensors > blanks.count;
         if (!copyable) last_refused = root;
         if (!copyable && survey.references.count > 512) map_set(&large_and_refused, root, 1);
-        if (copyable && !lacks_blanks && (clone_parts() < 0 || !record_loan())) {
-            for (Py_ssize_t i = 0; i < survey.parts.count; i++) Py_XDECREF(survey.parts.items[i].copy);
-            PyErr_Clear();
-        }
+        if (copyable && !lacks_blanks) start_loan();
         if (collecting) PyGC_Enable();
         if (!lacks_blanks) break;
         result = add_blanks(survey.tensors + 16);

@@ -74,8 +74,8 @@ static int is_replaceable(Place place, PyObject *object) {
 /* An entry has 8 bits of its object's hash, 32 that number the slot among all the holders', and 24 for `inner`. */
 typedef struct { uint64_t size, holders, words[]; /* The holders' first numbers, and then the entries. */ } Index;
 
-/* A tuple of containers, and an Index as bytes, which may be empty. */
-typedef struct { PyObject *holders, *table; } SlotIndex;
+/* A tuple of containers, and their index if there is one. */
+typedef struct { PyObject *holders; const Index *index; } SlotIndex;
 
 static SlotIndex slot_index;
 
@@ -91,20 +91,21 @@ static Py_ssize_t count_group(PyObject *item, const Map *indexed) {
 
 typedef int Visit(void *context, PyObject *item, uint64_t slot, uint64_t inner);
 
-/* Call `visit` for each slot, until it returns true. Lists and tuples directly inside count too, as groups. Only a
- * visit that `reads` the items needs them in the processor's cache. */
-static inline int any_slot(PyObject *container, const Map *indexed, int reads, Visit *visit, void *context) {
+/* Call `visit` for each slot, until it returns true. Lists and tuples directly inside count too, as groups. */
+static inline int any_slot(PyObject *container, const Map *indexed, Visit *visit, void *context) {
     int grouped = has_groups(container);
-    Py_ssize_t count = count_slots(container);
     Slots slots = slots_of(container);
-    for (Py_ssize_t slot = 0; slot < count; slot++) {
+    for (size_t slot = 0, count = count_slots(container); slot < count; slot++) {
+        if (grouped && slot + 32 < count) {
+            PyObject *soon = SLOT(slots, slot + 16);
+            __builtin_prefetch(SLOT(slots, slot + 32));
+            if (soon && PyList_CheckExact(soon)) __builtin_prefetch(((PyListObject *)soon)->ob_item);
+        }
         PyObject *item = SLOT(slots, slot);
-        if ((reads || grouped) && slot + 32 < count) __builtin_prefetch(SLOT(slots, slot + 32));
         if (item && visit(context, item, slot, 0)) return 1;
         for (Py_ssize_t i = 0, length = grouped ? count_group(item, indexed) : 0; i < length; i++) {
-            PyObject **members = PySequence_Fast_ITEMS(item);
-            if (reads && i + 16 < length) __builtin_prefetch(members[i + 16]);
-            if (members[i] && visit(context, members[i], slot, i + 1)) return 1;
+            PyObject *member = PySequence_Fast_ITEMS(item)[i];
+            if (member && visit(context, member, slot, i + 1)) return 1;
         }
     }
     return 0;
@@ -114,13 +115,13 @@ static int is_wanted(void *wanted, PyObject *item, uint64_t slot, uint64_t inner
 
 static int has_few_holders(PyObject *object) { return Py_REFCNT(object) > 1 && Py_REFCNT(object) <= MOST_HOLDERS; }
 
-/* Past the first few thousand, one object in 32 stands for the rest. Which ones depends on no pattern in the data. */
+/* Past the first tens of thousands, one object in 128 stands for the rest. The choice follows no pattern. */
 typedef struct { uint64_t seen, entries; } Count;
 
 static int count_entry(void *context, PyObject *item, uint64_t slot, uint64_t inner) {
     Count *count = context;
-    if (++count->seen < 8192) count->entries += has_few_holders(item);
-    else if (count->seen * 0x9E3779B97F4A7C15ULL >> 59 == 0) count->entries += 32 * has_few_holders(item);
+    if (++count->seen < 32768) count->entries += has_few_holders(item);
+    else if (count->seen * 0x9E3779B97F4A7C15ULL >> 57 == 0) count->entries += 128 * has_few_holders(item);
     return 0;
 }
 
@@ -134,56 +135,66 @@ static uint64_t count_buckets(PyObject *holders) {
     Map indexed = set_of(holders);
     Count count = {0, 0};
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(holders); i++)
-        any_slot(PyTuple_GET_ITEM(holders, i), &indexed, 0, count_entry, &count);
+        any_slot(PyTuple_GET_ITEM(holders, i), &indexed, count_entry, &count);
     PyMem_RawFree(indexed.entries);
     return count.entries + count.entries / 2 + 1024;
 }
 
 static uint64_t first_bucket(const Index *index, uint64_t hash) { return (hash >> 32) * index->size >> 32; }
 
-/* Each entry waits while its bucket is fetched into the processor's cache. */
-typedef struct { Index *index; uint64_t first, count, entries[32], buckets[32]; } Filling;
+/* Each entry waits while its object and its bucket are fetched into the processor's cache. */
+typedef struct { PyObject *object; uint64_t entry, bucket; } Waiting;
+typedef struct { Index *index; uint64_t first, turn, filled; Waiting waiting[32]; } Filling;
 
-static void queue_entry(Filling *filling, uint64_t entry, uint64_t bucket) {
+static void queue_entry(Filling *filling, Waiting new) {
     Index *index = filling->index;
-    uint64_t *entries = index->words + index->holders, turn = filling->count++ % 32, due = filling->buckets[turn];
-    if (filling->entries[turn]) {
-        while (entries[due]) due = due + 1 < index->size ? due + 1 : 0;
-        entries[due] = filling->entries[turn];
+    Waiting *due = &filling->waiting[filling->turn++ % 32];
+    uint64_t *entries = index->words + index->holders, bucket = due->bucket;
+    /* If the count was far too low, the rest are left out, and so passed by reference. */
+    if (due->object && has_few_holders(due->object) && filling->filled++ < index->size / 8 * 7) {
+        while (entries[bucket]) bucket = bucket + 1 < index->size ? bucket + 1 : 0;
+        entries[bucket] = due->entry;
     }
-    filling->entries[turn] = entry, filling->buckets[turn] = bucket;
-    __builtin_prefetch(&entries[bucket], 1);
+    *due = new;
+    __builtin_prefetch(new.object), __builtin_prefetch(&entries[new.bucket], 1);
 }
 
-/* If the count was far too low, the rest are left out, and so passed by reference. */
 static int add_entry(void *context, PyObject *item, uint64_t slot, uint64_t inner) {
     Filling *filling = context;
-    uint64_t hash = scatter(item);
-    if (filling->count >= filling->index->size / 8 * 7) return 1;
-    if (has_few_holders(item))
-        queue_entry(filling, hash << 56 | (filling->first + slot) << 24 | inner, first_bucket(filling->index, hash));
+    uint64_t hash = scatter(item), entry = hash << 56 | (filling->first + slot) << 24 | inner;
+    queue_entry(filling, (Waiting){item, entry, first_bucket(filling->index, hash)});
     return 0;
 }
 
-/* As bytes. */
-static PyObject *make_index(PyObject *holders) {
-    uint64_t size = count_buckets(holders), slots = 1, length = PyTuple_GET_SIZE(holders);
+static size_t bytes_of_index(uint64_t holders, uint64_t size) { return sizeof(Index) + (holders + size) * 8; }
+
+static void free_index(PyObject *capsule) {
+    Index *index = PyCapsule_GetPointer(capsule, "index");
+    munmap(index, bytes_of_index(index->holders, index->size));
+}
+
+/* As a capsule, or None if it would be too large. */
+static PyObject *make_index(PyObject *holders, uint64_t size) {
+    uint64_t slots = 1, length = PyTuple_GET_SIZE(holders);
     for (uint64_t i = 0; i < length; i++) slots += count_slots(PyTuple_GET_ITEM(holders, i));
-    if (slots > UINT32_MAX || size > UINT32_MAX) return PyBytes_FromString("");
-    PyObject *bytes = PyBytes_FromStringAndSize(NULL, sizeof(Index) + (length + size) * sizeof(uint64_t));
-    if (!bytes) return NULL;
-    Index *index = memset(PyBytes_AS_STRING(bytes), 0, PyBytes_GET_SIZE(bytes));
+    if (slots > UINT32_MAX || size > UINT32_MAX) Py_RETURN_NONE;
+    size_t bytes = bytes_of_index(length, size);
+    Index *index = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (index == MAP_FAILED) Py_RETURN_NONE;
+    madvise(index, bytes, MADV_HUGEPAGE); /* It is read at random, and never written after the fork. */
     Filling filling = {.index = index, .first = 1};
     Map indexed = set_of(holders);
     index->size = size, index->holders = length;
     for (uint64_t i = 0; i < length; i++) {
         index->words[i] = filling.first;
-        any_slot(PyTuple_GET_ITEM(holders, i), &indexed, 1, add_entry, &filling);
+        any_slot(PyTuple_GET_ITEM(holders, i), &indexed, add_entry, &filling);
         filling.first += count_slots(PyTuple_GET_ITEM(holders, i));
     }
-    for (int i = 0; i < 32; i++) queue_entry(&filling, 0, 0);
+    for (int i = 0; i < 32; i++) queue_entry(&filling, (Waiting){NULL, 0, 0});
     PyMem_RawFree(indexed.entries);
-    return bytes;
+    PyObject *capsule = PyCapsule_New(index, "index", free_index);
+    if (!capsule) munmap(index, bytes);
+    return capsule;
 }
 
 typedef struct { Place places[MOST_HOLDERS]; PyObject **slots[MOST_HOLDERS]; int count; } Found;
@@ -199,27 +210,24 @@ static void add_found(Found *found, Place place, PyObject *object) {
     found->places[found->count] = place, found->slots[found->count++] = slot;
 }
 
-static const Index *index_in_use(void) {
-    return slot_index.table && PyBytes_GET_SIZE(slot_index.table) ? (void *)PyBytes_AS_STRING(slot_index.table) : NULL;
-}
-
-static void prefetch_slots(PyObject *object) {
-    const Index *index = index_in_use();
+static void prefetch_bucket(PyObject *object) {
+    const Index *index = slot_index.index;
     if (index) __builtin_prefetch(index->words + index->holders + first_bucket(index, scatter(object)));
 }
 
-/* Add the slots that hold an object, each once. */
+/* Add the slots that hold an object, each once. Without `found`, only fetch them into the processor's cache. */
 static void find_slots(PyObject *object, Found *found) {
-    const Index *index = index_in_use();
+    const Index *index = slot_index.index;
     if (!index) return;
     const uint64_t hash = scatter(object), *entries = index->words + index->holders;
     for (uint64_t bucket = first_bucket(index, hash), entry; (entry = entries[bucket]);) {
         if (entry >> 56 == (hash & 255)) {
             uint64_t number = (uint32_t)(entry >> 24), low = 0;
-            for (uint64_t high = index->holders, middle; high - low > 1;)
-                middle = (low + high) / 2, *(index->words[middle] <= number ? &low : &high) = middle;
-            PyObject *holder = PyTuple_GET_ITEM(slot_index.holders, low);
-            add_found(found, (Place){holder, number - index->words[low], entry % MOST_INNER}, object);
+            for (uint64_t count = index->holders; count > 1; count -= count / 2)
+                low += index->words[low + count / 2] <= number ? count / 2 : 0;
+            Place place = {PyTuple_GET_ITEM(slot_index.holders, low), number - index->words[low], entry % MOST_INNER};
+            if (found) add_found(found, place, object);
+            else __builtin_prefetch(resolve(place));
         }
         bucket = bucket + 1 < index->size ? bucket + 1 : 0;
     }

@@ -24,12 +24,13 @@ static struct {
     VECTOR(PartPlace) places;
     Map seen;    /* For an object with several holders, or a weak one: how many references to it have been met. */
     Map numbers; /* For those of them that are copied: the number in `parts`, from 1. */
-    Py_ssize_t tensors, copied_bytes, touched_bytes;
+    Py_ssize_t tensors, short_numbers, copied_bytes, touched_bytes;
     int refused, is_too_large;
     int trusting; /* Take it that every holder will be found. */
 } survey;
 
-enum { BY_REFERENCE = -1, COMMON = -2, LOOK_UP = -3 };
+/* A NUMBER has one holder and is copied too. There may be very many, so they aren't listed as parts. */
+enum { BY_REFERENCE = -1, COMMON = -2, LOOK_UP = -3, NUMBER = -4 };
 
 /* What a worker copies by adding a reference to an object. Records that have it in common pay a share each. */
 static Py_ssize_t cost_of_touching(PyObject *object, Py_ssize_t holders) {
@@ -79,12 +80,6 @@ static int accounts_for(PyObject *object, Found *found, Py_ssize_t part) {
 static Py_ssize_t meet(PyObject *object, int in_constant) {
     Py_ssize_t holders = object ? Py_REFCNT(object) : 0;
     if (!object || holders > MOST_HOLDERS) return COMMON;
-    /* The commonest case, without the questions. */
-    if (holders == 1 && (PyFloat_CheckExact(object) || PyLong_CheckExact(object))) {
-        PUSH(survey.parts, (Part){.original = object, .kind = ATOM, .is_constant = in_constant});
-        survey.copied_bytes += 32;
-        return survey.parts.count - 1;
-    }
     Kind kind = kind_of(Py_TYPE(object));
     if (holders == 1) {
         if (is_copyable(object, kind, in_constant)) return add_part(object, kind, in_constant);
@@ -109,39 +104,68 @@ static Py_ssize_t meet(PyObject *object, int in_constant) {
     return LOOK_UP;
 }
 
+static int is_number(PyObject *object) { return object && Py_REFCNT(object) == 1 && is_short_number(object); }
+
+/* Each step misses the processor's cache, and taking it for all of these references at once overlaps the misses. */
+static void prefetch_references(Py_ssize_t first) {
+    static Objects shared;
+    PyObject **start = survey.references.items + first, **end = survey.references.items + survey.references.count;
+    shared.count = 0;
+    for (PyObject **one = start; one < end; one++) __builtin_prefetch(*one);
+    for (PyObject **one = start; one < end; one++) {
+        if (!*one) continue;
+        if (PyList_CheckExact(*one)) __builtin_prefetch(((PyListObject *)*one)->ob_item);
+        if (PyDict_CheckExact(*one))
+            for (int line = 0; line < 3; line++)
+                __builtin_prefetch((char *)((PyDictObject *)*one)->ma_keys + 64 * line);
+        if (slot_index.index && has_few_holders(*one)) prefetch_bucket(*one), PUSH(shared, *one);
+    }
+    for (Py_ssize_t i = 0; i < shared.count; i++) find_slots(shared.items[i], NULL);
+}
+
+static void meet_references(Part part) {
+    Runs runs = part.runs;
+    /* A class holds the names of its instances' attributes, once for all of them. */
+    Py_ssize_t names_end = part.kind == DICT && KNOWN_PYTHON && shares_keys(part.original) ? runs.end : runs.items;
+    for (Py_ssize_t k = runs.fields; k < runs.end; k++) {
+        PyObject *object = survey.references.items[k];
+        int is_name = k < names_end && k >= runs.attributes && (k - runs.attributes) % 2 == 0;
+        if (is_name && k < runs.items && dict_of(part.original)) is_name = shares_keys(dict_of(part.original));
+        Py_ssize_t link = is_name ? COMMON : is_number(object) ? NUMBER : meet(object, part.is_constant);
+        survey.short_numbers += link == NUMBER;
+        PUSH(survey.links, link);
+    }
+    survey.copied_bytes += 8 * (runs.end - runs.fields);
+}
+
 /* Returns whether the record in this slot is to be copied. It fills `survey`, and writes to no object. */
 static int survey_record(Place place, PyObject *root) {
     survey.parts.count = survey.references.count = survey.links.count = survey.places.count = 0;
-    survey.tensors = survey.copied_bytes = survey.touched_bytes = 0;
+    survey.tensors = survey.short_numbers = survey.copied_bytes = survey.touched_bytes = 0;
     survey.refused = survey.is_too_large = out_of_memory = 0;
     map_clear(&survey.seen), map_clear(&survey.numbers);
     Kind kind = kind_of(Py_TYPE(root));
     if (Py_REFCNT(root) > MOST_HOLDERS || !is_replaceable(place, root) || !is_copyable(root, kind, 0)) return 0;
     add_part(root, kind, 0);
-    if (Py_REFCNT(root) > 1) prefetch_slots(root);
+    if (Py_REFCNT(root) > 1) prefetch_bucket(root);
 
-    for (Py_ssize_t i = 0; i < survey.parts.count && !out_of_memory; i++) {
-        Part part = survey.parts.items[i];
-        if (part.kind == ATOM) continue;
-        if (survey.references.count + count_items(part.original, part.kind) > MOST_REFERENCES ||
-            survey.places.count > MOST_PLACES)
-            return survey.is_too_large = 1, 0;
-        Runs runs = survey.parts.items[i].runs = list_references(part.original, part.kind, &survey.references);
-        /* A class holds the names of its instances' attributes, once for all of them. */
-        Py_ssize_t names_end = part.kind == DICT && KNOWN_PYTHON && shares_keys(part.original) ? runs.end : runs.items;
-        for (Py_ssize_t k = runs.fields; k < runs.end; k++) __builtin_prefetch(survey.references.items[k]);
-        for (Py_ssize_t k = runs.fields; index_in_use() && k < runs.end; k++)
-            if (survey.references.items[k] && has_few_holders(survey.references.items[k]))
-                prefetch_slots(survey.references.items[k]);
-        for (Py_ssize_t k = runs.fields; k < runs.end; k++) {
-            int is_name = k >= runs.attributes && k < names_end && (k - runs.attributes) % 2 == 0;
-            if (is_name && k < runs.items && dict_of(part.original)) is_name = shares_keys(dict_of(part.original));
-            Py_ssize_t link = is_name ? COMMON : meet(survey.references.items[k], part.is_constant);
-            PUSH(survey.links, link);
+    for (Py_ssize_t met = 0, listed = 0; met < survey.parts.count && !out_of_memory;) {
+        Py_ssize_t first = survey.references.count;
+        for (; listed < survey.parts.count && survey.references.count < first + 256; listed++) {
+            Part *part = &survey.parts.items[listed];
+            if (survey.references.count + count_items(part->original, part->kind) > MOST_REFERENCES)
+                return survey.is_too_large = 1, 0;
+            if (part->kind != ATOM) part->runs = list_references(part->original, part->kind, &survey.references);
         }
-        survey.copied_bytes += 8 * (runs.end - runs.fields);
+        prefetch_references(first);
+        for (; met < listed && !out_of_memory; met++) {
+            if (survey.parts.items[met].kind == ATOM) continue;
+            if (survey.places.count > MOST_PLACES) return survey.is_too_large = 1, 0;
+            meet_references(survey.parts.items[met]);
+        }
     }
     if (out_of_memory) return 0;
+    survey.copied_bytes += 32 * survey.short_numbers;
 
     for (Part *part = survey.parts.items; survey.numbers.count && part < survey.parts.items + survey.parts.count;
          part++)
