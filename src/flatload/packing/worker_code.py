@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from flatload._signals import ordinary, suppress
+from flatload._signals import suppress
 from flatload.objects.code import is_the_programs, nested, package_of
 from flatload.objects.walk import ObjectNode, instance_dict
 
@@ -127,15 +127,18 @@ def _may_know_datasets(module: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _parents(file: str, code: types.CodeType) -> dict[ast.AST, ast.AST]:
-    def is_its_definition(node: ast.AST) -> bool:
-        if isinstance(node, ast.Lambda):
-            return (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno)
-        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            return False
-        return (code.co_name, code.co_firstlineno) == (node.name, [*node.decorator_list, node][0].lineno)
-
-    try:
-        definitions = filter(is_its_definition, ast.walk(ast.parse("".join(linecache.getlines(file)))))
-    except (ordinary(SyntaxError), ordinary(ValueError)):  # The file has been edited since it was imported.
-        return {}
+    definitions = _definitions("".join(linecache.getlines(file))).get((code.co_name, code.co_firstlineno), ())
     return {child: node for one in definitions for node in ast.walk(one) for child in ast.iter_child_nodes(node)}
+
+
+@functools.lru_cache(maxsize=8)
+def _definitions(source: str) -> dict[tuple[str, int], list[ast.AST]]:
+    """A file's functions, by the name and first line that their code has."""
+    found = defaultdict[tuple[str, int], list[ast.AST]](list)
+    with suppress(SyntaxError, ValueError):  # The file has been edited since it was imported.
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Lambda):
+                found["<lambda>", node.lineno].append(node)
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                found[node.name, [*node.decorator_list, node][0].lineno].append(node)
+    return found
