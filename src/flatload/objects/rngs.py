@@ -10,7 +10,7 @@ import random
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -305,16 +305,19 @@ class InheritedSearch:
     current: ClassVar["InheritedSearch | None"] = None
     """In a forked worker, the one that was made for it."""
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, Any], unheld: Iterable[Any] = ()) -> None:
+        """It must not hold the items of the containers in `unheld`, and gives up if it would have to."""
         self._roots = {name: id(root) for name, root in roots.items()}
-        self._found = OwnedRngs(roots, in_worker=True) if _CAN_PEEK else None
+        self._found: OwnedRngs | None = None
         self._read: list[Any] = []
         self._sampled: list[Any] = []
-        if self._found:
-            nodes = self._found.nodes
-            self._sampled = [node.value for node in nodes.values() if _was_only_sampled(node)]
-            unread = set(map(id, self._sampled))
-            self._read = [one for key, one in _read_by_search(nodes).items() if key not in unread]
+        if not _CAN_PEEK:
+            return
+        found = OwnedRngs(roots, in_worker=True)
+        sampled = {key: node.value for key, node in found.nodes.items() if _was_only_sampled(node)}
+        if all(key in sampled or key not in found.nodes for key in map(id, unheld)):
+            self._found, self._sampled = found, list(sampled.values())
+            self._read = [one for key, one in _read_by_search(found.nodes).items() if key not in sampled]
             self._outline = _peek.outline_of(self._read, _KINDS)
 
     def result(self, roots: Mapping[str, Any]) -> OwnedRngs | None:

@@ -56,7 +56,9 @@ class DatasetSource:
             self._parcel = packing.wrap(root)
         else:
             self._parcel = spawned.wrap_unshared(root, workers)
-        self._rngs = InheritedSearch({"loader": root}) if forked and share else None
+        self._rngs: InheritedSearch | None = None
+        if forked and self._sharing:
+            self._rngs = InheritedSearch({"loader": root}, (one.node.value for one in self._sharing.planned))
         # Making it looks at every module, which after the fork would copy their pages.
         self.report = _report(self._sharing) if self._sharing else UNSHARED
         self._mirror = HeapMirror.if_useful(demand) if forked and share else None
