@@ -43,7 +43,11 @@ def state_dict(loader: Any) -> dict[str, Any]:
     if wrappers.has_its_own_state(inner := wrappers.unwrap(loader)):
         return dict((loader if hasattr(loader, "state_dict") else inner).state_dict())
     wrappers.served(inner)
-    return accelerate.state_of(loader) if accelerate.is_wrapper(loader) else Engine.of(inner).state_dict(inner)
+    if accelerate.is_wrapper(loader):
+        return accelerate.state_of(loader)
+    if wrappers.may_read_ahead(loader):
+        return wrappers.state_through_wrapper(inner)
+    return Engine.of(inner).state_dict(inner)
 
 
 @public

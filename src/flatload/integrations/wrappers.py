@@ -22,6 +22,7 @@ _INNER = {
     "timm": "loader",
     "torch_geometric": "loader",
 }
+_READ_AHEAD = {"ray", "timm", "torch_geometric"}
 
 
 def libraries_of(value: Any) -> set[str]:
@@ -50,6 +51,21 @@ def unwrap(value: Any) -> Any:
             f"that it reads from."
         )
     return value
+
+
+def may_read_ahead(value: Any) -> bool:
+    return value is not unwrap(value) and bool(libraries_of(value) & _READ_AHEAD)
+
+
+def state_through_wrapper(loader: Any) -> dict[str, Any]:
+    """Return the state of a loader that a wrapper reads ahead of the training loop, or raise if that wasn't counted."""
+    if not (engine := Engine.of(loader)).is_read_by_a_wrapper:
+        raise FlatloadError(
+            "The loader's place can't be saved through this wrapper, since flatload didn't see it read the current "
+            "epoch. Either the loader was iterated a second time, or the wrapper has an __iter__ that flatload doesn't "
+            "know."
+        )
+    return engine.state_dict(loader)
 
 
 def is_our_class(loader: Any) -> bool:

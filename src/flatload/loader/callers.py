@@ -9,8 +9,14 @@ class Caller:
     takes_back: bool = False
     """It may ask for the loader's state as of a few batches ago."""
     reads_ahead: bool = False
-    """It holds back from the training loop the batches that it reads in this call, but for those it has `given`."""
+    """It gives the training loop *items* that it made of earlier batches. It gets ahead in its first call, and in each
+    later call it gives one item, and reads for one more."""
     given: int = 0
+    """The number of items that it has given."""
+    given_at_first: int | None = None
+    """How many of those it gave in its first call. None during that call."""
+    gathers: bool = False
+    """The batches that it reads make one item."""
     shards: bool = False
     """It takes each rank's shard from whatever a sampler gives."""
     counts_steps: bool = False

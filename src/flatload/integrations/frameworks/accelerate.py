@@ -89,6 +89,7 @@ def patch_loaders(module: Any) -> None:
         (module.DataLoaderDispatcher, "__iter__", _iterate),
     ):
         ACCELERATE.wrap(holder, name, wrapper, lasting=True)
+    _ = module.DataLoaderDispatcher._fetch_batches  # Without it, `telling` couldn't count the batches of a step.
     keep_options(module, "skip_first_batches")  # Of a loader that wasn't prepared, it makes one of torch's.
 
 
@@ -116,6 +117,7 @@ def _require_on() -> None:
 
 def state_of(wrapper: Any) -> dict[str, Any]:
     _require_on()
+    wrapper, _ = _record_of(wrapper).skipping or (wrapper, 0)
     if (record := _record_of(wrapper)).loaded:
         return dict(record.loaded.state)
     latest, loader = record.latest or Pass(), wrapper.base_dataloader
@@ -125,9 +127,7 @@ def state_of(wrapper: Any) -> dict[str, Any]:
             "second time during it. Its place is known again from the next epoch."
         )
     engine = Engine.of(loader)
-    state = engine.state_dict(
-        loader, engine.delivered if latest.is_over else min(latest.taken * _batches_per_step(wrapper), engine.delivered)
-    )
+    state = engine.state_dict(loader, engine.delivered) if latest.is_over else wrappers.state_through_wrapper(loader)
     summary = {
         "epoch": latest.epoch,
         "taken": latest.taken,
@@ -136,11 +136,6 @@ def state_of(wrapper: Any) -> dict[str, Any]:
         "next epoch": wrapper.iteration + latest.is_open,
     }
     return {**state, "accelerate": (summary,)}
-
-
-def _batches_per_step(wrapper: Any) -> int:
-    """The first rank's dispatcher reads a batch for every rank, and the other ranks' read none."""
-    return 1 if vars(wrapper).get("split_batches", True) else int(wrapper.state.num_processes)
 
 
 def load_into(wrapper: Any, state: Mapping[str, Any], *, asked: bool = True, miscounts: bool = False) -> None:
@@ -213,7 +208,7 @@ def _iterate(original: Callable[[Any], Iterator[Any]], wrapper: Any) -> Iterator
     with ACCELERATE.guard():
         if serving.is_on() or wrappers.is_our_class(wrapper.base_dataloader):
             # All that `_follow` reads.
-            _ = wrapper.base_dataloader, wrapper.iteration, wrapper.end_of_dataloader, _batches_per_step(wrapper)
+            _ = wrapper.base_dataloader, wrapper.iteration, wrapper.end_of_dataloader, wrapper.skip_batches
             return _follow(original, wrapper)
     return original(wrapper)
 
@@ -242,7 +237,7 @@ def _follow(original: Callable[[Any], Iterator[Any]], wrapper: Any) -> Iterator[
     current.outer, previous.outer = previous if previous.is_open else previous.outer, None
     record.latest, source.iteration = current, current.epoch
     try:
-        for batch in telling.reading_ahead(original(source), _batches_per_step(source)):
+        for batch in telling.reading_ahead(original(source), source.skip_batches):
             current.taken, current.is_over = current.taken + 1, source.end_of_dataloader
             if record.latest and record.latest is not current:
                 record.latest.is_lost = True
@@ -299,7 +294,10 @@ def _load_state(original: Callable[..., Any], accelerator: Any, *arguments: Any,
             try:
                 load_into(wrapper, states()[number], asked=False)
             except ordinary(Exception) as error:
-                _record_of(wrapper).failure = checkpoints.describe(error)
+                if checkpoints.has_only_other_ranks(folder):  # Those ranks restore theirs even if nothing is skipped.
+                    checkpoints.warn_unrestored(checkpoints.describe(error))
+                else:
+                    _record_of(wrapper).failure = checkpoints.describe(error)
 
     with contextlib.ExitStack() as hooks:
         with ACCELERATE.guard():

@@ -75,9 +75,16 @@ def write(folder: str | os.PathLike[str], content: Mapping[str, Any]) -> None:
     partial.replace(path)
 
 
+def has_only_other_ranks(folder: str | os.PathLike[str]) -> bool:
+    return not file_in(folder).exists() and any(Path(folder).glob("flatload_*.pt"))
+
+
 def read(folder: str | os.PathLike[str]) -> dict[str, Any]:
     if not (path := file_in(folder)).exists():
-        raise FileNotFoundError(f"The checkpoint has no {path.name}. It may have been saved without flatload.")
+        cause = "It may have been saved without flatload."
+        if has_only_other_ranks(folder):
+            cause = "It has other ranks' places, so it was saved by fewer ranks, or on each node's own disk."
+        raise FileNotFoundError(f"The checkpoint has no {path.name}. {cause}")
     return loads(path.read_bytes())
 
 

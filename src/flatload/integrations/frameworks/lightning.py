@@ -1,6 +1,8 @@
 """Exact resume through Lightning's checkpoints, by a callback that `fit` is given.
 
 Lightning keeps only the first rank's loader state, and no RNGs. So the checkpoint gains an entry with both, by rank.
+Most strategies write only the first rank's checkpoint, so that has every rank's. Some, such as DeepSpeed's ZeRO-3, have
+each rank write and read its own, so the others have their own too.
 """
 
 import datetime
@@ -20,6 +22,7 @@ from flatload.integrations.frameworks import LIGHTNING, PYTORCH_LIGHTNING, Integ
 from flatload.loader.engine import Engine
 
 _KEY = "flatload"
+_ELSEWHERE = "in another rank's file"
 
 
 def patch(module: Any) -> None:
@@ -102,13 +105,13 @@ class _Resume:
             with checkpoints.saving():
                 checkpoint[_KEY] = self._gather(trainer, mine)
 
-    def _gather(self, trainer: Any, mine: bytes | None) -> list[bytes | None]:
+    def _gather(self, trainer: Any, mine: bytes | None) -> list[bytes | str | None]:
         """Give the first rank every rank's state. A collective would hang if one rank were to save alone."""
         store, progress = _torch.rendezvous_store(), trainer.fit_loop.epoch_loop.batch_progress
         keys = [f"{_KEY} {progress.total.ready} {rank}" for rank in range(trainer.world_size)]
         if trainer.global_rank:
             store.set(keys[trainer.global_rank], mine or b"")
-            return []
+            return [mine if rank == trainer.global_rank else _ELSEWHERE for rank in range(trainer.world_size)]
         try:
             store.wait(keys[1:], datetime.timedelta(seconds=self._patience if sys.exception() is None else 1))
         except ordinary(RuntimeError):
@@ -120,16 +123,18 @@ class _Resume:
         return [mine, *others]
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        self._saved, everyones = None, checkpoint.get(_KEY, ())
-        if trainer.state.fn != "fit" or not everyones or not patches.resumes:
+        self._saved, everyones = None, checkpoint.get(_KEY)
+        if trainer.state.fn != "fit" or everyones is None or not patches.resumes:
             return
         loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
-        if len(everyones) != trainer.world_size and "combined_loader" in loop:
+        if len(everyones) not in (0, trainer.world_size) and "combined_loader" in loop:
             return  # Lightning gives the first rank's state to all, and that may be one that suits any number.
         with checkpoints.loading():
             if len(everyones) != trainer.world_size or not all(everyones):
                 raise ValueError(f"It has the places of {sum(map(bool, everyones))} of {trainer.world_size} ranks.")
-            self._saved = checkpoints.loads(everyones[trainer.global_rank])
+            if (mine := everyones[trainer.global_rank]) == _ELSEWHERE:
+                raise ValueError(f"Rank {trainer.global_rank} was given a file that another rank saved for itself.")
+            self._saved = checkpoints.loads(mine)
             loop.pop("combined_loader", None)
             if not self._saved["over"] and not hasattr(trainer.fit_loop.epoch_loop, "restarted_on_train_batch_end"):
                 _complete_step(checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"])
@@ -220,8 +225,5 @@ def _last_state(loader: Any) -> dict[str, Any]:
 
 def _state_of(loader: Any, unfinished: int) -> dict[str, Any]:
     """Return the state before the steps that are unfinished, which Lightning makes again."""
-    engine = Engine.of(loader)
-    if not engine.is_read_by_a_wrapper:
-        raise FlatloadError("The loader was iterated a second time during this epoch.")
-    state = engine.state_dict(loader)
-    return engine.state_dict(loader, max(state["delivered"] - unfinished, 0)) if unfinished else state
+    state = wrappers.state_through_wrapper(loader)
+    return Engine.of(loader).state_dict(loader, max(state["delivered"] - unfinished, 0)) if unfinished else state

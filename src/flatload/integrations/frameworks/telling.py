@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 from types import ModuleType
 from typing import Any
 
+from flatload._lifetime import WeakKeys
 from flatload._startup import when_imported
 from flatload.integrations import patches
 from flatload.integrations.frameworks import launchers
@@ -18,6 +19,7 @@ from flatload.loader.callers import Caller
 
 _READS = {"takes_back": True}
 _READS_AHEAD = {"takes_back": True, "reads_ahead": True}
+_GATHERS = {"gathers": True}
 _SHARDS = {"shards": True}
 _COUNTS = {"counts_steps": True}
 
@@ -25,7 +27,9 @@ _COUNTS = {"counts_steps": True}
 _CALLERS = [
     ("accelerate.data_loader", "BatchSamplerShard", ("__init__", "__len__", "__iter__"), _SHARDS),
     ("accelerate.data_loader", "DataLoaderDispatcher", ("__init__", "__len__", "__iter__"), _SHARDS),
-    ("ray.train.torch.train_loop_utils", "_WrappedDataLoader", ("__iter__",), _READS_AHEAD),
+    ("accelerate.data_loader", "DataLoaderDispatcher", ("_fetch_batches",), _GATHERS),
+    ("ray.train.torch.train_loop_utils", "_WrappedDataLoader", ("__iter__", "__next__"), _READS_AHEAD),
+    ("timm.data.naflex_loader", "NaFlexPrefetchLoader", ("__iter__",), _READS_AHEAD),
     ("timm.data.loader", "PrefetchLoader", ("__iter__",), _READS_AHEAD),
     ("torch_geometric.loader.prefetch", "PrefetchLoader", ("__iter__",), _READS_AHEAD),
     ("transformers.trainer", "Trainer", ("train",), _COUNTS),
@@ -33,12 +37,15 @@ _CALLERS = [
 for _package in ("lightning.pytorch", "pytorch_lightning"):
     _CALLERS += [
         (f"{_package}.loops.fetchers", "_DataFetcher", ("__iter__", "__next__"), _READS),
-        (f"{_package}.loops.fetchers", "_PrefetchDataFetcher", ("__iter__",), _READS_AHEAD),
+        (f"{_package}.loops.fetchers", "_PrefetchDataFetcher", ("__iter__", "__next__"), _READS_AHEAD),
         (f"{_package}.trainer.trainer", "Trainer", ("_run",), _COUNTS),
     ]
 for _package in ("lightning.fabric", "lightning_fabric"):
     _methods = "__init__", "__len__", "reset"
     _CALLERS.append((f"{_package}.utilities.distributed", "_DatasetSamplerWrapper", _methods, _SHARDS))
+
+_readers = WeakKeys[Caller]()
+"""For each wrapper that is its own iterator and reads ahead: the caller of its current epoch."""
 
 
 @functools.cache
@@ -51,12 +58,23 @@ def start() -> None:
 def _patch(name: str, methods: Any, does: dict[str, bool], module: ModuleType) -> None:
     if (kind := vars(module).get(name)) is not None:
         for method in vars(kind).keys() & set(methods):
-            patches.wrap(kind, method, functools.partial(_call, does), lasting=True)
+            is_step = method == "__next__" and does.get("reads_ahead")
+            patches.wrap(kind, method, _next if is_step else functools.partial(_call, does), lasting=True)
 
 
 def _call(does: dict[str, Any], original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     result = _call_as(caller := Caller(**does), original, *arguments, **keywords)
-    return _from_first_step(result, caller, 1) if isinstance(result, Generator) else result
+    if isinstance(result, Generator):
+        return _steps(result, caller)
+    if caller.reads_ahead:
+        caller.given_at_first, _readers[arguments[0]] = 0, caller
+    return result
+
+
+def _next(original: Callable[[Any], Any], wrapper: Any) -> Any:
+    item = _call_as(caller := _readers.get(wrapper) or Caller(), original, wrapper)
+    caller.given += 1
+    return item
 
 
 def _call_as(caller: Caller, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -68,15 +86,14 @@ def _call_as(caller: Caller, function: Callable[..., Any], /, *arguments: Any, *
         callers.current.set(outer)
 
 
-def reading_ahead(batches: Iterator[Any], each: int) -> Iterator[Any]:
-    """Iterate a wrapper that gives the training loop `each` of its loader's batches in a step."""
-    return _from_first_step(batches, Caller(takes_back=True, reads_ahead=True), each)
+def reading_ahead(items: Iterator[Any], dropped: int) -> Iterator[Any]:
+    """Iterate a wrapper's generator, which leaves out its first `dropped` items."""
+    return _steps(items, Caller(takes_back=True, reads_ahead=True, given=dropped))
 
 
-def _from_first_step(batches: Iterator[Any], caller: Caller, each: int) -> Iterator[Any]:
+def _steps(items: Iterator[Any], caller: Caller) -> Iterator[Any]:
     """A generator begins its loader's epoch, and gets as far ahead as it will be, before its first item."""
-    first = _call_as(caller, list, itertools.islice(batches, 1))
-    caller.given = each
-    while first:
-        yield first.pop()
-    yield from batches
+    while item := _call_as(caller, list, itertools.islice(items, 1)):
+        caller.given += 1
+        caller.given_at_first = caller.given_at_first or caller.given
+        yield item.pop()

@@ -9,6 +9,7 @@ import torch
 from flatload._errors import FlatloadError
 from flatload._signals import deferred, is_interruption, ordinary
 from flatload.distributed import ranks
+from flatload.loader import callers
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint.state import Position, SavedState
 from flatload.loader.pipeline import bad_samples
@@ -105,6 +106,8 @@ class Pipeline:
         """Return the next task, or None at the end. If it raises, `close` unless the executor `was_waiting`."""
         if self._receiver:
             self._receiver.stop()
+        if self.read_ahead is None and callers.current.get():  # A wrapper may take over an iterator that is under way.
+            self.read_ahead = ReadAhead.if_needed(None)
         if self.read_ahead is None:
             self.executor.commit(self.committed.positions)
             task = self._next()
@@ -205,15 +208,15 @@ class Pipeline:
             delivered: The number of batches. By default, those that a wrapper holds back aren't counted.
         """
         bookmark, slots, rngs = self.committed, None, None
-        if delivered is None and self.read_ahead and not bookmark.finished:
-            delivered = max(bookmark.delivered - self.read_ahead.held, 0)
+        if delivered is None and self.read_ahead:
+            delivered = self.read_ahead.given(bookmark.delivered)
         if delivered is not None and delivered != bookmark.delivered:
             if self.read_ahead is None or (found := self.read_ahead.since(delivered)) is None:
                 raise FlatloadError(
                     "The loader's place can't be saved through this wrapper, because its current epoch wasn't read "
                     "through it. Pass the object that the training loop iterates."
                 )
-            (bookmark, slots, _), rngs = found
+            (bookmark, slots, *_), rngs = found
         if self._loaded is not None and bookmark.steps is self._loaded[1]:
             return self._loaded[0]
         with self.lock:
