@@ -22,12 +22,13 @@ from harness import case, main, run, table
 from workloads import Records, augmented_folder, write_jpegs
 
 import flatload
+from flatload.loader.checkpoint.worker_record import WorkerRecorder
 from flatload.loader.sampling.index_log import IndexLog
-from flatload.loader.workers import worker
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import resumable, state_machine
 from support.oracle import seed_all
+from support.programs import interrupted
 
 LENGTH, BATCH, EPOCHS = 480, 8, 3
 DATA = {
@@ -123,11 +124,30 @@ def resumes():
     yield from rows("resumes")
 
 
+@case
+def generated_runs(first, stop):
+    counts = collections.Counter()
+    for seed in range(first, stop):
+        result, _, replaced = interrupted.outcome(interrupted.generate(seed))
+        counts.update({result: 1, "replaced": replaced})
+    return counts
+
+
+@table
+def generated():
+    """Generated datasets with state, each killed, recycled or resumed three times in three epochs"""
+    counts = collections.Counter()
+    for first in range(0, 1000, 50):
+        counts.update(run(generated_runs, first, first + 50).values)
+    outcomes = ", ".join(f"{counts[name]} {name}" for name in ("exact", "warned", "refused", "silent"))
+    yield f"1,000 runs, {counts['replaced']} workers replaced", "", outcomes, "none silent", not counts["silent"]
+
+
 @contextlib.contextmanager
 def unchecked():
     """Workers that are forked meanwhile take no digests, and the loader logs no indices."""
     with (
-        mock.patch.object(worker._WorkerLoop, "_digest", lambda *_: None),
+        mock.patch.object(WorkerRecorder, "digest", lambda *_: None),
         mock.patch.object(IndexLog, "add", lambda log, index: log.drop()),
     ):
         yield

@@ -156,7 +156,7 @@ def test_a_buffer_of_recent_samples_is_filled_by_reading_the_epoch_again():
 
 
 def test_a_buffer_without_workers_is_warned_of():
-    with pytest.warns(FlatloadWarning, match=r"batch\['noise'\] came out differently"):
+    with pytest.warns(FlatloadWarning, match=r"probably dataset.recent, which is too large"):
         resumed, unbroken = resumed_and_unbroken(lambda: flatload.DataLoader(Mosaic(), 4, shuffle=True), 8)
     assert_same(*([batch["id"] for batch in run] for run in (resumed, unbroken)))
 

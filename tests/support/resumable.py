@@ -31,15 +31,15 @@ class Augmented(data.Dataset):
 
 
 class Mosaic(Augmented):
-    """Mixes each sample with a recent one, from a buffer that no snapshot holds."""
+    """Mixes each sample with a recent one, from a buffer that is too large for a snapshot."""
 
     def __init__(self, length=LENGTH):
         super().__init__(length)
         self.recent = collections.deque(maxlen=64)
 
     def __getitem__(self, index):
-        self.recent.append(index)
-        return {"id": index, "noise": float(self.rng.choice(self.recent) + len(self.recent))}
+        self.recent.append((index, bytes(150_000)))
+        return {"id": index, "noise": float(self.recent[self.rng.integers(len(self.recent))][0] + len(self.recent))}
 
 
 class ShuffledStream(data.IterableDataset):

@@ -59,6 +59,8 @@ class BatchTask:
     ended: bool = False
     """There is no batch, because the worker's copy of an iterable dataset has run out."""
     size: int = 0
+    digest: Any = None
+    """Now and then the batch's digest, if the executor keeps no record of its own."""
     state: bytes | None = None
     """The dataset's state after this batch, if the plan asked for it."""
     failures: Sequence[SampleError] = ()

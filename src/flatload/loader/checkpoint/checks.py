@@ -1,5 +1,6 @@
 """Comparing the batches that a restore makes again with digests of the first ones, and saying what differs."""
 
+import time
 import traceback
 import zlib
 from collections.abc import Iterable
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flatload._errors import FlatloadError, printable
+from flatload.loader.checkpoint.snapshots import OVERHEAD
 from flatload.loader.fetch.fetcher import ENDED
 from flatload.loader.settings import Lasting
 from flatload.objects.digests import UNREADABLE, Digest, FieldTraits, digest, field_traits
@@ -26,6 +28,20 @@ def digest_outcome(outcome: Any) -> Digest:
     if isinstance(outcome, BaseException):
         return ((_ERROR, zlib.crc32(type(outcome).__name__.encode())),)
     return digest(outcome)
+
+
+class SparingDigests:
+    """Takes the digests of as many batches as a hundredth of the time allows."""
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def digest(self, outcome: Any) -> Digest | None:
+        if (started := time.monotonic()) < self._due:
+            return None
+        digest = digest_outcome(outcome)
+        self._due = started + (time.monotonic() - started) / OVERHEAD
+        return digest
 
 
 def has_batches(checks: Checks) -> bool:
@@ -65,6 +81,8 @@ class Comparison:
     """An exception that the first reading didn't raise."""
     unsaved: list[str] = field(default_factory=list)
     """Attributes that the snapshot lacks, where there was no batch to check it against."""
+    forgets: list[str] | None = None
+    """If values depend on something that the snapshot lacks: the attributes that are known to be lacking."""
     _identifying: dict[str, set[int]] | None = None
     _traits: dict[str, FieldTraits] = field(default_factory=dict)
 
@@ -110,7 +128,7 @@ class Comparison:
 
     @property
     def exact(self) -> bool:
-        return not self.differing
+        return not self.differing and self.forgets is None
 
     @property
     def hopeless(self) -> bool:
@@ -146,7 +164,7 @@ class Comparison:
 
     @property
     def same_samples(self) -> bool:
-        return self.exact or bool(self.identifying())
+        return not self.differing or bool(self.identifying())
 
 
 RESUMING = "The loader is resuming."
@@ -182,7 +200,14 @@ def conclude(
             f"from its start, which is exact but slow. It keeps something more, such as a shuffle buffer or a counter. "
             f"{_SAVE_IT} to go on at once.",
         )
-    if comparison.exact:
+    if comparison.forgets is not None and not comparison.differing:
+        lasting.warn_once(
+            "inexact",
+            f"{event} A batch came out differently when it was read twice, so values depend on something that can't be "
+            f"restored: {suspects(comparison.forgets)}. No sample is lost or repeated, but values may differ from an "
+            f"unbroken run's. {_SAVE_IT}, and seed its RNGs.",
+        )
+    if not comparison.differing:
         return
     if comparison.error and (_ERROR in comparison.differing or iterable) and not comparison.identifying():
         raise error(
@@ -204,6 +229,12 @@ def conclude(
         f"their values differ from an unbroken run's. Either the data has changed, or the dataset draws from an "
         f"unseeded RNG, or it keeps something such as a counter or a buffer. {_SAVE_IT}, and seed its RNGs.",
     )
+
+
+def suspects(attributes: list[str]) -> str:
+    if not attributes:
+        return "an unseeded RNG, or something that the dataset keeps out of sight"
+    return f"probably {printable(' or '.join(attributes[:3]))[:200]}, which is too large to save or isn't plain data"
 
 
 def _name(fields: list[str]) -> str:

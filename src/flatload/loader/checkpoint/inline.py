@@ -5,12 +5,14 @@ map-style one is restored from a snapshot as of the last batch, since its augmen
 has used in between, and the trials tell whether such snapshots are complete.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection
 from typing import Any
 
 from flatload._signals import ordinary, suppress
-from flatload.loader.checkpoint import checks, restore, snapshots
+from flatload.loader.checkpoint import checks, experiment, restore, snapshots
 from flatload.loader.checkpoint.checks import Comparison
+from flatload.loader.checkpoint.experiment import Finding
 from flatload.loader.checkpoint.recording import Recording, Trackers
 from flatload.loader.checkpoint.restore import Way
 from flatload.loader.checkpoint.snapshots import Snapshotter
@@ -18,6 +20,9 @@ from flatload.loader.checkpoint.state import SlotState
 from flatload.loader.fetch.fetcher import BatchFetcher
 from flatload.loader.settings import LoaderSettings
 from flatload.objects import rngs
+from flatload.objects.changes import ChangeTracker, Place
+from flatload.objects.fingerprints import MOST_BYTES
+from flatload.objects.plain_data import SCALARS
 from flatload.objects.state import from_portable, is_same_state, state_of, to_portable
 from flatload.objects.walk import instance_dict
 
@@ -30,8 +35,12 @@ class InlineDataset:
     def __init__(self, settings: LoaderSettings, fetcher: BatchFetcher) -> None:
         spec = self._spec = settings.spec
         self._fetcher, self._lasting = fetcher, settings.lasting
-        self._tracker = settings.lasting.of(Trackers).get("dataset", spec.dataset, lambda: snapshots.track(spec))
-        self._snapshots = Snapshotter(spec, fetcher, self._tracker, in_worker=False)
+        trackers = settings.lasting.of(Trackers)
+        self._tracker = trackers.get("dataset", spec.dataset, lambda: snapshots.track(spec))
+        self._changes = trackers.get("changes", spec.dataset, lambda: ChangeTracker(is_alone=False))
+        self._snapshots = Snapshotter(spec, fetcher, self._tracker, self._changes, in_worker=False)
+        self._finding = Finding(None)
+        self._forgets: list[str] | None = None
         self._origin: Any = None
         self._index: Any = None
         self._past = Recording(_SECONDS_BETWEEN_TRIALS)
@@ -60,6 +69,8 @@ class InlineDataset:
         before = past.snapshot_if_due(self._before_trial)
         if before is None and not self._spec.iterable:
             return fetch(index)
+        if before is not None or past.position == 1:
+            fetch = functools.partial(self._changes.watch, fetch)
         try:
             outcome = past.rng_log.record(past.position, fetch, index) if self._spec.iterable else fetch(index)
         except Exception as error:
@@ -73,7 +84,7 @@ class InlineDataset:
         return {name: value for name, value in attributes if "epoch" in name and type(value) is int}
 
     def _before_trial(self) -> Any:
-        if not self._snapshots.resumable or self._fetcher.ended:
+        if not self._snapshots.resumable or self._fetcher.ended or self._snapshots.is_too_early:
             return None
         return {**self._take(), "epochs": self._epochs()}
 
@@ -86,12 +97,12 @@ class InlineDataset:
             self._index = index
             self._past.add_check(digest)
 
-    def save(self, position: int) -> SlotState:
+    def save(self, position: int, most_bytes: int = MOST_BYTES) -> SlotState:
         """Return the state as of a position. It is one behind if Ctrl-C came while a batch was being fetched."""
         is_current = position == self._past.position
         has_snapshot = self._snapshots.resumable or self._fetcher.ended
         is_usable = has_snapshot and (not self._spec.iterable or (is_current and position > 0))
-        snapshot = to_portable(self._snapshots.take()) if is_usable else None
+        snapshot = to_portable(self._snapshots.take(most_bytes=most_bytes)) if is_usable else None
         return SlotState(
             snapshot,
             count=0 if snapshot else position,
@@ -107,19 +118,34 @@ class InlineDataset:
         self._undo()
         if way.snapshot is not self._origin and self._origin is not None:
             self._tracker.restore(self._origin.get("attributes"))
-        self._snapshots.restore(from_portable(way.snapshot))
+        self._snapshots.restore(from_portable(way.snapshot), () if self._starts_clean(way) else self._finding.keep)
         self._prepare = self._past.rng_log.replayer(self._past.position)
 
     def step(self, position: int) -> Any:
         self._prepare(position)
         index = next((trial[2] for trial in self._past.trials if trial[0] == position), self._index)
+        return self._fetch_again(from_portable(index))
+
+    def _fetch_again(self, index: Any) -> Any:
         try:
-            return self._fetcher.fetch(from_portable(index))
+            return self._fetcher.fetch(index)
         except ordinary(Exception) as error:
             return error
 
+    def _experiment(self, snapshot: Any, settings: Collection[Place] = ()) -> None:
+        """Find out what a restore of this snapshot is to leave alone, besides the `settings`."""
+        indices = [trial[2] for trial in self._past.trials] or [self._index] * self._spec.iterable
+        keep, forgets = experiment.run(self._snapshots, snapshot, from_portable(indices), self._fetch_again)
+        self._finding = Finding(set(settings) or None if keep is None else keep | set(settings), forgets)
+        self._forgets = snapshots.left_behind(snapshot) if forgets else None
+
+    def _starts_clean(self, way: Way) -> bool:
+        """Whether a way fills again what a snapshot forgets, by reading the dataset's first pass from its start."""
+        return self._finding.forgets and way.snapshot is self._origin and not snapshots.changes_in(way.snapshot)
+
     def _attempt(self, way: Way) -> Comparison:
         comparison = restore.replay(self, way)
+        comparison.forgets = None if self._starts_clean(way) else self._forgets
         if not way.checks:
             comparison.require_no_error(has_ended=self._fetcher.ended)
         return comparison
@@ -136,22 +162,43 @@ class InlineDataset:
     def resume(self, saved: SlotState) -> None:
         """Continue a saved epoch. The global RNGs belong to the caller, and are left unchanged."""
         (recent, trials), latest = self._load(saved), from_portable(saved.snapshot)
-        attempts = restore.restore(None, None, trials)
-        if self._spec.iterable and self._origin is not None:
-            ways = recent, self._past.way(self._origin, 1, saved.position), trials if latest else ()
-            attempts = restore.restore(*ways, is_stale=lambda way: way is recent and self._was_changed(latest))
         with rngs.globals_preserved():
-            restored = restore.run(attempts, self._attempt)
-            if restored.trusts_latest:
-                self._snapshots.restore(latest)
-        self._conclude(restored.comparison, was_reread=restored.was_reread)
-        if saved.interrupted and latest and (latest["owned"] or latest["dataset"] is not None):
+            if self._spec.iterable and self._origin is not None:
+                self._experiment(from_portable(recent.snapshot if recent else self._origin))
+                ways = recent, self._past.way(self._origin, 1, saved.position), trials if latest else ()
+                attempts = restore.restore(*ways, is_stale=lambda way: way is recent and self._was_changed(latest))
+                comparison, was_reread, trusts_latest = restore.run(attempts, self._attempt)
+                if trusts_latest:
+                    self._snapshots.restore(latest, self._finding.keep)
+            else:
+                comparison, was_reread = self._go_to_latest(latest, trials), False
+        self._conclude(comparison, was_reread=was_reread)
+        if saved.interrupted and latest and (latest["owned"] or latest["dataset"] is not None or latest.get("changes")):
             self._lasting.warn_once(
                 "inexact",
                 f"{checks.RESUMING} The state was saved while a batch was being read, which had advanced the dataset's "
                 f"own RNGs or state. No sample is lost or repeated, but random augmentations differ from an unbroken "
                 f"run's.",
             )
+
+    def _go_to_latest(self, latest: Any, trials: list[Way], settings: Collection[Place] = ()) -> Comparison:
+        """Restore a snapshot of the saved position, once the trials have tested it. The `settings` are left alone."""
+        self._experiment(latest, settings)
+        comparison = Comparison(forgets=self._forgets)
+        if comparison.exact:  # Otherwise the experiment has changed the trials' samples.
+            comparison = restore.run(restore.restore(None, None, trials), self._attempt).comparison
+        self._snapshots.restore(latest, self._finding.keep)
+        return comparison
+
+    def _set_by_caller(self, snapshot: Any) -> dict[Place, bool]:
+        """Return the places to which the program has given values, and whether each differs from the saved one."""
+        is_new, found = not self._changes.has_begun, {}
+        self._snapshots.find_rngs(afresh=False)
+        for place, change in snapshots.changes_in(snapshot).items():
+            now = self._changes.value_at(place)
+            if type(now) in SCALARS and now is not None and now != change.first and (is_new or "epoch" in place[1]):
+                found[place] = self._changes.save([place])[place].pickled != change.pickled
+        return found
 
     def _was_changed(self, latest: dict[str, Any]) -> bool:
         """Whether the saved state differs from the dataset's in a part that reading forward has left as it was."""
@@ -169,17 +216,22 @@ class InlineDataset:
             recent, trials = self._load(saved)
             if not self._spec.iterable:
                 # The caller may have told the dataset of the new epoch, and so changed its samples.
+                settings = self._set_by_caller(snapshot)
                 trials = [way for way in trials if way.snapshot["epochs"] == self._epochs()]
-                comparison = restore.run(restore.restore(None, None, trials), self._attempt).comparison
-                self._snapshots.restore(snapshot)
-            # Reading the end of the pass again is the surest way to leave the dataset as a for loop did.
-            elif recent and (comparison := self._attempt(recent)).exact:
-                self._tracker.restore(attributes)
+                comparison = self._go_to_latest(snapshot, [] if any(settings.values()) else trials, settings)
             else:
-                self._undo()
-                self._snapshots.restore({**snapshot, "ended": True})
-                comparison = Comparison(unsaved=snapshots.unsaved_by(snapshot))
+                comparison = self._go_past_end(snapshot, recent)
         self._conclude(comparison)
+
+    def _go_past_end(self, snapshot: Any, recent: Way | None) -> Comparison:
+        self._experiment(snapshot)
+        # Reading the end of the pass again is the surest way to leave the dataset as a for loop did.
+        if recent and (comparison := self._attempt(recent)).exact:
+            self._tracker.restore(snapshot.get("attributes"))
+            return comparison
+        self._undo()
+        self._snapshots.restore({**snapshot, "ended": True}, self._finding.keep)
+        return Comparison(unsaved=snapshots.unsaved_by(snapshot), forgets=self._forgets)
 
     def _conclude(self, comparison: Comparison, *, was_reread: bool = False) -> None:
         self._undo = tuple

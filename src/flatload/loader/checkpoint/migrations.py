@@ -1,7 +1,7 @@
 """All that is known of the states that earlier releases saved."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 from flatload.loader.checkpoint.plain import damaged, parse
@@ -33,11 +33,15 @@ def _slot_from_format_1(slot: dict[str, Any]) -> dict[str, Any]:
     return {**slot, **places, "position": slot["count"], "restarts": [], "checks": []}
 
 
-EARLIER_FORMATS = {1: _from_format_1}
+def content_of(saved: Mapping[str, Any], unwrap: Callable[[Mapping[str, Any]], Any]) -> Any:
+    """Return a state's content, with today's keys. Format 2 only lacks the spot check and the snapshots' changes."""
+    return _from_format_1(saved) if saved["format"] == 1 else unwrap(saved)
 
 
-def from_before_checksums(state: SavedState, content: Mapping[str, Any]) -> SavedState:
+def from_before_checksums(state: SavedState, content: Mapping[str, Any], version: int) -> SavedState:
     """Finish a state of release 0.1 or earlier. Damage shows only where it has lost a part, or its counts disagree."""
+    if version > 2:
+        raise damaged("state has lost its checksum")
     state = dataclasses.replace(state, loader={"seeding": "worker", **state.loader})
     if state.base_seed is None and state.finished:  # It was saved before the first epoch.
         return state

@@ -12,7 +12,7 @@ from flatload._errors import BadValueError, printable
 # The keys that are spelled otherwise than their fields.
 _KEYS = {"slots": "lanes", "next_slot": "next_lane", "took_from_queue": "took from a queue"}
 _KEYS |= {name.replace(" ", "_"): name for name in ("read ahead", "dataset rngs", "next place", "first undelivered")}
-_KEYS["draw_size"] = "draw size"
+_KEYS |= {"draw_size": "draw size", "spot_check": "spot check"}
 
 
 def damaged(how: str) -> BadValueError:

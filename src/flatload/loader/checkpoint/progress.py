@@ -19,6 +19,7 @@ from flatload.objects.digests import Digest
 from flatload.objects.state import from_portable, to_portable
 
 _TASKS_BETWEEN_PRUNINGS = 64
+_LARGE_SNAPSHOT = 32 << 10
 _MOST_FATAL = 1000
 
 
@@ -32,6 +33,8 @@ class WorkerWay(Way):
     """The positions at which an iterable dataset begins another pass."""
     fatal: dict[int, list[int]]
     """For each batch that was made without samples that ended their workers: those samples' positions."""
+    experiments: bool = True
+    """Whether to read a batch a few more times first. That spoils it, for a dataset that changes its own records."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,8 @@ class WorkerProgress:
         if snapshot is not None:
             self._snapshots.append(_Snapshot(position, snapshot, is_origin))
             self._wanted = FIRST_CHECKS if self._iterable else checks_wanted(samples_in(index))
-        if len(self._snapshots) > 2 * FIRST_CHECKS + self.position - saved_at or not position % _TASKS_BETWEEN_PRUNINGS:
+        are_many = len(self._snapshots) > 2 * FIRST_CHECKS + self.position - saved_at
+        if are_many or len(snapshot or b"") > _LARGE_SNAPSHOT or not position % _TASKS_BETWEEN_PRUNINGS:
             self._prune(saved_at)
 
     def note_fatal(self, samples: Iterable[int]) -> None:

@@ -5,16 +5,16 @@ Now and then a step is made a *trial*: a snapshot is taken just before it, so th
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from flatload._signals import suppress
 from flatload.loader.checkpoint.checks import Checks, thinned
 from flatload.loader.checkpoint.restore import Way
 from flatload.loader.checkpoint.snapshots import OVERHEAD
-from flatload.objects.attributes import AttributeTracker
 from flatload.objects.digests import Digest
 from flatload.objects.rng_log import GlobalRngLog, SeededSteps
 
+T = TypeVar("T")
 _SAVED_TRIALS = 2
 
 
@@ -22,12 +22,13 @@ class Trackers:
     """The trackers of a loader's sampler and dataset, which have known them since the loader's first epoch."""
 
     def __init__(self) -> None:
-        self._known: dict[str, tuple[Any, AttributeTracker]] = {}
+        self._known: dict[str, tuple[Any, Any]] = {}
 
-    def get(self, role: str, tracked: Any, make: Callable[[], AttributeTracker]) -> AttributeTracker:
+    def get(self, role: str, tracked: Any, make: Callable[[], T]) -> T:
         if role not in self._known or self._known[role][0] is not tracked:
             self._known[role] = tracked, make()
-        return self._known[role][1]
+        tracker: T = self._known[role][1]
+        return tracker
 
 
 class Recording:
@@ -43,7 +44,7 @@ class Recording:
     def snapshot_if_due(self, take: Callable[[], Any]) -> Any:
         """Return the result of `take` if the step that has been begun is to be a trial, and otherwise None."""
         started, snapshot = time.monotonic(), None
-        if self.position <= 1 + _SAVED_TRIALS or started > self._due:
+        if (len(self.trials) <= _SAVED_TRIALS and self.position <= 2 + _SAVED_TRIALS) or started > self._due:
             with suppress(Exception):  # torch never asks for a state, so an error in that mustn't end a run.
                 snapshot = take()
             now = time.monotonic()

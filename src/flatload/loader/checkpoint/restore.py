@@ -63,6 +63,7 @@ def restore(
     origin: Way | None,
     trials: Sequence[Way] = (),
     *,
+    last_resort: Way | None = None,
     has_fixed_samples: bool = False,
     is_stale: Callable[[Way | None], bool] = lambda way: False,
 ) -> Attempts:
@@ -74,6 +75,7 @@ def restore(
         recent: From a snapshot that is a few steps old.
         origin: From the start of the pass.
         trials: Single steps. If all are exact, a snapshot of the latest position can be loaded as it is.
+        last_resort: Takes the place of `recent` in the end, if that has found that it forgets something.
         has_fixed_samples: Whether indices fix the samples, as in a map-style dataset, so that only values can differ.
         is_stale: Whether an exact way has still missed the latest snapshot, as when the training loop has changed the
             subject between two steps.
@@ -96,6 +98,8 @@ def restore(
                 break
         if found is None or tried.exact:
             return Restored(tried, trusts_latest=True)
+    if last_resort and best is recent and found.forgets is not None:
+        return Restored(dataclasses.replace((yield last_resort), forgets=found.forgets))
     return Restored(found if last is best else (yield best), was_reread)
 
 

@@ -20,7 +20,7 @@ from flatload.loader.checkpoint import fit, migrations
 from flatload.loader.checkpoint.plain import damaged, parse, to_plain
 from flatload.loader.checkpoint.state import SavedState
 
-FORMAT = 2
+FORMAT = 3
 _RANK = "rank "
 _ANY_RANK = "any rank"
 _SUMMED = ("loader", "rank", "finished", "delivered", "base_seed", "schedule", "pending", "next_lane", "ended", "lanes")
@@ -47,18 +47,15 @@ def load(saved: Mapping[str, Any]) -> SavedState:
     """Parse a state of any format, or raise if it is damaged. The result is this rank's, if the state has that."""
     if not isinstance(saved, Mapping) or "format" not in saved:
         raise BadValueError("This is not the state of a flatload.DataLoader. Pass what its state_dict() returned.")
-    if saved["format"] == FORMAT:
-        content = _own_content(saved)
-    elif saved["format"] in tuple(migrations.EARLIER_FORMATS):
-        content = migrations.EARLIER_FORMATS[saved["format"]](saved)
-    else:
+    if saved["format"] not in range(1, FORMAT + 1):
         raise FlatloadError(
             f"This state has format {saved['format']!r}, and this flatload reads formats up to {FORMAT}. "
             f"Upgrade flatload to load it."
         )
+    content = migrations.content_of(saved, _own_content)
     state: SavedState = parse(parse(content, _Content), SavedState)
     if "checksum" not in content:
-        return migrations.from_before_checksums(state, content)
+        return migrations.from_before_checksums(state, content, saved["format"])
     if content["checksum"] != _checksum(content):
         raise damaged("its checksum shows that it has been changed since it was saved")
     return state
@@ -107,4 +104,5 @@ def _checksum(content: Mapping[str, Any]) -> int:
         for slot in content["lanes"]
     ]
     parts = (slots if key == "lanes" else content.get(key) for key in _SUMMED + _SUMMED_IF_PRESENT)
-    return zlib.crc32(",".join(map(_text, parts)).encode())
+    later = [content["spot check"]] if "spot check" in content else []
+    return zlib.crc32(",".join(map(_text, (*parts, *later))).encode())

@@ -1,12 +1,16 @@
-"""Snapshots: the RNG and dataset states that another worker needs to continue with the same batches."""
+"""Snapshots: the RNGs, states and changed attributes that another worker needs to continue with the same batches."""
 
+import copy
 import time
+from collections.abc import Collection
 from typing import Any
 
 from flatload.loader.fetch.fetcher import BatchFetcher
 from flatload.loader.settings import FetchSpec
 from flatload.objects import rngs
 from flatload.objects.attributes import AttributeTracker
+from flatload.objects.changes import Change, ChangeTracker, Place, name_of
+from flatload.objects.fingerprints import MOST_BYTES
 from flatload.objects.state import is_stateful, state_of
 
 # A snapshot costs more than a tiny batch, so it is taken only this often. A restore fetches the later batches again.
@@ -19,7 +23,7 @@ _LARGEST_ATTRIBUTE = 1 << 20
 
 
 def track(spec: FetchSpec) -> AttributeTracker:
-    """Begin to track a dataset's attributes. A map-style dataset has no passes to count, so it has none."""
+    """Begin to track what passes do to a dataset's attributes. A map-style dataset has no passes."""
     return AttributeTracker({"dataset": spec.dataset} if spec.iterable else {}, most_bytes=_LARGEST_ATTRIBUTE)
 
 
@@ -28,22 +32,46 @@ def unsaved_by(snapshot: dict[str, Any]) -> list[str]:
     return [] if snapshot["dataset"] is not None else snapshot.get("attributes", {}).get("unsaved", [])
 
 
-class Snapshotter:
-    """Takes and restores snapshots, in the process that fetches."""
+def changes_in(snapshot: dict[str, Any]) -> dict[Place, Change]:
+    return {(path, name): Change(*change) for path, name, *change in snapshot.get("changes") or ()}
 
-    def __init__(self, spec: FetchSpec, fetcher: BatchFetcher, tracker: AttributeTracker, *, in_worker: bool) -> None:
+
+def left_behind(snapshot: dict[str, Any]) -> list[str]:
+    """Return the names of the attributes that have changed, and can't travel."""
+    return [name_of(place) for place, change in changes_in(snapshot).items() if change.pickled is None]
+
+
+class Snapshotter:
+    """Takes and restores snapshots, in the process that fetches. Without a tracker for `changes`, none is saved."""
+
+    def __init__(
+        self,
+        spec: FetchSpec,
+        fetcher: BatchFetcher,
+        tracker: AttributeTracker,
+        changes: ChangeTracker | None,
+        *,
+        in_worker: bool,
+    ) -> None:
         self.batches = 0
         """The number of batches since the last snapshot."""
+        self.changes, self.is_stream, self.is_batched = changes, spec.iterable, spec.batched
         self._spec, self._fetcher, self._tracker, self._in_worker = spec, fetcher, tracker, in_worker
         self._owned: rngs.OwnedRngs | None = None
         self._look_again = 0.0
         self._busy = 0.0
         self._costs = 0.0, 0.0
+        self._before_pass: dict[Place, Change] = {}
 
     @property
     def resumable(self) -> bool:
         """Whether a snapshot can be taken in the middle of an epoch."""
         return not self._spec.iterable or is_stateful(self._spec.dataset) or is_stateful(self._fetcher.iterator)
+
+    @property
+    def is_too_early(self) -> bool:
+        """After a stream's first batch, what beginning has changed can't yet be told from what reading changes."""
+        return self._fetcher.batches_of_pass == 1 and bool(self.changes and self.changes.changed())
 
     def due(self, seconds: float) -> bool:
         """Count a batch that took `seconds`, and return whether a snapshot is due."""
@@ -53,25 +81,30 @@ class Snapshotter:
         wanted = self._busy >= _SECONDS or self.batches >= _BATCHES or self._spec.iterable
         return wanted and self._busy * OVERHEAD >= min(self._costs) and self.resumable
 
-    def _find_rngs(self, *, afresh: bool) -> rngs.OwnedRngs:
+    def find_rngs(self, *, afresh: bool) -> rngs.OwnedRngs:
         """Find the dataset's RNGs. It may create one on first use, so search again as often as is affordable."""
         started = time.monotonic()
         if self._owned is None or afresh or started > self._look_again:
             is_first = self._owned is None
             self._owned = rngs.OwnedRngs({"loader": self._spec}, in_worker=self._in_worker)
+            if self.changes:
+                self.changes.follow(self._owned.nodes)
             # The first search comes before any sample has been read.
             self._look_again = 0 if is_first else started + (time.monotonic() - started) / OVERHEAD
         return self._owned
 
-    def take(self, *, begun: bool = True, search: bool = False, with_state: bool = True) -> dict[str, Any]:
+    def take(
+        self, *, begun: bool = True, search: bool = False, with_state: bool = True, most_bytes: int = MOST_BYTES
+    ) -> dict[str, Any]:
         """Take a snapshot. `begun` is False before an epoch's `iter(dataset)`, and `search` looks for new RNGs."""
         dataset, iterator = self._spec.dataset, self._fetcher.iterator
         # The attributes come first, since asking for a state may itself begin a pass.
         is_between_passes = self._spec.iterable and (not begun or self._fetcher.ended)
         attributes = {"attributes": self._tracker.save()} if is_between_passes else {}
-        owned, started = self._find_rngs(afresh=search), time.thread_time()
+        owned, started = self.find_rngs(afresh=search), time.thread_time()
         snapshot = {
             **attributes,
+            "changes": self._save_changes(most_bytes, is_between_passes=is_between_passes),
             "globals": rngs.get_global_states() if self._in_worker else None,
             "owned": owned.get(),
             "begun": begun,
@@ -84,6 +117,21 @@ class Snapshotter:
         self._busy, self.batches = 0.0, 0
         return snapshot
 
+    def _save_changes(self, most_bytes: int, *, is_between_passes: bool) -> list[tuple[Any, ...]] | None:
+        if self.changes is None:
+            return None
+        changed, earlier = self.changes.changed(), {}
+        if is_between_passes:  # The stream's own attributes are saved apart, if they can be.
+            parts, saved = set(map(id, self._tracker.parts.values())), self.changes.save(changed, most_bytes)
+            apart = (place for place in saved if id(self.changes.holder_at(place)) in parts and saved[place].pickled)
+            changed, earlier = {}, {place: saved[place] for place in saved.keys() - set(apart)}
+        elif self._spec.iterable:
+            # A restored stream begins its pass again. So what only beginning has changed is saved as it was before.
+            first, earlier = self._fetcher.after_first_batch, self._before_pass
+            first = changed if first is None else first
+            changed = {place: now for place, now in changed.items() if place not in first or first[place] != now}
+        return [(*place, *change) for place, change in (earlier | self.changes.save(changed, most_bytes)).items()]
+
     def own_states(self) -> tuple[Any, Any, bool]:
         """Return the dataset's state unless it is its own iterator, the iterator's, and whether that has ended."""
         dataset, iterator = self._spec.dataset, self._fetcher.iterator
@@ -91,16 +139,45 @@ class Snapshotter:
 
     def begin_pass(self) -> None:
         self._tracker.forget_loads()
+        self._note_pass()
         self._fetcher.begin()
 
-    def restore(self, snapshot: dict[str, Any] | None) -> None:
-        """Continue a snapshot's epoch, or begin a new one if it is None. Call it after `worker_init_fn`."""
+    def reopen(self, snapshot: dict[str, Any]) -> None:
+        """Load only the dataset's own states, so that a stream goes on from a snapshot's place or begins a pass."""
+        self._tracker.forget_loads()
+        self._tracker.load(self._spec.dataset, copy.deepcopy(snapshot["dataset"]))
+        self._fetcher.begin()
+        if not snapshot["ended"]:
+            self._tracker.load(self._fetcher.iterator, copy.deepcopy(snapshot["iterator"]))
+
+    def _note_pass(self) -> None:
+        if self.changes and not self.changes.has_begun:
+            self.find_rngs(afresh=False)
+        if self.changes and self._spec.iterable:
+            self._before_pass = self.changes.save(self.changes.changed())
+            self._fetcher.describe_first_batch = self.changes.changed
+
+    def restore(self, snapshot: dict[str, Any] | None, keep: Collection[Place] | None = None) -> None:
+        """Continue a snapshot's epoch, or begin a new one if it is None. Call it after `worker_init_fn`.
+
+        Args:
+            keep: The places to leave as they are, if an experiment has shown that.
+        """
         if snapshot is None:
             self.begin_pass()
             return
+        if self.changes and snapshot.get("changes") is not None:
+            self.find_rngs(afresh=False)
+            changes = changes_in(snapshot)
+            # A flag or an index would be a lie without the file or the buffer that it stands for.
+            if keep is None and any(change.pickled is None for change in changes.values()):
+                keep = [place for place, change in changes.items() if not change.is_number]
+            self.changes.put(changes, keep or ())
         if "attributes" in snapshot or not snapshot["begun"]:
             self._tracker.restore(snapshot.get("attributes"), self._spec.dataset, snapshot["dataset"])
+            self._note_pass()
         else:
+            self._note_pass()
             self._tracker.load(self._spec.dataset, snapshot["dataset"])
         if snapshot["ended"]:
             self._fetcher.ended = True
@@ -109,7 +186,7 @@ class Snapshotter:
             self._tracker.load(self._fetcher.iterator, snapshot["iterator"])
         if snapshot["globals"] is not None:
             rngs.set_global_states(snapshot["globals"])
-        self._find_rngs(afresh=True).set(snapshot["owned"])
+        self.find_rngs(afresh=True).set(snapshot["owned"])
         self._look_again = 0
         if not snapshot["begun"]:
             self._fetcher.begin()

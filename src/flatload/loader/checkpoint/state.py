@@ -16,6 +16,8 @@ class _NumpyRng(TypedDict):
 
 GlobalRngs = tuple[tuple[int, bytes, float | None], _NumpyRng, bytes]
 SavedChecks = list[tuple[int, list[tuple[str, int]]]]
+SpotCheck = tuple[Any, tuple[int, int] | None, list[tuple[str, int]]]
+"""The indices of a batch that was delivered, its seed and its digest."""
 _SeededRngLog = TypedDict("_SeededRngLog", {"seed": int})  # noqa: UP013
 _RngLog = TypedDict("_RngLog", {"exact from": int, "states": list[list[tuple[int, Any, Any]]]})
 _Attributes = TypedDict("_Attributes", {"changed": dict[Any, Any], "scalars": dict[Any, Any], "unsaved": list[str]})  # noqa: UP013
@@ -120,6 +122,7 @@ class Position:
     ended: list[int]
     slots: list[SlotState]
     seeded: SeededState | None = None
+    spot_check: SpotCheck | None = None
     read_ahead: list[GlobalRngs] | None = None
     """The global RNGs, as each batch that a wrapper holds back had found them."""
 

@@ -2,19 +2,19 @@
 
 import itertools
 import pickle
-import time
 from collections.abc import Callable
 from typing import Any
 
 from flatload._signals import ordinary
 from flatload.ipc.pickler import compact_dumps
-from flatload.loader.checkpoint import checks, restore, snapshots
+from flatload.loader.checkpoint import checks, experiment, restore, snapshots
 from flatload.loader.checkpoint.checks import Comparison
 from flatload.loader.checkpoint.progress import WorkerWay
-from flatload.loader.checkpoint.snapshots import OVERHEAD, Snapshotter
+from flatload.loader.checkpoint.snapshots import Snapshotter
 from flatload.loader.fetch.fetcher import BatchFetcher
 from flatload.loader.settings import FetchSpec
 from flatload.loader.tasks import ReadPlan
+from flatload.objects.changes import ChangeTracker
 from flatload.objects.digests import Digest
 
 
@@ -23,13 +23,15 @@ class WorkerRecorder:
 
     has_snapshot = False
     """Whether it has sent a snapshot from the middle of the pass, which a replacement could check."""
+    _tracks_changes = True
 
     def __init__(self, spec: FetchSpec, fetcher: BatchFetcher, fetch_again: Callable[[Any, Any], Any]) -> None:
-        self.snapshots = Snapshotter(spec, fetcher, snapshots.track(spec), in_worker=True)
+        changes = ChangeTracker(is_alone=True) if self._tracks_changes else None
+        self.snapshots = Snapshotter(spec, fetcher, snapshots.track(spec), changes, in_worker=True)
         self._iterable, self._fetcher, self._fetch_again = spec.iterable, fetcher, fetch_again
         self._dumps = compact_dumps()
         self._is_unsaveable = self._has_sent_end = self._has_failed = False
-        self._digest_credit = 0.0
+        self._sparing = checks.SparingDigests()
 
     @property
     def resumable(self) -> bool:
@@ -42,12 +44,11 @@ class WorkerRecorder:
 
     def after_batch(self, seconds: float, *, has_ended: bool, is_wanted: bool) -> bytes | None:
         """Count a batch that took `seconds`, and take a snapshot if one is due or wanted."""
-        self._digest_credit += seconds * OVERHEAD
         is_due = self.snapshots.due(seconds)
         if has_ended and not self._has_sent_end:
             self._has_sent_end = True
             return self._take(search=True)
-        if not (is_due or is_wanted) or self._fetcher.ended or not self.resumable:
+        if not (is_due or is_wanted) or self._fetcher.ended or not self.resumable or self.snapshots.is_too_early:
             return None
         search, self.has_snapshot = is_wanted and not self.has_snapshot, True
         return self._take(search=search)
@@ -55,7 +56,7 @@ class WorkerRecorder:
     def _take(self, *, begun: bool = True, search: bool) -> bytes | None:
         try:
             return self._dumps(self.snapshots.take(begun=begun, search=search))
-        except Exception as error:
+        except ordinary(Exception) as error:
             # torch never asks a dataset for its state, so a failure here must not end the run.
             is_origin = not begun or self._fetcher.ended
             self._is_unsaveable |= not is_origin
@@ -68,11 +69,7 @@ class WorkerRecorder:
         """A stream may go astray at any batch. Other datasets are checked after a snapshot, and as is affordable."""
         if self._iterable or self.snapshots.batches < checks.checks_wanted(samples):
             return checks.digest_outcome(outcome)
-        if self._digest_credit <= 0:
-            return None
-        started, digest = time.monotonic(), checks.digest_outcome(outcome)
-        self._digest_credit -= time.monotonic() - started
-        return digest
+        return self._sparing.digest(outcome)
 
     def own_states(self) -> bytes:
         return self._dumps(self.snapshots.own_states())
@@ -81,7 +78,17 @@ class WorkerRecorder:
         self._way, self._indices = way, itertools.cycle(way.indices) if self._iterable else iter(way.indices)
         snapshot = pickle.loads(way.snapshot) if way.snapshot else None
         self._unsaved = snapshots.unsaved_by(snapshot) if snapshot and way.start else []
-        self.snapshots.restore(snapshot)
+        indices = []
+        if way.experiments and snapshot and way.start:
+            places = range(way.start + 1, way.position + 1)
+            indices = (
+                list(way.indices)
+                if self._iterable
+                else [index for place, index in zip(places, way.indices, strict=False) if place not in way.fatal]
+            )
+        finding = experiment.run(self.snapshots, snapshot, indices, lambda index: self._fetch_again(index, None))
+        self._forgets = snapshots.left_behind(snapshot) if snapshot and finding.forgets else None
+        self.snapshots.restore(snapshot, finding.keep)
 
     def step(self, position: int) -> Any:
         if position in self._way.restarts:
@@ -101,6 +108,7 @@ class WorkerRecorder:
             comparison.require_no_error(has_ended=self._has_failed or self._fetcher.ended)
         if not checks.has_batches(way.checks):
             comparison.unsaved = self._unsaved
+        comparison.forgets = self._forgets
         return comparison
 
 
@@ -108,9 +116,10 @@ class NoRecorder(WorkerRecorder):
     """Where each sample is seeded, a replacement needs nothing of the worker's past."""
 
     has_snapshot = True
+    _tracks_changes = False
 
     def _take(self, *, begun: bool = True, search: bool) -> None:
         return None
 
-    def digest(self, outcome: Any, samples: int) -> None:
-        return None
+    def digest(self, outcome: Any, samples: int) -> Digest | None:
+        return self._sparing.digest(outcome)

@@ -39,6 +39,11 @@ class BatchFetcher:
         self.iterator: Iterator[Any] | None = None
         self.ended = False
         """True once an iterable dataset has run out."""
+        self.batches_of_pass = 0
+        """The number of batches that an iterable dataset has been asked for."""
+        self.describe_first_batch: Callable[[], Any] = dict
+        self.after_first_batch: Any = None
+        """What that function gave between the pass's first two batches."""
         self.before_collate: Callable[[], None] | None = None
         self.default_collate: Callable[[Any], Any] = default_collate
         """What to call if the loader's `collate_fn` is torch's default."""
@@ -51,6 +56,7 @@ class BatchFetcher:
         """Call it after `worker_init_fn`, and before each pass."""
         self._direct = DirectIndexer.of(self._spec)
         if self._spec.iterable:
+            self.batches_of_pass, self.after_first_batch = 0, None
             self.iterator, self.ended = iter(self._spec.dataset), False
         elif self.reader.seeder is not None and self._spec.worker_init_fn is not None:
             self.reader.seeder.search()
@@ -125,6 +131,9 @@ class BatchFetcher:
         if self.ended or self.iterator is None:
             return ENDED
         iterator, samples = self.iterator, []
+        self.batches_of_pass += 1
+        if self.batches_of_pass == 2:
+            self.after_first_batch = self.describe_first_batch()
         is_timed = self._reading.options.sample_timeout is not None
         self.reader.begin(index, None)
         for position, _ in enumerate(index if self._spec.batched else [None]):

@@ -12,7 +12,7 @@ from flatload.distributed import ranks
 from flatload.loader import callers
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.checkpoint.state import Position, SavedState
-from flatload.loader.pipeline import bad_samples
+from flatload.loader.pipeline import bad_samples, spot_check
 from flatload.loader.pipeline.plan import Plan
 from flatload.loader.pipeline.read_ahead import ReadAhead
 from flatload.loader.settings import LoaderSettings
@@ -45,14 +45,15 @@ class Pipeline:
         """Hold it to read the plan or the executor between two calls of `next`."""
         self._positions: list[int] = []
         self._failed: set[str] = set()
+        self._is_unconfirmed = False
         self.committed = self.staged = plan.bookmark([])
         # A trainer may call iter() before set_epoch(), so after a finished state the new epoch starts only at next().
         self._deferred = state if state and state.finished and plan.schedule.has_epochs and not confirms else None
         executor.end_with(self)
         try:
             is_as_saved = self._deferred is not None or self._start(state)
-            if confirms:
-                executor.wait_until_restored()
+            while confirms and executor.is_restoring():
+                executor.collect(None)
         except BaseException:
             self.close()
             raise
@@ -64,6 +65,9 @@ class Pipeline:
         """Return whether the workers go on in the middle of the state's epoch."""
         opening = self.plan.restore(state)
         self.executor.start(opening, self._controller)
+        if state and (check := spot_check.of(state, self.settings)):
+            spot_check.run(check, self.executor, self.settings)
+        self._is_unconfirmed = opening.resumes
         self._begin(restarts=opening.restarts)
         self.drop_until(opening.drops)
         if self._pinner and self._receiver:  # The workers have been forked, and asking for the device starts CUDA.
@@ -172,6 +176,10 @@ class Pipeline:
         """Wait for the task whose turn it is, and take it from the plan. None on a timeout."""
         plan, executor = self.plan, self.executor
         self._dispatch()
+        while self._is_unconfirmed and executor.is_restoring():  # What a resume has to say comes before any batch.
+            if not self._collect(self.settings.timeout or None):
+                return None
+        self._is_unconfirmed = False
         while (task := plan.ready()) is None:
             has_more = plan.may_run_ahead and self._controller.has_room_ahead(plan.in_flight)
             if has_more and executor.is_starved():

@@ -3,12 +3,16 @@
 from collections import deque
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from flatload.loader.checkpoint.sampler import ResumableSchedule
 from flatload.loader.checkpoint.state import Position, SavedState, SlotState
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask, samples_in, without_batches
 from flatload.loader.workers.executor import Opening
 from flatload.objects.state import to_portable
+
+_READ_TWICE = (int, str, list, tuple, np.ndarray, np.integer)
 
 
 class Bookmark(NamedTuple):
@@ -49,6 +53,7 @@ class Plan:
         self.held_back: deque[BatchTask] = deque()
         self.delivered = self.base_seed = self._samples = 0
         self.finished = False
+        self._spot_check: Any = None
         self._settings, self._latest = settings, settings.lasting.of(_LatestEpoch)
 
     def restore(self, state: SavedState | None) -> Opening:
@@ -91,6 +96,8 @@ class Plan:
 
     def deliver(self, task: BatchTask) -> None:
         self.delivered += 1
+        if task.digest and task.error is None and not task.failures and isinstance(task.index, _READ_TWICE):
+            self._spot_check = task.index, task.plan and task.plan.seed, task.digest
         self._latest.samples = self._samples = self._samples + samples_in(task.index)
 
     def close(self) -> None:
@@ -106,6 +113,7 @@ class Plan:
     def _clear(self, delivered: int = 0) -> None:
         self.pending, self.held_back = deque(), deque()
         self.delivered, self._samples, self.finished = delivered, 0, False
+        self._spot_check = None
 
     def _opening(self, base_seed: int, slots: list[SlotState], **how: Any) -> Opening:
         self.base_seed = base_seed
@@ -125,5 +133,6 @@ class Plan:
             base_seed=self.base_seed,
             schedule=self.schedule.save(*bookmark.steps),
             pending=[(task.slot, to_portable(task.index)) for task in bookmark.pending],
+            spot_check=to_portable(self._spot_check),
             **parts,
         )

@@ -1,7 +1,7 @@
 """The plan under sample seeding, where nothing may depend on the number of workers.
 
 So each epoch draws a base seed and calls `iter(sampler)` once, as torch's loader does without workers. A saved state
-holds nothing of the workers, and no batch is made again to restore it.
+holds nothing of the workers.
 """
 
 from typing import Any

@@ -83,8 +83,9 @@ class Executor:
         """Return the result of `save` if that can't be had once another task has run."""
         return None
 
-    def wait_until_restored(self) -> None:
-        """Return once every worker has reached its saved position, or raise if one can't."""
+    def is_restoring(self) -> bool:
+        """Whether a worker has yet to reach its saved position. `collect` returns when one has, or raises."""
+        return False
 
     def descriptors(self) -> list[int]:
         """Return those that become readable when there is something to `collect`, if there are any such."""

@@ -15,7 +15,7 @@ from flatload import _torch
 from flatload._lifetime import clean_up_after
 from flatload._signals import ordinary, suppress
 from flatload.loader.budget.controller import MemoryController
-from flatload.loader.checkpoint import snapshots
+from flatload.loader.checkpoint import checks, snapshots
 from flatload.loader.checkpoint.inline import InlineDataset
 from flatload.loader.checkpoint.snapshots import Snapshotter
 from flatload.loader.checkpoint.state import SlotState
@@ -29,6 +29,9 @@ from flatload.loader.workers.executor import Executor, Opening, closed_early, no
 from flatload.memory import heap
 from flatload.objects.batches import arrays_in
 from flatload.objects.state import from_portable, is_stateful, to_portable
+
+_FLEETING_BYTES = 16 << 10
+"""The largest changed attribute in a snapshot that is taken at every batch."""
 
 
 def _run(task: BatchTask, fetch: Callable[[], Any], reader: SampleReader, where: str | None) -> None:
@@ -83,7 +86,7 @@ class InlineExecutor(Executor):
     def save_if_fleeting(self, positions: tuple[int, ...]) -> list[SlotState] | None:
         if not self._settings.spec.iterable:  # Such a dataset is restored from its latest state only.
             with suppress(Exception):
-                return self.save(positions)
+                return [self._dataset.save(sum(positions), _FLEETING_BYTES)]
         return None
 
     def stream(self) -> Any:
@@ -98,10 +101,23 @@ class InlineExecutor(Executor):
 class SeededInlineExecutor(InlineExecutor):
     """Under sample seeding there is nothing to record, but the training loop draws from the RNGs that are seeded."""
 
+    def start(self, opening: Opening, controller: MemoryController) -> None:
+        self._fetcher = BatchFetcher(self._settings.spec, ReadOptions.of(self._settings))
+        self._fetcher.begin()
+        self._digests = checks.SparingDigests()
+
+    def positions(self) -> list[int]:
+        return [0]
+
     def _fetch(self, fetcher: BatchFetcher, task: BatchTask) -> Any:
         assert fetcher.reader.seeder is not None
         with fetcher.reader.seeder.preserved():
-            return fetcher.fetch(task.index, task.plan)
+            batch = fetcher.fetch(task.index, task.plan)
+        task.digest = self._digests.digest(batch)
+        return batch
+
+    def save_if_fleeting(self, positions: tuple[int, ...]) -> None:
+        return None
 
     def save(self, positions: tuple[int, ...]) -> list[SlotState]:
         return []
@@ -129,7 +145,9 @@ class ThreadExecutor(Executor):
     def start(self, opening: Opening, controller: MemoryController) -> None:
         spec = self._spec = self._settings.spec
         self._reading, self._controller = ReadOptions.of(self._settings), controller
-        self._snapshots = Snapshotter(spec, BatchFetcher(spec, self._reading), snapshots.track(spec), in_worker=False)
+        self._snapshots = Snapshotter(
+            spec, BatchFetcher(spec, self._reading), snapshots.track(spec), None, in_worker=False
+        )
         if opening.slots:
             self._snapshots.restore(from_portable(opening.slots[0].snapshot))
         # Each thread has a current device of its own, which is the first unless it is set.
@@ -138,7 +156,7 @@ class ThreadExecutor(Executor):
             start_thread(f"worker-{slot}", functools.partial(self._serve, slot, device), self.close)
 
     def _serve(self, slot: int, device: int) -> None:
-        where, failure = f"in DataLoader worker thread {slot}", None
+        where, failure, digests = f"in DataLoader worker thread {slot}", None, checks.SparingDigests()
         fetcher = BatchFetcher(self._spec, self._reading)
         fetcher.default_collate = collate_in_huge_pages
         try:
@@ -152,6 +170,7 @@ class ThreadExecutor(Executor):
         while (task := self._queues[slot].get()) is not None and not self._closed:
             if failure is None:
                 _run(task, functools.partial(fetcher.fetch, task.index), fetcher.reader, where)
+                task.digest = digests.digest(task.batch)
             else:
                 task.error = _torch.rebuild_error(failure)
             if not self._closed:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flatload import _torch
+from flatload._signals import ordinary
 from flatload.loader.fetch.batches import Allocate
 from flatload.loader.fetch.collate import serve_default_collate
 from flatload.loader.fetch.fetcher import BatchFetcher
@@ -46,7 +47,7 @@ class OpenDataset:
         self.failure = None
         try:
             step(*arguments)
-        except Exception as error:
+        except ordinary(Exception) as error:
             self.failure = self.capture(error)
 
     def fetch(self, index: Any, plan: ReadPlan | None) -> Any:
@@ -61,7 +62,7 @@ class OpenDataset:
         """Return a batch that is only compared, or the exception that was raised."""
         try:
             return self.fetch(index, plan)
-        except Exception as error:
+        except ordinary(Exception) as error:
             if (failure := self.capture(error)).kind == protocol.SHARING_FAILED:
                 self.failure = failure
             return error
@@ -73,8 +74,8 @@ class OpenDataset:
         captured = _torch.capture_error(f"in DataLoader worker process {self._id}")
         try:
             return Failure(kind, pickle.dumps((captured, self.fetcher.reader.note)))
-        except Exception:  # Its class may be defined inside a function.
+        except ordinary(Exception):  # Its class may be defined inside a function.
             try:
                 raise RuntimeError(f"{type(error).__name__}: {error}") from error
-            except RuntimeError as substitute:
+            except ordinary(RuntimeError) as substitute:
                 return self.capture(substitute)

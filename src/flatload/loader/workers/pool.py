@@ -73,6 +73,7 @@ class PoolExecutor(ProcessExecutor):
         if task.done:
             return False
         task.done, task.batch, task.error, task.size = True, job.batch, job.error, job.size
+        task.digest = reply.digest
         task.failures, task.warnings, self._batches = job.failures, job.warnings, self._batches + 1
         return True
 

@@ -39,7 +39,6 @@ from flatload.sharing.source import DatasetSource
 
 # A dead worker's socket normally closes. Check this often in case a process that it started holds the socket open.
 _CHECK_SECONDS = 1.0
-_RESTORED_SECONDS = 0.05
 
 
 def _error_in(content: bytes) -> BaseException:
@@ -141,7 +140,7 @@ class ProcessExecutor(Executor):
         return min(self._supervisor.end_stuck(self._slots), _CHECK_SECONDS)
 
     def _handle_event(self, slot: WorkerSlot, event: int) -> bool:
-        """Return whether a task is now done."""
+        """Return whether a task or a restore is now done."""
         if event & select.POLLOUT:
             self._poller.flush(slot)
         if not event & (select.POLLIN | select.POLLHUP):
@@ -154,6 +153,7 @@ class ProcessExecutor(Executor):
         is_done = False
         if reply.kind == protocol.READY:
             self._supervisor.ready(slot, reply)
+            is_done = slot.attempts is None
         elif reply.kind != protocol.SHARING_FAILED or not self._supervisor.stop_sharing(slot):
             is_done = self._accept(slot, reply)
             self._supervisor.answered(slot, reply)
@@ -202,9 +202,8 @@ class ProcessExecutor(Executor):
     def commit(self, positions: tuple[int, ...]) -> None:
         self._committed = positions or self._committed
 
-    def wait_until_restored(self) -> None:
-        while any(slot.attempts is not None for slot in self._slots):
-            self.collect(_RESTORED_SECONDS)
+    def is_restoring(self) -> bool:
+        return any(slot.attempts is not None for slot in self._slots)
 
     def report(self) -> list[bytes]:
         """Return each worker's pickled `Snapshotter.own_states`. No task may be under way."""

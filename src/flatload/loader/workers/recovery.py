@@ -24,8 +24,8 @@ def forgets(settings: LoaderSettings) -> str:
     if settings.options.seeded:
         return "A replacement forgets anything that the dataset kept, such as a cache."
     return (
-        "A replacement gets the old worker's RNG states and the dataset's state_dict(), and is checked against the old "
-        "one's last batches. It forgets anything that those don't depend on, such as a cache."
+        "A replacement gets the old worker's RNG states, the dataset's state_dict() and its small changed attributes, "
+        "and is checked against the old one's last batches. It forgets what those don't depend on, such as a cache."
     )
 
 

@@ -9,16 +9,17 @@ Recycling is a choice, so it is *rehearsed* first: a spare worker is restored wh
 import dataclasses
 import functools
 import math
+import pickle
 import re
 import time
 from collections.abc import Sequence
 
-from flatload._errors import FlatloadError, WorkerCrashError
+from flatload._errors import FlatloadError, WorkerCrashError, printable
 from flatload.ipc.channel import ChannelClosedError
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.budget.worker_count import MOST_WORKERS
-from flatload.loader.checkpoint import checks, restore
-from flatload.loader.checkpoint.checks import Comparison
+from flatload.loader.checkpoint import checks, restore, snapshots
+from flatload.loader.checkpoint.checks import FIRST_CHECKS, Comparison
 from flatload.loader.checkpoint.progress import WorkerWay
 from flatload.loader.fetch.samples import DEADLINE, POSITION, ReadOptions
 from flatload.loader.settings import LoaderSettings
@@ -53,6 +54,8 @@ class Lessons:
     """False once sharing has made the dataset fail."""
     recyclable: bool | None = None
     """Whether a worker can be replaced without changing its batches, once that has been tried."""
+    left_behind: frozenset[str] = frozenset()
+    """The changed attributes that those rehearsals did without."""
 
 
 class WorkerSupervisor:
@@ -87,7 +90,13 @@ class WorkerSupervisor:
         recent, origin = slot.progress.ways(first_indices, briefly=briefly)
         # A stream that has ended for good needs nothing more from its past.
         has_ended = self._iterable and origin is not None and origin.start > 0 and not self._settings.persistent
+        if origin is not None and (has_ended or slot.progress.took_from_queue):
+            origin = dataclasses.replace(origin, experiments=False)
         return None if has_ended else recent, origin
+
+    def _attempts(self, recent: WorkerWay | None, origin: WorkerWay | None) -> restore.Attempts:
+        plain = recent and dataclasses.replace(recent, experiments=False)
+        return restore.restore(recent, origin, last_resort=plain, has_fixed_samples=not self._iterable)
 
     def start(self, slot: WorkerSlot, *, late: bool) -> None:
         """Start a slot's first worker, at a loaded state's position if there is one. A `late` one joins a group."""
@@ -100,7 +109,7 @@ class WorkerSupervisor:
                     "now, load {} in place of the state."
                 )
             recent = None
-        slot.attempts = restore.restore(recent, origin, has_fixed_samples=not self._iterable)
+        slot.attempts = self._attempts(recent, origin)
         slot.event = checks.RESUMING
         self._launch(slot, next(slot.attempts), replacement=late)
 
@@ -109,7 +118,7 @@ class WorkerSupervisor:
         self._launcher.dismiss(slot.handle)
 
     def _replace(self, slot: WorkerSlot, event: str, *, briefly: bool = False) -> None:
-        slot.attempts = restore.restore(*self._ways(slot, briefly=briefly), has_fixed_samples=not self._iterable)
+        slot.attempts = self._attempts(*self._ways(slot, briefly=briefly))
         slot.event = event
         self._launch(slot, next(slot.attempts), replacement=True)
 
@@ -175,8 +184,9 @@ class WorkerSupervisor:
     def _consider_recycling(self, slot: WorkerSlot, reply: WorkerReply) -> None:
         status = slot.handle.status
         if status[RECYCLING] == protocol.UNDECIDED:
-            recyclable = self._is_recyclable(slot)
-            if recyclable is not None or reply.outgrown:
+            # A worker waits for this as it outgrows its limit, so what it has come to keep by then counts too.
+            recyclable = self._is_recyclable(slot, is_due=reply.outgrown)
+            if recyclable is False or reply.outgrown:
                 status[RECYCLING] = protocol.EXIT if recyclable else protocol.CARRY_ON
         if not reply.outgrown:
             return
@@ -199,12 +209,14 @@ class WorkerSupervisor:
         remedy = "Give the dataset a state_dict() and load_state_dict() that include its buffers and counters"
         if status[LENT_DEVICE_MEMORY]:
             why, remedy = recovery.ON_DEVICE, recovery.USE_HOST
+        kept = printable(", ".join(_left_behind(self._ways(slot, briefly=True)[0])[:3]))[:200]
+        what = f"What has grown or changed is {kept}." if kept else "None of the dataset's attributes shows what grows."
         self._lasting.warn_once(
             "irreplaceable",
-            f"{grown}, but can't be replaced, because {why}. So it goes on growing. {remedy}, or find what it keeps.",
+            f"{grown}, but can't be replaced, because {why}. So it goes on growing. {what} {remedy}, or keep less.",
         )
 
-    def _is_recyclable(self, slot: WorkerSlot) -> bool | None:
+    def _is_recyclable(self, slot: WorkerSlot, *, is_due: bool) -> bool | None:
         """Whether a replacement would go on as the worker does. None if it is too early to tell."""
         if slot.handle.status[LENT_DEVICE_MEMORY]:
             return False
@@ -212,18 +224,32 @@ class WorkerSupervisor:
             return True
         if not slot.progress.resumable or slot.handle.status[TOOK_FROM_QUEUE]:
             return False
-        if self._lessons.recyclable is None and (recent := self._ways(slot)[0] or self._ways(slot, briefly=True)[0]):
-            short = dataclasses.replace(recent, position=min(recent.position, recent.start + checks.FIRST_CHECKS))
-            self._lessons.recyclable = self._rehearse(slot, short)
-        return self._lessons.recyclable
+        lessons = self._lessons
+        if lessons.recyclable is False or (lessons.recyclable and not is_due):
+            return lessons.recyclable
+        if (latest := self._ways(slot, briefly=True)[0]) is None:
+            return None
+        # The default budget takes no chance, since the dataset may have changed its ways since the last rehearsal.
+        is_explicit, left = self._settings.options.budget_bytes() is not None, set(_left_behind(latest))
+        if lessons.recyclable is None or not is_explicit or not left <= lessons.left_behind:
+            longer = self._ways(slot)[0]
+            way = longer if longer and left <= set(_left_behind(longer)) else latest
+            is_exact = self._rehearse(
+                slot, dataclasses.replace(way, position=min(way.position, way.start + FIRST_CHECKS))
+            )
+            # If a spare can't run beside the worker, the restore's own check must do.
+            lessons.recyclable = is_explicit or not left if is_exact is None else is_exact
+            lessons.left_behind |= left
+        return lessons.recyclable
 
-    def _rehearse(self, slot: WorkerSlot, way: WorkerWay) -> bool:
+    def _rehearse(self, slot: WorkerSlot, way: WorkerWay) -> bool | None:
         first = self._restore_spare(slot, way)
-        # If a spare can't run beside the worker, the restore's own check must do.
-        if first is None or first.exact or _LOCKED.search((first.error or "").strip().rpartition("\n")[2]):
+        if first is None or _LOCKED.search((first.error or "").strip().rpartition("\n")[2]):
+            return None
+        if first.exact:
             return True
         second = self._restore_spare(slot, dataclasses.replace(way, checks=first.made))
-        if second is None or second.exact:  # Both forgot the same thing.
+        if second is None or not second.differing:  # Both forgot the same thing.
             return False
         if self._iterable and second.suggests_other_samples:
             raise FlatloadError(
@@ -311,3 +337,7 @@ class WorkerSupervisor:
             f"{death} It was replaced, and its batches are fetched again. {recovery.forgets(self._settings)}"
             f"{death.whereabouts}",
         )
+
+
+def _left_behind(way: WorkerWay | None) -> list[str]:
+    return snapshots.left_behind(pickle.loads(way.snapshot)) if way and way.snapshot else []

@@ -8,10 +8,11 @@ import time
 from collections.abc import Sequence
 
 from flatload import _torch
+from flatload.ipc import queues
 from flatload.ipc.channel import Channel, ChannelClosedError
 from flatload.ipc.polling import SpinningPoll
 from flatload.loader.budget.growth import GrowthGuard
-from flatload.loader.checkpoint import checks, queues
+from flatload.loader.checkpoint import checks
 from flatload.loader.checkpoint.worker_record import NoRecorder, WorkerRecorder
 from flatload.loader.fetch.fetcher import ENDED
 from flatload.loader.fetch.samples import NO_SAMPLE, POSITION

@@ -1,0 +1,93 @@
+"""Pickles of small plain data. They name only builtin containers, so opening one runs no code of its writer's."""
+
+import ctypes
+import io
+import itertools
+import pickle
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from flatload._atoms import ATOMS
+from flatload.objects.fingerprints import PLAIN_CONTAINERS
+
+_TYPES = frozenset({*PLAIN_CONTAINERS, int, float, complex, bytearray, range})
+_BY_NAME = {(kind.__module__, kind.__name__): kind for kind in _TYPES}
+
+
+class TooLargeError(Exception):
+    pass
+
+
+def dumps(value: Any, most_bytes: int, names: Mapping[int, str]) -> bytes:
+    """Raise TypeError unless it is all plain data, or objects whose ids have `names`."""
+    (pickler := _Pickler(_Parts(most_bytes), names)).dump(value)
+    return b"".join(pickler.file)
+
+
+def loads(data: bytes, named: Mapping[str, Any]) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.named = named
+    return unpickler.load()
+
+
+class _Parts(list[bytes]):
+    def __init__(self, most_bytes: int) -> None:
+        self._left = most_bytes
+
+    def require_room(self, size: int) -> None:
+        if size > self._left:
+            raise TooLargeError
+
+    def write(self, data: Any) -> None:
+        self.require_room(size := memoryview(data).nbytes)
+        self._left -= size
+        self.append(bytes(data))
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: _Parts, names: Mapping[int, str]) -> None:
+        super().__init__(file, 5)
+        self.file, self._names = file, names
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in ATOMS or (value if kind is type else kind) in _TYPES or value is _made:
+            return NotImplemented
+        if id(value) in self._names:
+            return _made, ("named", self._names[id(value)])
+        if kind is itertools.count and (numbers := re.fullmatch(r"count\((-?\d+)(?:, (-?\d+))?\)", repr(value))):
+            return _made, ("count", int(numbers[1]), int(numbers[2] or 1))
+        if kind is torch.Tensor and not value.requires_grad and value.is_cpu and not value.is_shared():
+            self.file.require_room(value.nbytes)
+            data = ctypes.string_at((dense := value.contiguous()).data_ptr(), dense.nbytes)
+            return _made, ("tensor", str(value.dtype).removeprefix("torch."), tuple(value.shape), data)
+        if (kind is np.ndarray or issubclass(kind, np.generic)) and value.dtype.kind in "biufcSUMm":
+            self.file.require_room(value.nbytes)
+            return _made, ("array", value.dtype.str, value.shape if kind is np.ndarray else None, value.tobytes())
+        raise TypeError(f"a {kind.__name__} isn't plain data")
+
+
+def _made(*parts: Any) -> Any:
+    """Stands in a pickle for `_Unpickler.make`, which is found by this name in whichever module."""
+
+
+class _Unpickler(pickle.Unpickler):
+    named: Mapping[str, Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self.make if name == _made.__name__ else _BY_NAME[module, name]
+
+    def make(self, kind: str, *parts: Any) -> Any:
+        if kind in ("named", "count"):
+            return self.named[parts[0]] if kind == "named" else itertools.count(*parts)
+        dtype, shape, data = parts
+        if kind == "tensor":
+            tensor = torch.empty(shape, dtype=vars(torch)[dtype], device="cpu")
+            ctypes.memmove(tensor.data_ptr(), data, min(len(data), tensor.nbytes))
+            return tensor
+        array = np.frombuffer(bytearray(data), dtype).reshape(shape or ())
+        return array[()] if shape is None else array
