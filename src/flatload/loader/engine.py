@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
 
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
@@ -21,6 +22,7 @@ from flatload.loader.checkpoint.sampler import before_first_epoch
 from flatload.loader.checkpoint.state import Position, SavedState
 from flatload.loader.iterator import BatchIterator
 from flatload.loader.options import LoaderOptions
+from flatload.loader.sampling import plain_indices
 from flatload.loader.settings import AutoWorkerCount, Lasting, LoaderSettings
 from flatload.loader.stats import LoaderStats, Statistics
 from flatload.memory import segment
@@ -173,6 +175,10 @@ class Engine:
             settings, position = self._latest.settings, self._before_iter or self._latest.position(delivered)
         if isinstance(position, SavedState):  # It was loaded, and nothing has been delivered since.
             return saved_state.dump(position)
+        indices = chain((index for _, index in position.pending), *(slot.indices for slot in position.slots))
+        if not position.finished or settings.persistent:
+            for reason in filter(None, map(plain_indices.why_unsaved, indices)):
+                self._lasting.warn_once("unsaved indices", reason)
         # A dataset's length may be slow to get, and frameworks save after every batch.
         self._described = (self._latest and self._described) or fit.describe(settings)
         whose: dict[str, Any] = {"loader": dict(self._described), "rank": ranks.rank(), "dataset_rngs": {}}

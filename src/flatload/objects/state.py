@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 from flatload._atoms import ATOMS
+from flatload._errors import BadValueError
 
 _NUMPY = "flatload.numpy"
+_PLAIN_KINDS = "biufcSUMm"
 
 
 def is_stateful(value: Any) -> bool:
@@ -38,6 +40,11 @@ def is_same_state(one: Any, other: Any) -> bool:
     return (one == other) is True or (isinstance(one, np.generic) and bool(one == other))
 
 
+def is_plain_array(value: Any) -> bool:
+    """Whether this is a numpy array or scalar that its dtype, shape and bytes describe."""
+    return (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in _PLAIN_KINDS
+
+
 def to_portable(value: Any) -> Any:
     """Return a deep copy with numpy values encoded as plain types. Objects of other classes are just copied."""
     kind = type(value)
@@ -47,7 +54,7 @@ def to_portable(value: Any) -> Any:
         return kind(value if set(map(type, value)) <= ATOMS else map(to_portable, value))
     if kind is dict:
         return {key: to_portable(item) for key, item in value.items()}
-    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
+    if is_plain_array(value):
         # weights_only refuses empty bytes.
         return {_NUMPY: (value.dtype.str, value.shape if kind is np.ndarray else None, value.tobytes() or None)}
     return copy.deepcopy(value)
@@ -62,5 +69,7 @@ def from_portable(value: Any) -> Any:
     if _NUMPY not in value:
         return {key: from_portable(item) for key, item in value.items()}
     dtype, shape, data = value[_NUMPY]
+    if np.dtype(dtype).kind not in _PLAIN_KINDS:  # numpy would take the bytes for the addresses of objects.
+        raise BadValueError(f"This state is damaged: it can't have an array of dtype {dtype!r}.")
     array = np.ndarray(shape or (), dtype, bytearray(data or b""))
     return array[()] if shape is None else array

@@ -7,7 +7,8 @@ from flatload._errors import BadValueError, warn
 from flatload.distributed import ranks
 from flatload.loader import callers
 from flatload.loader.checkpoint.state import SavedState
-from flatload.loader.sampling.indices import regrouping, sharded_sampler
+from flatload.loader.sampling import plain_indices
+from flatload.loader.sampling.indices import draws_only_at_first, regrouping, sharded_sampler
 from flatload.loader.settings import LoaderSettings
 
 _ELASTIC = ("num_workers", "prefetch_factor", "persistent_workers")
@@ -85,6 +86,10 @@ def check(state: SavedState, settings: LoaderSettings) -> None:
         ):
             hint = ' A state that was saved under seeding="sample" allows this.'
         raise misfit("; ".join(f"{name} was {saved.get(name)!r} and is {mine[name]!r}" for name in differing), hint)
+    # torch's samplers hold the dataset only for its length. Another may yield its records.
+    avoid = settings.spec.dataset if draws_only_at_first(settings.index_sampler) else None
+    parts = [vars(part) for part in (state, state.seeded, *state.slots) if part]
+    plain_indices.check(parts, {"sampler": settings.index_sampler}, avoid)
     _warn_of_limits(state, mine)
 
 

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
-from flatload._signals import ordinary, suppress
+from flatload._signals import ordinary
 from flatload.loader.checkpoint import checks, experiment, restore, snapshots
 from flatload.loader.checkpoint.checks import Comparison
 from flatload.loader.checkpoint.experiment import Finding
@@ -18,6 +18,7 @@ from flatload.loader.checkpoint.restore import Way
 from flatload.loader.checkpoint.snapshots import Snapshotter
 from flatload.loader.checkpoint.state import SlotState
 from flatload.loader.fetch.fetcher import BatchFetcher
+from flatload.loader.sampling import plain_indices
 from flatload.loader.settings import LoaderSettings
 from flatload.objects import rngs
 from flatload.objects.changes import ChangeTracker, Place
@@ -90,9 +91,9 @@ class InlineDataset:
 
     def _note(self, index: Any, before: Any, outcome: Any) -> None:
         digest = checks.digest_outcome(outcome)
-        if before is not None:
-            with suppress(Exception):  # The indices may be a generator.
-                self._past.add_trial(before, to_portable(index), digest)
+        # The indices may be a generator.
+        if before is not None and not plain_indices.why_unsaved(saved := plain_indices.encode(index)):
+            self._past.add_trial(before, saved, digest)
         if self._spec.iterable:
             self._index = index
             self._past.add_check(digest)
@@ -124,7 +125,7 @@ class InlineDataset:
     def step(self, position: int) -> Any:
         self._prepare(position)
         index = next((trial[2] for trial in self._past.trials if trial[0] == position), self._index)
-        return self._fetch_again(from_portable(index))
+        return self._fetch_again(plain_indices.decode(index))
 
     def _fetch_again(self, index: Any) -> Any:
         try:
@@ -135,7 +136,8 @@ class InlineDataset:
     def _experiment(self, snapshot: Any, settings: Collection[Place] = ()) -> None:
         """Find out what a restore of this snapshot is to leave alone, besides the `settings`."""
         indices = [trial[2] for trial in self._past.trials] or [self._index] * self._spec.iterable
-        keep, forgets = experiment.run(self._snapshots, snapshot, from_portable(indices), self._fetch_again)
+        indices = list(map(plain_indices.decode, indices))
+        keep, forgets = experiment.run(self._snapshots, snapshot, indices, self._fetch_again)
         self._finding = Finding(set(settings) or None if keep is None else keep | set(settings), forgets)
         self._forgets = snapshots.left_behind(snapshot) if forgets else None
 

@@ -4,7 +4,6 @@ A position counts the tasks that a worker slot has answered. The record runs ahe
 batches, so a replacement asks for the latest position, and a saved state for that of the last delivered batch.
 """
 
-import contextlib
 import functools
 import pickle
 from collections.abc import Callable, Iterable
@@ -14,6 +13,7 @@ from typing import Any
 from flatload.loader.checkpoint.checks import FIRST_CHECKS, Checks, checks_wanted, thinned
 from flatload.loader.checkpoint.restore import Way
 from flatload.loader.checkpoint.state import SlotState
+from flatload.loader.sampling import plain_indices
 from flatload.loader.tasks import samples_in
 from flatload.objects.digests import Digest
 from flatload.objects.state import from_portable, to_portable
@@ -47,14 +47,6 @@ class _Snapshot:
     @functools.cached_property
     def portable(self) -> Any:  # Frameworks save after every batch.
         return self.data and to_portable(pickle.loads(self.data))
-
-
-def _portable(index: Any) -> Any:
-    """A list of ints needs no copy, as nothing changes it. Adding them up is the quickest way to tell."""
-    with contextlib.suppress(TypeError):
-        if type(index) is list and index and type(index[0]) is int and type(sum(index)) is int:
-            return index
-    return to_portable(index)
 
 
 class WorkerProgress:
@@ -163,7 +155,7 @@ class WorkerProgress:
         places = list(self._indices) if self._iterable else range(start + 1, position + 1)
         for place in places:
             if place not in self._portable_indices:
-                self._portable_indices[place] = _portable(self._indices[place])
+                self._portable_indices[place] = plain_indices.encode(self._indices[place])
         starts = [snapshot.position for snapshot in (recent, origin) if snapshot]
         checks: list[Any] = [check for check in list(self._checks.items()) if check[0] <= position]
         return SlotState(
@@ -188,6 +180,6 @@ class WorkerProgress:
             _Snapshot(position, pickle.dumps(from_portable(content)) if content else None, is_origin)
             for position, content, is_origin in sorted(found, key=lambda snapshot: snapshot[0])
         ]
-        self._indices = dict(enumerate(from_portable(saved.indices), 0 if self._iterable else start + 1))
+        self._indices = dict(enumerate(map(plain_indices.decode, saved.indices), 0 if self._iterable else start + 1))
         self._restarts, self._fatal = frozenset(saved.restarts), dict(saved.fatal)
         self._checks = {place: tuple(digest) for place, digest in saved.checks}

@@ -7,10 +7,10 @@ import numpy as np
 
 from flatload.loader.checkpoint.sampler import ResumableSchedule
 from flatload.loader.checkpoint.state import Position, SavedState, SlotState
+from flatload.loader.sampling import plain_indices
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask, samples_in, without_batches
 from flatload.loader.workers.executor import Opening
-from flatload.objects.state import to_portable
 
 _READ_TWICE = (int, str, list, tuple, np.ndarray, np.integer)
 
@@ -123,6 +123,11 @@ class Plan:
         guesses = (self._latest.samples, self.schedule.known_samples())
         return min((guess for guess in guesses if guess is not None), default=None)
 
+    def _saved_spot_check(self) -> Any:
+        if self._spot_check is None or plain_indices.why_unsaved(index := plain_indices.encode(self._spot_check[0])):
+            return None
+        return index, *self._spot_check[1:]
+
     def _position(self, bookmark: Bookmark, **parts: Any) -> Position:
         # A framework that knows the length never reaches StopIteration, so the last delivery counts as the end.
         _, drawn, exhausted = bookmark.steps
@@ -132,7 +137,7 @@ class Plan:
             delivered=bookmark.delivered,
             base_seed=self.base_seed,
             schedule=self.schedule.save(*bookmark.steps),
-            pending=[(task.slot, to_portable(task.index)) for task in bookmark.pending],
-            spot_check=to_portable(self._spot_check),
+            pending=[(task.slot, plain_indices.encode(task.index)) for task in bookmark.pending],
+            spot_check=self._saved_spot_check(),
             **parts,
         )

@@ -14,12 +14,12 @@ from flatload.loader.checkpoint.sampler import ResumableSchedule
 from flatload.loader.checkpoint.state import Position, SavedState, SeededState, SlotState
 from flatload.loader.fetch.direct import DirectIndexer
 from flatload.loader.pipeline.plan import Bookmark, Plan
+from flatload.loader.sampling import plain_indices
 from flatload.loader.sampling.indices import dealing, regrouping, sharded_sampler
 from flatload.loader.sampling.schedule import EXHAUSTED
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask, ReadPlan
 from flatload.loader.workers.executor import Opening
-from flatload.objects.state import from_portable, to_portable
 
 
 class _EarlierEpochs:
@@ -91,7 +91,8 @@ class SeededOrder(Plan):
         self._start_epoch(base_seed, is_trial=is_trial)
 
     def _restore_tasks(self, state: SavedState, seeded: SeededState) -> None:
-        indices, self._carry = [from_portable(index) for _, index in state.pending], from_portable(seeded.carry)
+        indices = [plain_indices.decode(index) for _, index in state.pending]
+        self._carry = plain_indices.decode(seeded.carry)
         if self._size and self._size != state.loader["batch_size"]:
             drawn = tuple(key for index in indices for key in _keys(index))
             self._place, self._carry = seeded.next_place - len(drawn) * self._stride, drawn + self._carry
@@ -167,7 +168,7 @@ class SeededOrder(Plan):
         tasks = tuple(task for task in bookmark.pending if task.plan)
         places = [task.plan.seed[1] for task in tasks if task.plan and task.plan.seed]
         first = (places[0] if places else place) - self._rank
-        seeded = SeededState(places, place, to_portable(carry), first, self.schedule.draw_size)
+        seeded = SeededState(places, place, plain_indices.encode(carry), first, self.schedule.draw_size)
         return self._position(bookmark._replace(pending=tasks), next_slot=0, ended=[], slots=[], seeded=seeded)
 
     def close(self) -> None:

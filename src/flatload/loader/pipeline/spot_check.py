@@ -4,11 +4,11 @@ from flatload._signals import is_interruption
 from flatload.distributed import ranks
 from flatload.loader.checkpoint import checks
 from flatload.loader.checkpoint.state import SavedState, SpotCheck
+from flatload.loader.sampling import plain_indices
 from flatload.loader.sampling.indices import dealing
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask, ReadPlan
 from flatload.loader.workers.executor import Executor, timed_out
-from flatload.objects.state import from_portable
 
 
 def of(state: SavedState, settings: LoaderSettings) -> SpotCheck | None:
@@ -19,7 +19,7 @@ def of(state: SavedState, settings: LoaderSettings) -> SpotCheck | None:
 
 def run(saved: SpotCheck, executor: Executor, settings: LoaderSettings) -> None:
     index, seed, digest = saved
-    executor.submit(task := BatchTask(0, from_portable(index), seed and ReadPlan(seed, {})))
+    executor.submit(task := BatchTask(0, plain_indices.decode(index), seed and ReadPlan(seed, {})))
     while not task.done:
         if not executor.collect(settings.timeout or None):
             raise timed_out(settings.timeout)

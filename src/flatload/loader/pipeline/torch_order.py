@@ -5,11 +5,11 @@ from flatload.loader.checkpoint.sampler import ResumableSchedule
 from flatload.loader.checkpoint.state import Position, SavedState, SlotState
 from flatload.loader.fetch.direct import DirectIndexer
 from flatload.loader.pipeline.plan import Bookmark, Plan
+from flatload.loader.sampling import plain_indices
 from flatload.loader.sampling.schedule import EXHAUSTED
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask
 from flatload.loader.workers.executor import Opening
-from flatload.objects.state import from_portable
 
 
 class TorchOrder(Plan):
@@ -48,7 +48,7 @@ class TorchOrder(Plan):
             self._start_epoch(state.delivered, state.next_slot)
             self._ended, self._due, self._begins_at = frozenset(state.ended), 0, None
             for slot, index in state.pending:
-                self._add(BatchTask(slot, from_portable(index)))
+                self._add(BatchTask(slot, plain_indices.decode(index)))
             return self._opening(state.base_seed, state.slots, resumes=True)
         base_seed = state.base_seed if self._settings.persistent else None
         self.schedule.resume_after(state.schedule, run_forward=base_seed is not None and self.schedule.log.is_whole)
