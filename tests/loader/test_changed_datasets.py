@@ -1,11 +1,13 @@
 """What reading changes in a dataset travels, is shown not to matter, is rebuilt, or is warned of before any batch."""
 
+import gc
 import itertools
 import multiprocessing
 import random
 import time
 import types
 import warnings
+import weakref
 
 import numpy as np
 import psutil
@@ -55,6 +57,14 @@ def test_a_large_change_that_matters_is_rebuilt_in_the_first_epoch_and_warned_of
     assert outcome(Run(habits, workers=0, events=SECOND_EPOCH))[0] == "warned"
 
 
+class Streamed(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return (self.rows[index] for index in range(len(self.rows)))
+
+
 READS = 0
 
 
@@ -87,6 +97,103 @@ def test_what_the_training_loop_owns_or_sets_is_left_alone():
     second.load_state_dict(first.state_dict())
     second.dataset.size = 4
     assert list(second) == [4] * 8 and second.dataset.trainer.step == 0
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, Streamed], ids=["map-style", "a stream"])
+def test_what_the_program_sets_for_the_next_epoch_is_kept(wrap):
+    def make():
+        inner = Holder(100, lambda self, index: self.order[index] + self.offset, order=list(range(100)), offset=0)
+        return inner, flatload.DataLoader(wrap(inner), None)
+
+    (inner, first), (resumed, second) = make(), make()
+    for epoch in (0, 1):
+        inner.order, inner.offset = random.Random(epoch).sample(range(100), 100), 1000 * epoch
+        list(first)
+    second.load_state_dict(first.state_dict())
+    resumed.order, resumed.offset = list(reversed(range(100))), 0
+    assert list(second) == resumed.order == list(reversed(range(100)))
+
+
+def test_a_trainer_that_the_dataset_counts_in_keeps_what_the_program_sets():
+    def read(dataset, index):
+        dataset.trainer.samples += 1
+        return dataset.trainer.samples
+
+    runs = [types.SimpleNamespace(samples=0, rate=1.0) for _ in range(2)]
+    first, second = (flatload.DataLoader(Holder(8, read, trainer=run), None) for run in runs)
+    for _ in itertools.islice(first, 5):
+        runs[0].rate /= 2
+    second.load_state_dict(first.state_dict())
+    runs[1].rate = 0.7
+    assert list(second) == [6, 7, 8] and runs[1].rate == 0.7
+
+
+def test_attributes_that_hold_the_same_list_still_do():
+    def read(dataset, index):
+        dataset.current.append(index)
+        return len(dataset.lists["a"])
+
+    def make():
+        lists = {"a": []}
+        return flatload.DataLoader(Holder(400, read, lists=lists, current=lists["a"]), None, num_workers=1)
+
+    first, second = make(), make()
+    list(itertools.islice(first, 300))
+    second.load_state_dict(first.state_dict())
+    with warnings.catch_warnings(action="ignore", category=FlatloadWarning):
+        assert list(second) == list(range(301, 401))
+
+
+@pytest.mark.filterwarnings("ignore:DataLoader worker")
+def test_a_replacement_neither_writes_to_shared_memory_nor_loses_it():
+    def read(dataset, index):
+        dataset.kept["reads"] += 1
+        time.sleep(0.002)
+        return dataset.weight.item(), dataset.kept["weight"].item()
+
+    weight = np.frombuffer(multiprocessing.RawArray("d", 1))
+    dataset = Holder(600, read, weight=torch.from_numpy(weight), kept={"reads": 0, "weight": weight})
+    batches = iter(flatload.DataLoader(dataset, None, num_workers=1))
+    for value in (1, 2):
+        weight[0] = value
+        list(itertools.islice(batches, 250 // value**4))
+    with warnings.catch_warnings(action="ignore", category=FlatloadWarning):
+        batches._workers[0].kill()
+        list(itertools.islice(batches, 20))
+        assert weight[0] == 2
+        weight[0] = 3
+        assert list(batches)[-1] == [3, 3]
+
+
+class Configured(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.parameters = {"strength": 1}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_no_object_that_a_dataset_holds_ends_a_run(workers):
+    tree = {"children": [{}]}
+    tree["children"][0]["parent"] = tree
+    odd = {"sparse": torch.eye(3).to_sparse(), "tree": tree, "nameless": eval("lambda: 0", {}), "module": Configured()}
+    first, second = (
+        flatload.DataLoader(Holder(90, lambda _, i: i, **odd), None, num_workers=workers) for _ in range(2)
+    )
+    list(itertools.islice(first, 80))
+    second.load_state_dict(first.state_dict())
+    assert list(second) == list(range(80, 90))
+
+
+def test_what_a_dataset_lets_go_of_is_freed():
+    def read(dataset, index):
+        dataset.chunk = {"rows": np.zeros(9)}
+        return index
+
+    loader = flatload.DataLoader(Holder(9, read, chunk={"rows": np.zeros(9)}), None)
+    rows = weakref.ref(loader.dataset.chunk["rows"])
+    list(loader), list(loader)
+    gc.collect()
+    assert rows() is None
 
 
 def test_a_dataset_that_uses_up_its_records_still_resumes():

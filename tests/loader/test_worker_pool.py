@@ -71,10 +71,21 @@ class FailsLate(Blocking):
 
 
 def test_bad_samples_in_a_batch_that_was_taken_from_a_slow_worker():
-    loader = seeded(FailsLate(8, 2, [6, 7]), 2, num_workers=2, on_error="skip")
+    loader = seeded(FailsLate(9, 0, [7]), 3, num_workers=2, on_error="skip")
     with pytest.warns(flatload.FlatloadWarning):
-        assert indices_in(loader) == [0, 1, 2, 3, 4, 5]
+        assert indices_in(loader) == [0, 1, 2, 3, 4, 5, 8]
     assert [error.index for error in loader.stats().errors] == [6, 7]
+
+
+def test_a_samplers_error_comes_in_its_turn_under_a_budget():
+    def failing():
+        yield from range(3)
+        raise LookupError
+
+    batches = iter(seeded(range(9), 2, sampler=failing(), num_workers=2, memory_budget="1GiB", timeout=30))
+    assert next(batches).tolist() == [0, 1]
+    with pytest.raises(LookupError):
+        next(batches)
 
 
 def large(dataset, index):

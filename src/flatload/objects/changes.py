@@ -6,6 +6,7 @@ code names. A library's other objects are left alone, since part of their state 
 
 import collections
 import functools
+import itertools
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -14,8 +15,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from flatload._atoms import ATOMS
-from flatload._signals import ordinary, suppress
+from flatload._lifetime import WeakKeys
+from flatload._signals import suppress
 from flatload._stable import defining_module
 from flatload.objects import plain_data, plain_pickle, rngs, walk
 from flatload.objects.code import instructions, is_foundation, is_the_programs, nested
@@ -29,6 +30,7 @@ Place = tuple[str, str]
 
 _OF_ANY_MODULE = vars(torch.nn.Module()).keys() - {"_buffers"}
 _LINKS = (*PLAIN_CONTAINERS, types.FunctionType, types.MethodType, functools.partial)
+_TINY_BYTES, _MOST_PARTS = 1024, 128
 _MISSING: Any = object()
 
 
@@ -38,16 +40,17 @@ class Change(NamedTuple):
     is_in_place: bool = False
     """Whether it is still the first object, which others may refer to."""
     is_number: bool = False
-    first: Any = None
-    """The first value, if that was a number or the like."""
+    is_read: bool = True
+    """Whether reading is known to have changed it. Otherwise the training loop may have."""
+    first: bytes | None = None
+    """The first value, pickled, if that was tiny."""
 
 
 class _First(NamedTuple):
     fingerprint: Any
     identity: int
-    value: Any
-    copy: Any
-    """These two are kept only for an atom, a transform or a short container."""
+    pickled: bytes | None
+    """The value itself isn't kept, since the dataset may fill it and then let it go."""
 
 
 def name_of(place: Place) -> str:
@@ -64,13 +67,16 @@ class ChangeTracker:
         self._variables: dict[Place, tuple[Any, Any]] = {}
         """Slots, cells and globals, as `walk.assign` takes them."""
         self._first: dict[Place, _First] = {}
-        self._named: dict[str, Any] = {}
-        """The datasets and transforms, by the paths that they first had. A change may only rearrange them."""
-        self._names: dict[int, str] = {}
+        self._names = WeakKeys[str]()
+        """The datasets and transforms, with the paths that they first had. A change may only rearrange them."""
         self._too_large: dict[Place, int] = {}
         self._loose: set[str] = set()
         """The holders that may be the training loop's, such as a trainer. They count once reading changes them."""
         self._claimed: set[str] = set()
+        self._read: set[Place] = set()
+        """The places that reading has been seen to change."""
+        self.settings: Collection[Place] = ()
+        """The places that `put` is to leave alone, because the program has set them."""
 
     @property
     def has_begun(self) -> bool:
@@ -87,17 +93,19 @@ class ChangeTracker:
             value, ways = node.value, [is_firm[one.holder] for one in node.references if one.holder in is_firm]
             if not node.references:
                 is_firm[node] = True
-            elif ways and not _is_the_loops(value):
-                is_firm[node] = any(ways) and (type(value) in _LINKS or _is_part(value))
-                if is_first and _is_part(value):
-                    self._named[node.path], self._names[id(value)] = value, node.path
-                self._follow(self._names.get(id(value), node.path), value, is_firm=is_firm[node])
+            elif ways:
+                with suppress(Exception):  # torch's loader never looks, so no object may end a run here.
+                    if not _is_the_loops(value):
+                        is_firm[node] = any(ways) and (type(value) in _LINKS or _is_part(value))
+                        if is_first and _is_part(value) and type(value).__weakrefoffset__:
+                            self._names[value] = node.path
+                        self._follow(self._names.get(value) or node.path, value, is_firm=is_firm[node])
         self._loose = set() if self._is_alone else self._loose - self._claimed
         self._first = {place: one for place, one in self._first.items() if place[0] in self._holders or place in known}
         for place, value in self._values(loose_too=True):
             # A counter that reading has made may have counted already.
             if place[0] not in known and place not in known and (is_first or type(value) not in (int, float)):
-                self._first[place] = self._remember(value)
+                self._first[place] = _First(fingerprint(value), id(value), self._if_tiny(value))
 
     def _follow(self, path: str, value: Any, *, is_firm: bool) -> None:
         kind = type(value)
@@ -112,7 +120,7 @@ class ChangeTracker:
 
     def _follow_code(self, path: str, function: types.FunctionType) -> None:
         code, namespace = function.__code__, function.__globals__
-        module = function.__module__.replace("__mp_main__", "__main__")
+        module = str(function.__module__).replace("__mp_main__", "__main__")
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         found: list[Any] = [(f"{path}.<{name}>", name, types.CellType.cell_contents, cell) for name, cell in cells]
         names = {name for part in nested(code) for name in part.co_names if _may_change(namespace.get(name, len))}
@@ -124,9 +132,11 @@ class ChangeTracker:
                 self._claimed.add(own_path)
             self._loose.add(own_path)
 
-    def _remember(self, value: Any) -> _First:
-        copy = value if callable(value) else _copy(value)
-        return _First(fingerprint(value), id(value), _MISSING if copy is _MISSING else value, copy)
+    def _if_tiny(self, value: Any) -> bytes | None:
+        with suppress(Exception):
+            if type(value) not in PLAIN_CONTAINERS or (len(value) <= SHORT and _is_shallow(value)):
+                return plain_pickle.dumps(_unwrapped(value), _TINY_BYTES, self._names)
+        return None
 
     def _values(self, *, loose_too: bool = False) -> Iterator[tuple[Place, Any]]:
         left_out = () if loose_too else self._loose
@@ -151,22 +161,22 @@ class ChangeTracker:
         return self._holders.get(place[0])
 
     def watch(self, read: Callable[..., T], *arguments: Any) -> T:
-        """Call a function that reads from the dataset, and claim the holders that it changes."""
-        if not self._loose:
+        """Call a function that reads from the dataset, and note what it changes."""
+        if self._is_alone:
             return read(*arguments)
-        before = self._loose_fingerprints()
+        before = self._fingerprints()
         try:
             return read(*arguments)
         finally:
-            after = self._loose_fingerprints()
-            self._claim({place[0] for place in after if after[place] != before.get(place)})
+            self._claim({place for place, now in self._fingerprints().items() if now != before.get(place)})
 
-    def _loose_fingerprints(self) -> dict[Place, Any]:
-        return {place: fingerprint(value) for place, value in self._values(loose_too=True) if place[0] in self._loose}
+    def _fingerprints(self) -> dict[Place, Any]:
+        return {place: fingerprint(value) for place, value in self._values(loose_too=True)}
 
-    def _claim(self, paths: set[str]) -> None:
-        self._claimed |= paths
-        self._loose -= paths
+    def _claim(self, places: set[Place]) -> None:
+        self._read |= places
+        self._claimed |= {place[0] for place in places}
+        self._loose -= self._claimed
 
     def changed(self) -> dict[Place, Any]:
         """Return the fingerprint of each place that isn't as it first was. RNGs are restored by other means."""
@@ -174,49 +184,71 @@ class ChangeTracker:
         return {place: now for place, now in prints if place not in self._first or now != self._first[place][0]}
 
     def save(self, places: Collection[Place], most_bytes: int = MOST_BYTES) -> dict[Place, Change]:
-        return {place: self._save(place, self.value_at(place), most_bytes) for place in places}
+        values = {place: self.value_at(place) for place in places}
+        # Each travels apart, so two that hold the same container would no longer do so.
+        parts = {place: _mutable_parts(value) for place, value in values.items() if len(values) > 1}
+        holders = collections.Counter(part for own in parts.values() for part in own)
+        apart = {place for place in values if all(holders[part] == 1 for part in parts.get(place, ()))}
+        return {place: self._save(place, value, most_bytes * (place in apart)) for place, value in values.items()}
 
     def _save(self, place: Place, value: Any, most_bytes: int) -> Change:
-        first = self._first.get(place, _First(None, 0, None, None))
-        is_in_place, is_number = id(value) == first.identity, issubclass(type(value), int | float | np.number)
+        first, is_read = self._first.get(place, _First(None, 0, None)), self._is_alone or place in self._read
+        is_in_place, pickled = id(value) == first.identity, None
         # ctypes gives a pointer as an int, which would mean nothing in another process.
-        may_be_an_address = first.value is None and type(value) is int and value >= 1 << 22 and not value % 8
-        if self._too_large.get(place, 0) >= most_bytes or may_be_an_address or (is_in_place and callable(value)):
-            return Change(None)
-        if is_in_place and type(value) is collections.defaultdict:  # It keeps its own factory.
-            value = dict(value)
-        try:
-            pickled = plain_pickle.dumps(value, most_bytes, self._names)
-        except plain_pickle.TooLargeError:
-            self._too_large[place] = most_bytes  # It would cost as much to find that out each time.
-            return Change(None)
-        except ordinary(Exception):
-            return Change(None)
-        was = first.value if type(first.value) in plain_data.SCALARS else None
-        return Change(pickled, is_in_place, is_number and type(value) is not bool, was)
+        may_be_an_address = (
+            first.identity in (0, id(None)) and type(value) is int and value >= 1 << 22 and not value % 8
+        )
+        if (
+            self._too_large.get(place, 0) < most_bytes
+            and not may_be_an_address
+            and not (is_in_place and callable(value))
+        ):
+            with suppress(Exception):
+                try:
+                    pickled = plain_pickle.dumps(_unwrapped(value) if is_in_place else value, most_bytes, self._names)
+                except plain_pickle.TooLargeError:
+                    self._too_large[place] = most_bytes  # It would cost as much to find that out each time.
+        is_number = pickled is not None and issubclass(type(value), int | float | np.number) and type(value) is not bool
+        return Change(pickled, is_in_place, is_number, is_read, first.pickled)
+
+    def find_settings(self, saved: Mapping[Place, Change], *, is_between_epochs: bool, is_reused: bool) -> bool:
+        """Before a restore in the training process, tell the places that are the program's to set from the others.
+
+        One that reading wasn't seen to change may still be reading's, and change rarely. It is restored unless the
+        program has given it another value. Between epochs, when programs set things, it takes a neighbour that is read.
+
+        Returns:
+            Whether any of the program's differs from its saved value.
+        """
+        self._claim({place for place, change in saved.items() if change.is_read})
+        read_holders, settings = {place[0] for place in self._read}, self.changed().keys() | saved.keys()
+        for place, change in saved.items():
+            is_as_at_first = change.first is not None and self._if_tiny(self.value_at(place)) == change.first
+            is_stale = is_reused and place[0] in read_holders and "epoch" not in place[1]
+            if is_stale or (is_as_at_first and (place[0] in read_holders or not is_between_epochs)):
+                settings.remove(place)
+        self.settings = settings = settings - self._read
+        return any(self.save([place])[place].pickled != saved[place].pickled for place in settings & saved.keys())
 
     def large_arrays(self, most_bytes: int) -> dict[Place, Any]:
         """Return a checksum of each array that is too large for a fingerprint. Beyond a total, no two are equal."""
         checksums: dict[Place, Any] = {}
         for place, value in self._values():
-            is_large = type(value) in (np.ndarray, torch.Tensor) and value.nbytes > MOST_BYTES
-            if is_large and (array := own_memory(value)) is not None:
+            if (array := own_memory(value)) is not None and array.nbytes > MOST_BYTES:
                 most_bytes -= array.nbytes
                 checksums[place] = checksum(array) if most_bytes >= 0 else object()
         return checksums
 
     def put(self, changes: Mapping[Place, Change], keep: Collection[Place]) -> None:
         """Make these changes and take back any others, as far as that can be done. The places in `keep` are left."""
-        self._claim({place[0] for place in changes})
-        for place in self.changed().keys() - changes.keys() - set(keep):
-            if (first := self._first.get(place)) and first.value is not _MISSING:
-                _refill(first.value, first.copy)
-                self._assign(place, first.value)
-        for place, change in changes.items():
-            if change.pickled is not None and place not in keep:
+        named, left = {path: value for value, path in self._names.items()}, {*keep, *self.settings}
+        firsts = ((place, self._first[place]) for place in self.changed().keys() & self._first.keys())
+        undone = {place: Change(first.pickled, id(self.value_at(place)) == first.identity) for place, first in firsts}
+        for place, change in (undone | dict(changes)).items():
+            if change.pickled is not None and place not in left:
                 with suppress(KeyError):  # This dataset hasn't the transform that it names.
-                    value, now = plain_pickle.loads(change.pickled, self._named), self.value_at(place)
-                    if not (change.is_in_place and now is not _MISSING and _refill(now, value)):
+                    value, now = plain_pickle.loads(change.pickled, named), self.value_at(place)
+                    if not (change.is_in_place and _refill(now, value)):
                         self._assign(place, value)
 
     def _assign(self, place: Place, value: Any) -> None:
@@ -242,7 +274,7 @@ def _is_part(value: Any) -> bool:
 
 def _is_the_loops(value: Any) -> bool:
     if issubclass(type(value), torch.nn.Module):
-        return any(parameter.requires_grad for parameter in value.parameters())
+        return any(parameter.requires_grad for _, parameter in torch.nn.Module.named_parameters(value))
     return issubclass(type(value), DataLoader)
 
 
@@ -274,21 +306,30 @@ def _uses(code: types.CodeType) -> dict[str, bool]:
     return uses
 
 
-def _copy(value: Any) -> Any:
-    kind = type(value)
-    if kind in ATOMS or issubclass(kind, np.number | np.bool_):
-        return value
-    if kind in (np.ndarray, torch.Tensor) and value.nbytes <= 8 * SHORT and own_memory(value) is not None:
-        return value.copy() if kind is np.ndarray else value.detach().clone()
-    if kind not in PLAIN_CONTAINERS or len(value) > SHORT:
-        return _MISSING
-    return value if kind in (tuple, frozenset) else value.copy()
+def _unwrapped(value: Any) -> Any:
+    """A defaultdict that is filled again keeps its own factory."""
+    return dict(value) if type(value) is collections.defaultdict else value
+
+
+def _is_shallow(container: Any) -> bool:
+    """Pickling even the start of a long container inside it would copy its records' pages."""
+    items = container.values() if isinstance(container, dict) else container
+    return all(type(item) not in PLAIN_CONTAINERS or len(item) <= SHORT for item in items)
+
+
+def _mutable_parts(value: Any) -> set[int]:
+    """Return the ids of the containers that can be changed, among the first that a value holds."""
+    found, waiting = set(), [value]
+    for part in itertools.islice(waiting, _MOST_PARTS):
+        if type(part) in PLAIN_CONTAINERS:
+            found |= {id(part)} if type(part) not in (tuple, frozenset) else set()
+            items = list(itertools.islice(part.values() if isinstance(part, dict) else part, SHORT))
+            waiting += [item for item in items if type(item) in PLAIN_CONTAINERS]
+    return found
 
 
 def _refill(container: Any, contents: Any) -> bool:
     """Give a container other contents, so that whatever else refers to it sees them. False if it can't be."""
-    if container is contents:
-        return True
     if isinstance(container, set | dict) and type(container) is type(contents):
         container.clear()
         container.update(contents)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from flatload._atoms import ATOMS
-from flatload._signals import suppress
+from flatload._signals import ordinary, suppress
 
 MOST_BYTES = 256 << 10
 """The largest value that counts as small. The training process keeps several copies of each, for each worker."""
@@ -22,20 +22,28 @@ PLAIN_CONTAINERS = (*CONTAINERS, collections.OrderedDict, collections.defaultdic
 
 _LONG, _LONGEST_UNIFORM = 4096, 1 << 17
 _MEMOISED: Any = type(functools.cache(len))
-_SAMPLED, _MOST_VISITS = 8, 512
+_SAMPLED, _MOST_VISITS, _DEEPEST = 8, 512, 6
+
+
+def is_private(value: Any) -> bool:
+    """Whether an array or tensor is known to lie in ordinary memory, to which no other process can write."""
+    if issubclass(type(value), torch.Tensor):
+        is_dense = value.is_cpu and value.layout == torch.strided and not value.is_nested
+        # A storage that torch didn't allocate, as one over a shared array, can't be resized.
+        return bool(is_dense and not value.is_shared() and value.untyped_storage().resizable())
+    while type(value) is np.ndarray and value.base is not None:
+        value = value.base
+    return type(value) in (np.ndarray, bytes, bytearray) or issubclass(type(value), np.generic)
 
 
 def own_memory(value: Any) -> Any:
-    """Return the memory of an array or tensor that only this process can write to, or None."""
-    if issubclass(type(value), torch.Tensor):
-        is_own = value.is_cpu and value.layout == torch.strided and not value.is_nested and not value.is_shared()
-        # numpy() would stop the user from resizing it.
-        is_dense = is_own and value.is_contiguous() and value.data_ptr()
-        return np.frombuffer((ctypes.c_char * value.nbytes).from_address(value.data_ptr()), "B") if is_dense else None
-    base = value
-    while type(base) is np.ndarray and base.base is not None:
-        base = base.base
-    return value if type(base) is np.ndarray and value.flags.writeable and not value.dtype.hasobject else None
+    """Return the memory of a private array or tensor that may be written to, or None."""
+    if type(value) is np.ndarray:
+        return value if is_private(value) and value.flags.writeable and not value.dtype.hasobject else None
+    if type(value) is not torch.Tensor or not is_private(value) or not value.is_contiguous() or not value.data_ptr():
+        return None
+    # numpy() would stop the user from resizing it.
+    return np.ctypeslib.as_array((ctypes.c_uint8 * value.nbytes).from_address(value.data_ptr()))
 
 
 def checksum(array: Any) -> int:
@@ -43,16 +51,21 @@ def checksum(array: Any) -> int:
 
 
 def fingerprint(value: Any) -> Any:
-    return _fingerprint(value, itertools.count())
+    try:
+        return _fingerprint(value, itertools.count(), _DEEPEST)
+    except ordinary(Exception):  # torch's loader never looks, so nothing that is found here may end a run.
+        return id(value)
 
 
-def _fingerprint(value: Any, visits: Iterator[int]) -> Any:
+def _fingerprint(value: Any, visits: Iterator[int], depth: int) -> Any:
     kind = type(value)
     if kind in ATOMS or issubclass(kind, np.number | np.bool_):
         return kind, value if value == value else None
     if kind is np.ndarray or kind is torch.Tensor:
-        array = own_memory(value) if value.nbytes <= MOST_BYTES else None
-        return (id(value), None) if array is None else (tuple(value.shape), checksum(array))
+        array = own_memory(value)
+        return (
+            (id(value), None) if array is None or array.nbytes > MOST_BYTES else (tuple(value.shape), checksum(array))
+        )
     if kind is itertools.count:
         return repr(value)
     if kind is _MEMOISED:
@@ -64,11 +77,18 @@ def _fingerprint(value: Any, visits: Iterator[int]) -> Any:
     length, items = base.__len__(value), dict.values(value) if base is dict else value
     # Reading a long container would copy its records' pages, unless it has but one, as a list of counts has at first.
     is_uniform = kind is list and length <= _LONGEST_UNIFORM and length and value[0] is value[length // 2] is value[-1]
-    if kind not in PLAIN_CONTAINERS or (length > _LONG and not is_uniform) or not length or next(visits) > _MOST_VISITS:
+    if (
+        kind not in PLAIN_CONTAINERS
+        or (length > _LONG and not is_uniform)
+        or not length
+        or not depth
+        or next(visits) > _MOST_VISITS
+    ):
         return length, None
     sample = list(itertools.islice(items, length if length <= SHORT else _SAMPLED))
     if length > SHORT and set(map(type, sample)) <= ATOMS:
         with suppress(TypeError):  # A later one may not be hashable.
             return length, hash(tuple(items))
-    keys = [key if type(key) in ATOMS else id(key) for key in itertools.islice(value, SHORT)] if base is dict else None
-    return length, keys, [_fingerprint(item, visits) for item in sample]
+    keys = list(itertools.islice(value, SHORT)) if base is dict else ()
+    keys = [key if type(key) in ATOMS else id(key) for key in keys]
+    return length, keys, [_fingerprint(item, visits, depth - 1) for item in sample]

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from flatload._atoms import ATOMS
-from flatload.objects.fingerprints import PLAIN_CONTAINERS
+from flatload._lifetime import WeakKeys
+from flatload.objects.fingerprints import PLAIN_CONTAINERS, is_private
 
 _TYPES = frozenset({*PLAIN_CONTAINERS, int, float, complex, bytearray, range})
 _BY_NAME = {(kind.__module__, kind.__name__): kind for kind in _TYPES}
@@ -22,8 +23,8 @@ class TooLargeError(Exception):
     pass
 
 
-def dumps(value: Any, most_bytes: int, names: Mapping[int, str]) -> bytes:
-    """Raise TypeError unless it is all plain data, or objects whose ids have `names`."""
+def dumps(value: Any, most_bytes: int, names: WeakKeys[str]) -> bytes:
+    """Raise TypeError unless it is all plain data, or objects that have `names`."""
     (pickler := _Pickler(_Parts(most_bytes), names)).dump(value)
     return b"".join(pickler.file)
 
@@ -49,7 +50,7 @@ class _Parts(list[bytes]):
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: _Parts, names: Mapping[int, str]) -> None:
+    def __init__(self, file: _Parts, names: WeakKeys[str]) -> None:
         super().__init__(file, 5)
         self.file, self._names = file, names
 
@@ -57,15 +58,19 @@ class _Pickler(pickle.Pickler):
         kind = type(value)
         if kind in ATOMS or (value if kind is type else kind) in _TYPES or value is _made:
             return NotImplemented
-        if id(value) in self._names:
-            return _made, ("named", self._names[id(value)])
+        if value in self._names:
+            return _made, ("named", self._names.get(value))
         if kind is itertools.count and (numbers := re.fullmatch(r"count\((-?\d+)(?:, (-?\d+))?\)", repr(value))):
             return _made, ("count", int(numbers[1]), int(numbers[2] or 1))
-        if kind is torch.Tensor and not value.requires_grad and value.is_cpu and not value.is_shared():
+        if kind is torch.Tensor and not value.requires_grad and is_private(value):
             self.file.require_room(value.nbytes)
             data = ctypes.string_at((dense := value.contiguous()).data_ptr(), dense.nbytes)
             return _made, ("tensor", str(value.dtype).removeprefix("torch."), tuple(value.shape), data)
-        if (kind is np.ndarray or issubclass(kind, np.generic)) and value.dtype.kind in "biufcSUMm":
+        if (
+            (kind is np.ndarray or issubclass(kind, np.generic))
+            and value.dtype.kind in "biufcSUMm"
+            and is_private(value)
+        ):
             self.file.require_room(value.nbytes)
             return _made, ("array", value.dtype.str, value.shape if kind is np.ndarray else None, value.tobytes())
         raise TypeError(f"a {kind.__name__} isn't plain data")
@@ -89,5 +94,5 @@ class _Unpickler(pickle.Unpickler):
             tensor = torch.empty(shape, dtype=vars(torch)[dtype], device="cpu")
             ctypes.memmove(tensor.data_ptr(), data, min(len(data), tensor.nbytes))
             return tensor
-        array = np.frombuffer(bytearray(data), dtype).reshape(shape or ())
+        array = np.frombuffer(data, dtype).reshape(shape or ()).copy()
         return array[()] if shape is None else array

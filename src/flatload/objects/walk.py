@@ -175,7 +175,7 @@ def namespaces(nodes: Mapping[int, ObjectNode]) -> dict[str, dict[str, Any]]:
             found[name] = vars(sys.modules[name])
     for node in nodes.values():
         if type(node.value) is types.FunctionType:
-            found[node.value.__module__] = node.value.__globals__
+            found[str(node.value.__module__)] = node.value.__globals__
     # A spawned process has the main module under another name.
     return {"__main__" if name == "__mp_main__" else name: namespace for name, namespace in found.items()}
 

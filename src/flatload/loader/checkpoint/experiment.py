@@ -67,6 +67,4 @@ def run(snapshotter: Snapshotter, snapshot: Any, indices: Sequence[Any], fetch: 
     if first != second:
         tracker.put(start, keep)
         second = read_from_same_rngs()
-    # What neither reading nor the snapshot has changed was set by the program.
-    settings = {place for place, now in at_first.items() if now == twice.get(place)}
-    return Finding(keep | (settings - saved.keys()), first != second)
+    return Finding(keep, first != second)

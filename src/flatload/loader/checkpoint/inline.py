@@ -6,7 +6,7 @@ has used in between, and the trials tell whether such snapshots are complete.
 """
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from flatload._signals import ordinary
@@ -21,9 +21,8 @@ from flatload.loader.fetch.fetcher import BatchFetcher
 from flatload.loader.sampling import plain_indices
 from flatload.loader.settings import LoaderSettings
 from flatload.objects import rngs
-from flatload.objects.changes import ChangeTracker, Place
+from flatload.objects.changes import ChangeTracker
 from flatload.objects.fingerprints import MOST_BYTES
-from flatload.objects.plain_data import SCALARS
 from flatload.objects.state import from_portable, is_same_state, state_of, to_portable
 from flatload.objects.walk import instance_dict
 
@@ -62,7 +61,10 @@ class InlineDataset:
                 self._origin = self._take(begun=False)
             except ordinary(Exception):  # It may have no state before its first pass.
                 self._origin = self._take(begun=False, with_state=False)
-        self._snapshots.begin_pass()
+        if self._spec.iterable:
+            self._changes.watch(self._snapshots.begin_pass)
+        else:
+            self._snapshots.begin_pass()
 
     def fetch(self, index: Any) -> Any:
         past, fetch = self._past, self._fetcher.fetch
@@ -133,13 +135,12 @@ class InlineDataset:
         except ordinary(Exception) as error:
             return error
 
-    def _experiment(self, snapshot: Any, settings: Collection[Place] = ()) -> None:
-        """Find out what a restore of this snapshot is to leave alone, besides the `settings`."""
+    def _experiment(self, snapshot: Any) -> None:
+        """Find out what a restore of this snapshot is to leave alone."""
         indices = [trial[2] for trial in self._past.trials] or [self._index] * self._spec.iterable
         indices = list(map(plain_indices.decode, indices))
-        keep, forgets = experiment.run(self._snapshots, snapshot, indices, self._fetch_again)
-        self._finding = Finding(set(settings) or None if keep is None else keep | set(settings), forgets)
-        self._forgets = snapshots.left_behind(snapshot) if forgets else None
+        self._finding = experiment.run(self._snapshots, snapshot, indices, self._fetch_again)
+        self._forgets = snapshots.left_behind(snapshot) if self._finding.forgets else None
 
     def _starts_clean(self, way: Way) -> bool:
         """Whether a way fills again what a snapshot forgets, by reading the dataset's first pass from its start."""
@@ -151,6 +152,14 @@ class InlineDataset:
         if not way.checks:
             comparison.require_no_error(has_ended=self._fetcher.ended)
         return comparison
+
+    def _find_settings(self, saved: SlotState, *, is_between_epochs: bool) -> bool:
+        """Have the restore leave alone what the program has set. Return whether the state has it otherwise."""
+        is_reused = self._changes.has_begun
+        self._snapshots.find_rngs(afresh=False)
+        taken: list[Any] = [self._origin, *(trial[1] for trial in self._past.trials), saved.snapshot]
+        changes = {place: change for one in taken if one for place, change in snapshots.changes_in(one).items()}
+        return self._changes.find_settings(changes, is_between_epochs=is_between_epochs, is_reused=is_reused)
 
     def _load(self, saved: SlotState) -> tuple[Way | None, list[Way]]:
         """Return the way from the earliest trial to the saved position, and the trials alone."""
@@ -164,6 +173,7 @@ class InlineDataset:
     def resume(self, saved: SlotState) -> None:
         """Continue a saved epoch. The global RNGs belong to the caller, and are left unchanged."""
         (recent, trials), latest = self._load(saved), from_portable(saved.snapshot)
+        self._find_settings(saved, is_between_epochs=False)
         with rngs.globals_preserved():
             if self._spec.iterable and self._origin is not None:
                 self._experiment(from_portable(recent.snapshot if recent else self._origin))
@@ -183,24 +193,14 @@ class InlineDataset:
                 f"run's.",
             )
 
-    def _go_to_latest(self, latest: Any, trials: list[Way], settings: Collection[Place] = ()) -> Comparison:
-        """Restore a snapshot of the saved position, once the trials have tested it. The `settings` are left alone."""
-        self._experiment(latest, settings)
+    def _go_to_latest(self, latest: Any, trials: list[Way]) -> Comparison:
+        """Restore a snapshot of the saved position, once the trials have tested it."""
+        self._experiment(latest)
         comparison = Comparison(forgets=self._forgets)
         if comparison.exact:  # Otherwise the experiment has changed the trials' samples.
             comparison = restore.run(restore.restore(None, None, trials), self._attempt).comparison
         self._snapshots.restore(latest, self._finding.keep)
         return comparison
-
-    def _set_by_caller(self, snapshot: Any) -> dict[Place, bool]:
-        """Return the places to which the program has given values, and whether each differs from the saved one."""
-        is_new, found = not self._changes.has_begun, {}
-        self._snapshots.find_rngs(afresh=False)
-        for place, change in snapshots.changes_in(snapshot).items():
-            now = self._changes.value_at(place)
-            if type(now) in SCALARS and now is not None and now != change.first and (is_new or "epoch" in place[1]):
-                found[place] = self._changes.save([place])[place].pickled != change.pickled
-        return found
 
     def _was_changed(self, latest: dict[str, Any]) -> bool:
         """Whether the saved state differs from the dataset's in a part that reading forward has left as it was."""
@@ -216,13 +216,13 @@ class InlineDataset:
         attributes = snapshot.get("attributes")
         with rngs.globals_preserved(), self._tracker.keeping_settings(attributes):
             recent, trials = self._load(saved)
+            has_news = self._find_settings(saved, is_between_epochs=True)
             if not self._spec.iterable:
                 # The caller may have told the dataset of the new epoch, and so changed its samples.
-                settings = self._set_by_caller(snapshot)
                 trials = [way for way in trials if way.snapshot["epochs"] == self._epochs()]
-                comparison = self._go_to_latest(snapshot, [] if any(settings.values()) else trials, settings)
+                comparison = self._go_to_latest(snapshot, [] if has_news else trials)
             else:
-                comparison = self._go_past_end(snapshot, recent)
+                comparison = self._go_past_end(snapshot, None if has_news else recent)
         self._conclude(comparison)
 
     def _go_past_end(self, snapshot: Any, recent: Way | None) -> Comparison:
@@ -236,5 +236,5 @@ class InlineDataset:
         return Comparison(unsaved=snapshots.unsaved_by(snapshot), forgets=self._forgets)
 
     def _conclude(self, comparison: Comparison, *, was_reread: bool = False) -> None:
-        self._undo = tuple
+        self._undo, self._changes.settings = tuple, ()
         checks.conclude(comparison, self._lasting, checks.RESUMING, iterable=self._spec.iterable, was_reread=was_reread)

@@ -170,7 +170,11 @@ class Pipeline:
     def _dispatch(self) -> None:
         plan = self.plan
         while plan.held_back and plan.in_flight < self._controller.limits.window:
-            self.executor.submit(plan.held_back.popleft())
+            self._submit()
+
+    def _submit(self) -> None:
+        if not (task := self.plan.held_back.popleft()).done:
+            self.executor.submit(task)
 
     def _take(self) -> BatchTask | None:
         """Wait for the task whose turn it is, and take it from the plan. None on a timeout."""
@@ -186,7 +190,7 @@ class Pipeline:
                 if not plan.held_back:
                     plan.draw()
                 if plan.held_back:
-                    executor.submit(plan.held_back.popleft())
+                    self._submit()
             elif not self._collect(self.settings.timeout or None, has_more):
                 return None
         plan.take(task)

@@ -4,6 +4,7 @@ So each epoch draws a base seed and calls `iter(sampler)` once, as torch's loade
 holds nothing of the workers.
 """
 
+import traceback
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from flatload.loader.sampling.indices import dealing, regrouping, sharded_sample
 from flatload.loader.sampling.schedule import EXHAUSTED
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask, ReadPlan
-from flatload.loader.workers.executor import Opening
+from flatload.loader.workers.executor import Opening, noted
 
 
 class _EarlierEpochs:
@@ -137,7 +138,10 @@ class SeededOrder(Plan):
                     return
                 self._carry += _keys(index)
         except ordinary(Exception) as error:  # It comes in its turn, however far ahead it was drawn.
-            self.pending.append(BatchTask(0, None, done=True, error=error))
+            # Its frames would keep the iterator alive, and with it the workers, if it were never delivered.
+            where = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+            failure = noted(error.with_traceback(None), f"The sampler raised it here:\n{where}")
+            self._add(BatchTask(0, None, done=True, error=failure))
             return
         if len(self._carry) >= (self._size if self._drop_last else 1):
             batch, self._carry = self._carry[: self._size], self._carry[self._size :]
@@ -154,6 +158,11 @@ class SeededOrder(Plan):
         self._place += self._stride * (len(index) if is_batched else 1)
         self._is_trial = False
         self._add(BatchTask(0, index, plan))
+
+    def take(self, task: BatchTask) -> None:
+        self.pending.remove(task)
+        if task.plan is None and task in self.held_back:  # A sampler's error needs no worker.
+            self.held_back.remove(task)
 
     def deliver(self, task: BatchTask) -> None:
         super().deliver(task)

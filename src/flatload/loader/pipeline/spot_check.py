@@ -14,7 +14,9 @@ from flatload.loader.workers.executor import Executor, timed_out
 def of(state: SavedState, settings: LoaderSettings) -> SpotCheck | None:
     """Return a state's check, unless this loader is meant to make that batch differently."""
     is_alike = state.rank == ranks.rank() and (state.loader["num_replicas"] or 1) == dealing(settings.index_sampler)[0]
-    return state.spot_check if is_alike and not state.finished else None
+    # A batch that is larger than this loader's own might not fit in its memory.
+    fits = settings.batch_size is None or (state.loader["batch_size"] or 1) <= settings.batch_size
+    return state.spot_check if is_alike and fits and not state.finished else None
 
 
 def run(saved: SpotCheck, executor: Executor, settings: LoaderSettings) -> None:

@@ -15,6 +15,7 @@ import time
 from collections.abc import Sequence
 
 from flatload._errors import FlatloadError, WorkerCrashError, printable
+from flatload._signals import suppress
 from flatload.ipc.channel import ChannelClosedError
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.budget.worker_count import MOST_WORKERS
@@ -54,6 +55,8 @@ class Lessons:
     """False once sharing has made the dataset fail."""
     recyclable: bool | None = None
     """Whether a worker can be replaced without changing its batches, once that has been tried."""
+    spare_runs = True
+    """False once a spare worker couldn't run beside the one that it was to stand in for."""
     left_behind: frozenset[str] = frozenset()
     """The changed attributes that those rehearsals did without."""
 
@@ -76,6 +79,7 @@ class WorkerSupervisor:
         )
         self._lessons, self._statistics = self._lasting.of(Lessons), self._lasting.of(Statistics)
         self._locks: LockWatch | None = None
+        self._has_said_why = False
 
     def _setup(self, slot: WorkerSlot, way: WorkerWay) -> WorkerSetup:
         settings = self._settings
@@ -201,6 +205,9 @@ class WorkerSupervisor:
                 "replaced", f"{grown}, and was replaced. {forgets} Look for a leak, or raise memory_budget."
             )
             return
+        if self._has_said_why:
+            return
+        self._has_said_why = True
         why = (
             "the iterable dataset can't save its place" if not reply.resumable else "a new one would give other batches"
         )
@@ -243,8 +250,9 @@ class WorkerSupervisor:
         return lessons.recyclable
 
     def _rehearse(self, slot: WorkerSlot, way: WorkerWay) -> bool | None:
-        first = self._restore_spare(slot, way)
+        first = self._restore_spare(slot, way) if self._lessons.spare_runs else None
         if first is None or _LOCKED.search((first.error or "").strip().rpartition("\n")[2]):
+            self._lessons.spare_runs = False
             return None
         if first.exact:
             return True
@@ -340,4 +348,6 @@ class WorkerSupervisor:
 
 
 def _left_behind(way: WorkerWay | None) -> list[str]:
-    return snapshots.left_behind(pickle.loads(way.snapshot)) if way and way.snapshot else []
+    with suppress(Exception):  # The dataset's own state may open only in a worker.
+        return snapshots.left_behind(pickle.loads(way.snapshot)) if way and way.snapshot else []
+    return []
