@@ -26,6 +26,7 @@ def test_accelerates_dispatcher_and_a_rank_without_a_file(tmp_path):
         assert [len(results[name]) for name in ("dispatched", "split", "tensor parallel")] == [4, 7, 7]
         for resumed, unbroken in results["dispatched"] + results["split"] + results["tensor parallel"]:
             assert resumed == unbroken
+        assert not results["padded"][0] and "pads it" in results["padded"][1][0]
     assert not first["without its file"] and "has no flatload_1.pt" in second["without its file"][0]
 
 

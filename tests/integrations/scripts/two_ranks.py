@@ -43,6 +43,11 @@ def accelerate():
             flatload.load_state_dict(resumed, state)
             results[name].append([[batch.tolist() for batch in resumed], whole[taken:] or whole])
 
+    loader, resumed = (DataLoaderDispatcher(range(13), batch_size=2) for _ in range(2))
+    next(batches := iter(loader))
+    flatload.load_state_dict(resumed, flatload.state_dict(loader))
+    results["padded"] = warnings_of(list, batches), warnings_of(list, resumed)
+
     accelerator.prepare(DataLoader(range(8)))
     accelerator.save_state("saved")
     accelerator.wait_for_everyone()

@@ -235,17 +235,29 @@ def _follow(original: Callable[[Any], Iterator[Any]], wrapper: Any) -> Iterator[
         current = Pass(max(wrapper.iteration, earliest))
     current.is_open, current.is_over = True, False
     current.outer, previous.outer = previous if previous.is_open else previous.outer, None
-    record.latest, source.iteration = current, current.epoch
+    record.latest, source.iteration, is_resumed = current, current.epoch, current.taken > 0
     try:
         for batch in telling.reading_ahead(original(source), source.skip_batches):
             current.taken, current.is_over = current.taken + 1, source.end_of_dataloader
             if record.latest and record.latest is not current:
                 record.latest.is_lost = True
+            if is_resumed and current.is_over:
+                _warn_of_padding(source)
             yield batch
         current.is_over, current.outer = True, None
     finally:  # This runs as an unfinished iterator dies. It makes no call, so no signal handler can run in it.
         current.is_open = False
         wrapper.iteration = source.iteration
+
+
+@ACCELERATE.hook
+def _warn_of_padding(wrapper: Any) -> None:
+    if "slice_fn" in vars(wrapper) and not wrapper._drop_last and wrapper.remainder % wrapper.state.num_processes:
+        warn(
+            "The epoch's last step has too few samples for the ranks, and Accelerate's dispatcher pads it from the "
+            "first batch since the resume. So that step differs from an unbroken run's. To avoid that, pass "
+            "drop_last=True."
+        )
 
 
 def _take_up(loaded: Loaded, loader: Any, skipped: int, *, miscounts: bool) -> Pass | None:
