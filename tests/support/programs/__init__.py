@@ -181,6 +181,8 @@ def run(program, loader_class, at_peak=lambda: None):
         )
         for epoch in range(program.epochs):
             left = program.samples
+            if "stream" in program.traits:  # It goes through one container, which may be a short partition.
+                left = min(left, len(rows.locate(rows, 0)[0]))
             for number, batch in enumerate(loader):
                 if "sent" in program.traits:  # How a batch's arrays lie in memory is up to the loader.
                     seen = {}
