@@ -14,9 +14,10 @@ from support.datasets import Computed, Holder, OwnGenerators, records
 from support.processes import MIB, in_fresh_process
 
 import flatload
+from flatload.loader.budget import peaks
 from flatload.memory import mirror
 from flatload.memory.usage import footprint, kernel_fields
-from flatload.sharing import copy_on_read, copy_watch
+from flatload.sharing import copy_on_read, source
 
 pytestmark = pytest.mark.slow
 LOADERS = flatload.DataLoader, torch.utils.data.DataLoader
@@ -74,7 +75,7 @@ def test_a_split_under_fork():
 
 def test_without_the_extension_a_forked_loader_says_so_once(monkeypatch):
     monkeypatch.setattr(copy_on_read, "AVAILABLE", False)
-    monkeypatch.setattr(copy_watch, "WORTH_A_WARNING", MIB)
+    monkeypatch.setattr(source, "WORTH_A_WARNING", MIB)
     loader = flatload.DataLoader(Holder(5000, read_box, records=records(5000)), 2500, num_workers=2)
     with pytest.warns(flatload.FlatloadWarning, match="without its C extension. Install a C compiler") as said:
         assert len([*loader, *loader]) == 4
@@ -142,12 +143,12 @@ def read_tensor(dataset, index):
 
 def over_small_tensors():
     """A deque isn't copied on read. Three workers can give their pages back, and two are warned of."""
-    mirror.LEAST_SAVING = copy_watch.WORTH_A_WARNING = 32 * MIB  # In proportion to this small dataset.
+    mirror.LEAST_SAVING = source.WORTH_A_WARNING = 32 * MIB  # In proportion to this small dataset.
     mirror._PAGES_PER_PASS //= 4
     tensors = collections.deque(torch.full((2,), i) for i in range(60_000))
     dataset, results = Holder(60_000, read_tensor, records=tensors), {}
     for which, workers in ((0, 8), (0, 2), (1, 8)):
-        copy_watch._SECONDS_BETWEEN_LOOKS = 0.05 if workers == 2 else 2
+        peaks._FIRST_LOOK_SECONDS, peaks._SHARE = (0.05, 0.5) if workers == 2 else (2, 0.01)
         torch.manual_seed(0)
         with warnings.catch_warnings(record=True) as caught:
             loader = LOADERS[which](dataset, 250, shuffle=True, num_workers=workers, persistent_workers=True)

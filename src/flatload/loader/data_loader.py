@@ -232,7 +232,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
         Returns:
             A LoaderStats, with the `footprint` in bytes and its parts, the counts of `batches`, `replacements` and
-                `crashes`, the containers that were `shared`, the `waiting_share` of the time, and `errors`.
+                `crashes`, the containers that were `shared`, the `waiting_share` of the time, `errors`, and the
+                `peak_added_bytes` of its workers.
 
         Example:
             >>> loader = flatload.DataLoader(range(6), batch_size=2)
@@ -244,7 +245,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def explain(self) -> SharingReport:
         """Say how each large thing that the dataset holds is shared between workers, or why it isn't and what to do.
 
-        It describes the latest workers. Before the first `iter()` it gives the plan, from a sample of each container.
+        Once workers have been measured, it says what they added and copied at their peak. Until then it is a forecast.
 
         Returns:
             A SharingReport. Print it, or read its `rows`.

@@ -219,7 +219,9 @@ class Engine:
         settings = LoaderSettings.read(loader)
         if settings.options.threaded or not settings.num_workers:
             return SharingReport(note="This loader has no worker processes, so nothing is copied.")
-        return self.statistics.sharing or preview(
+        for pipeline in self._pipelines:
+            pipeline.usage()  # That measures its workers.
+        return self.statistics.explain() or preview(
             settings.spec, workers=settings.num_workers, forked=settings.forks, share=settings.options.auto_share
         )
 

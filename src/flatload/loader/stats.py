@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 from flatload._stable import allow_first_path, stable
 from flatload.loader.tasks import SampleError
 from flatload.memory import segment, usage
-from flatload.sharing.source import SharedPart, SharingReport
+from flatload.memory.sizes import format_size
+from flatload.sharing.report import Reading, SharingReport, judged
+from flatload.sharing.source import SharedPart
+
+_MOST_SHOWN = 3
 
 
 @stable
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class LoaderStats:
-    """The result of `DataLoader.stats()`. Sizes are current, in bytes. Counts and times cover the loader's life.
+    """The result of `DataLoader.stats()`. Sizes are in bytes. Peaks, counts and times cover the loader's life.
 
     Attributes:
         footprint: The memory of this process and all its descendants: the sum of the next three fields.
@@ -32,6 +36,13 @@ class LoaderStats:
         waiting_share: The fraction of the epochs' time, from 0 to 1, that was spent in `iter()` and `next()`.
         errors: The samples that `on_error` has skipped or replaced, once each, with their `index` and `message`.
         pinned_bytes: An estimate of what `pin_memory` has made torch's pinned allocator hold, which it never frees.
+        measured: Whether worker processes have been measured. Until then the peaks are 0.
+        peak_added_bytes: The most memory that this loader's workers have added: the sum of the next four fields.
+        peak_worker_bytes: The workers' private memory at that time, both allocated and copied.
+        peak_main_copy_bytes: The pages that this process had copied or freed, whose originals the workers kept.
+        peak_sharing_bytes: What automatic sharing took: its index, mirrors and packed data.
+        peak_batch_bytes: The batches that were under way, and idle blocks.
+        measuring_share: The fraction of the epochs' time that the loader spent measuring those.
 
     Example:
         >>> stats = flatload.DataLoader(range(4)).stats()
@@ -54,6 +65,24 @@ class LoaderStats:
     waiting_share: float
     errors: tuple[SampleError, ...] = ()
     pinned_bytes: int = 0
+    measured: bool = False
+    peak_added_bytes: int = 0
+    peak_worker_bytes: int = 0
+    peak_main_copy_bytes: int = 0
+    peak_sharing_bytes: int = 0
+    peak_batch_bytes: int = 0
+    measuring_share: float = 0.0
+
+    def __repr__(self) -> str:
+        def shown(name: str) -> str:
+            value = getattr(self, name)
+            if name.endswith(("footprint", "_bytes")):
+                return format_size(value)
+            if type(value) is tuple and len(value) > _MOST_SHOWN:
+                return f"{repr(value[:_MOST_SHOWN])[:-1]}, and {len(value) - _MOST_SHOWN:,} more)"
+            return f"{value:.1%}" if name.endswith("_share") else repr(value)
+
+        return "LoaderStats(\n" + "".join(f"    {one.name}={shown(one.name)},\n" for one in fields(self)) + ")"
 
 
 class Usage(NamedTuple):
@@ -82,12 +111,19 @@ class Statistics:
     shared: tuple[SharedPart, ...] = ()
     sharing: SharingReport | None = None
     """How the latest worker processes got the dataset."""
+    peak: Reading | None = None
+    measuring: float = 0.0
+
+    def explain(self) -> SharingReport | None:
+        """The report on the workers so far, if there have been any. It measures nothing."""
+        return self.sharing and judged(self.sharing, self.peak)
 
     def report(self, usages: Sequence[Usage]) -> LoaderStats:
         total = usage.footprint(os.getpid()) if segment.SUPPORTED else usage.Footprint({}, 0, 0)
         pids, undelivered = [pid for one in usages for pid in one.pids], sum(one.undelivered for one in usages)
         own = (usage.private_bytes(pid) if usage.shows_sharing() else total.anonymous.get(pid, 0) for pid in pids)
         workers = min(sum(own), total.total - total.shared)
+        peak = self.peak or Reading()
         return LoaderStats(
             footprint=total.total,
             main_bytes=total.total - total.shared - workers,
@@ -104,6 +140,13 @@ class Statistics:
             waiting_share=self.waited / self.elapsed if self.elapsed else 0.0,
             errors=tuple(self.errors.values()),
             pinned_bytes=self.pinned_bytes,
+            measured=self.peak is not None,
+            peak_added_bytes=peak.total,
+            peak_worker_bytes=peak.workers,
+            peak_main_copy_bytes=peak.main,
+            peak_sharing_bytes=peak.sharing,
+            peak_batch_bytes=peak.batches,
+            measuring_share=self.measuring / self.elapsed if self.elapsed else 0.0,
         )
 
 

@@ -1,18 +1,30 @@
 """The pages that forked workers copy: forecasting them, and reading the kernel's flags without touching them."""
 
+import ctypes
 import math
 import mmap
 import os
-import sys
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
 from flatload._signals import ordinary
+from flatload.memory.segment import SUPPORTED
+from flatload.memory.usage import kernel_text
+
+if SUPPORTED:
+    # It keeps the GIL. Beside a busy thread, each of a thousand reads would wait 5 ms to get that back.
+    _pread = ctypes.PyDLL(None).pread
+    _pread.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_long]
 
 PAGE = mmap.PAGESIZE
 RESIDENT = 3 << 62  # In memory, or in swap.
 NOT_ANONYMOUS = 1 << 61
 EXCLUSIVE = 1 << 56
+_RUN = 32  # The flags of this many pages in a row take only half as long again to read as those of one.
 
 
 class Demand(NamedTuple):
@@ -28,17 +40,24 @@ class Demand(NamedTuple):
         return size and self.workers * size * -math.expm1(-self.samples / self.workers * per_sample / size)
 
 
-def page_flags(pid: int | str, addresses: Iterable[int]) -> list[int] | None:
-    """The pagemap entry for each address. None if the process has gone, or the kernel won't say."""
+def _read_runs(pid: int | str, starts: Sequence[int], length: int) -> npt.NDArray[np.uint64] | None:
+    """The pagemap's entries for runs of pages. None if the process has gone, or the kernel won't say."""
+    flags, size = np.empty(len(starts) * length, np.uint64), 8 * length
+    places = range(flags.ctypes.data, flags.ctypes.data + flags.nbytes, size)
     try:
         descriptor = os.open(f"/proc/{pid}/pagemap", os.O_RDONLY)
         try:
-            entries = [os.pread(descriptor, 8, address // PAGE * 8) for address in addresses]
+            read = sum(map(_pread, repeat(descriptor), places, repeat(size), [start * size for start in starts]))
         finally:
             os.close(descriptor)
     except ordinary(OSError):
         return None
-    return [int.from_bytes(entry, sys.byteorder) for entry in entries] if all(entries) else None
+    return flags if read == flags.nbytes else None
+
+
+def page_flags(pid: int | str, addresses: Iterable[int]) -> list[int] | None:
+    flags = _read_runs(pid, [address // PAGE for address in addresses], 1)
+    return None if flags is None else flags.tolist()
 
 
 def are_copies(flags: Any) -> Any:
@@ -46,7 +65,26 @@ def are_copies(flags: Any) -> Any:
     return (flags & (EXCLUSIVE | NOT_ANONYMOUS)) == EXCLUSIVE
 
 
-def copied_share(pid: int, addresses: Sequence[int]) -> float:
-    """The part of these inherited addresses, from 0 to 1, whose pages a forked process has copied."""
-    flags = page_flags(pid, addresses)
-    return sum(map(are_copies, flags)) / len(flags) if flags else 0.0
+def are_inherited(flags: Any) -> Any:
+    """Whether pages are anonymous, and still shared with another process. It takes an array too."""
+    return ((flags & RESIDENT) != 0) & ((flags & (EXCLUSIVE | NOT_ANONYMOUS)) == 0)
+
+
+class InheritedPages:
+    """The memory of an idle process, which other processes had in common with it at a fork."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid, run = pid, _RUN * PAGE
+        lines = (line for line in kernel_text(pid, "maps").split("\n") if " rw-p " in line)
+        bounds = ([int(bound, 16) for bound in line.partition(" ")[0].split("-")] for line in lines)
+        ram = os.sysconf("SC_PHYS_PAGES") * PAGE  # A larger mapping is a reservation.
+        self._spans = [(start // run, -(-stop // run)) for start, stop in bounds if stop - start < ram]
+        self.runs = sum(stop - start for start, stop in self._spans)
+
+    def lost(self, pid: int, stride: int, phase: int) -> int | None:
+        """How many of those bytes a process has copied or let go of, judging by one run of pages in `stride`."""
+        runs = list({run for low, high in self._spans for run in range(low + (phase - low) % stride, high, stride)})
+        had, has = _read_runs(self.pid, runs, _RUN), _read_runs(pid, runs, _RUN)
+        if had is None or has is None or not self._spans:
+            return None
+        return int(np.count_nonzero((are_inherited(had) | are_copies(had)) & ~are_inherited(has))) * stride * PAGE

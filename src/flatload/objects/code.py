@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import os
 import sys
 import types
@@ -12,6 +13,10 @@ from torch.utils.data import Dataset
 
 _NEVER_FOLLOWED = sys.stdlib_module_names | {"torch", "flatload"}
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_GLOBAL_SHIFTS = {
+    number: int(name == "LOAD_GLOBAL") for name, number in dis.opmap.items() if "GLOBAL" in name or name == "LOAD_NAME"
+}
+"""The operations on a global, each with the bits of its argument that aren't part of the name's number."""
 
 
 class CodeFollower:
@@ -39,16 +44,16 @@ class CodeFollower:
         return is_the_programs(module) or package_of(module) in self._packages - _NEVER_FOLLOWED
 
     def _named_by(self, function: types.FunctionType) -> Iterator[tuple[str, Any, Any, Any]]:
-        names = dict.fromkeys(name for code in nested(function.__code__) for name in code.co_names)
-        namespaces = [function.__globals__]
-        for namespace in namespaces:  # `data.ROWS` names a module, and then one of its globals.
-            module = namespace.get("__name__")
+        code, namespaces = function.__code__, [function.__globals__]
+        names = dict.fromkeys(name for part in nested(code) for name in part.co_names)
+        for depth, namespace in enumerate(namespaces):  # `data.ROWS` names a module, and then one of its globals.
+            module, read_there = namespace.get("__name__"), _attribute_names if depth else _global_names
             for name in names if self._is_followed(module) else ():
-                value = namespace.get(name)
-                if type(value) is not types.ModuleType:
+                if type(value := namespace.get(name)) is types.ModuleType:
+                    if all(vars(value) is not known for known in namespaces[1:]):
+                        namespaces.append(vars(value))
+                elif value is None or name in read_there(code):  # A name that is unset shows where it may come to be.
                     yield name if module == "__main__" else f"{module}.{name}", namespace, name, value
-                elif all(vars(value) is not known for known in namespaces):
-                    namespaces.append(vars(value))
 
 
 def is_foundation(module: Any) -> bool:
@@ -84,9 +89,32 @@ def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
     return (one for part in nested(code) for one in dis.get_instructions(part))
 
 
-def global_names(code: types.CodeType) -> Iterator[str]:
-    """The names that code reads as globals. It is slower than `co_names`, which has those of attributes too."""
-    return (one.argval for one in instructions(code) if one.opname == "LOAD_GLOBAL")
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    """The names that code uses as globals. `co_names` has those of attributes too, and `dis` is many times slower."""
+    names, high = set(), 0
+    for part in nested(code):
+        for operation, low in zip(part.co_code[::2], part.co_code[1::2], strict=True):
+            if operation in _GLOBAL_SHIFTS:
+                names.add(part.co_names[(high | low) >> _GLOBAL_SHIFTS[operation]])
+            high = (high | low) << 8 if operation == dis.EXTENDED_ARG else 0
+    return frozenset(names)
+
+
+@functools.lru_cache(maxsize=4096)
+def _attribute_names(code: types.CodeType) -> frozenset[str]:
+    """The names that code may look up in a module: those of attributes, unless they are plainly `self`'s."""
+    steps = itertools.pairwise(one for one in instructions(code) if one.opcode != dis.EXTENDED_ARG)
+    return frozenset(
+        one.argval
+        for last, one in steps
+        if one.opcode in dis.hasname and one.opcode not in _GLOBAL_SHIFTS and not _loads_self(last)
+    )
+
+
+def _loads_self(step: dis.Instruction) -> bool:
+    """One instruction may load two variables."""
+    return step.opcode in dis.haslocal and "LOAD" in step.opname and step.argrepr.rpartition(" ")[2] == "self"
 
 
 def _attributes(kind: type) -> Iterator[tuple[str, Any, Any, Any]]:

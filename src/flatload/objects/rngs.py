@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from flatload.objects import walk
-from flatload.objects.code import CodeFollower, global_names, is_foundation
+from flatload.objects.code import CodeFollower, is_foundation
 from flatload.objects.walk import ObjectNode
 
 try:
@@ -225,17 +225,6 @@ def _search(roots: Mapping[str, Any], avoid: Any) -> dict[int, ObjectNode]:
     return search(most=walk.MOST_NODES + 100 * entered) if entered and len(nodes) >= walk.MOST_NODES else nodes
 
 
-def _is_namesake(node: ObjectNode) -> bool:
-    """Whether an RNG is a module's global that was reached only because `self.rng` has the same name as `rng`."""
-    for reference in node.references:
-        function = reference.holder.value
-        if type(function) is not types.FunctionType or reference.store is not function.__globals__:
-            return False
-        if reference.key in global_names(function.__code__):
-            return False
-    return bool(node.references)
-
-
 class OwnedRngs:
     """The RNGs that some objects hold or that their code names, at any depth, named by the path to them."""
 
@@ -254,7 +243,7 @@ class OwnedRngs:
         self._holders = {node.path: node.value for node in self.nodes.values()}
         self._places = []
         for node in self.nodes.values():
-            if _kind(node.value) and not _is_global(node.value) and not _is_namesake(node):
+            if _kind(node.value) and not _is_global(node.value):
                 self._places.append((node.path, node.value, *_home(node)))
         if in_worker:
             classes = {base for node in self.nodes.values() for base in type(node.value).__mro__}

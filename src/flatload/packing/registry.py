@@ -70,6 +70,9 @@ class ProxyRegistry:
     def proxy(self, key: int) -> ContainerProxy:
         return self._targets[key].proxy
 
+    def is_real(self, key: int) -> bool:
+        return self._targets[key].is_real
+
     def keep(self, place: Place, sent: Any = None) -> Any:
         """Serve one object for a place from now on: the one that was `sent`, or else the packed one."""
         assert self._live is not None

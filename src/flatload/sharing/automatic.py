@@ -4,7 +4,7 @@ import abc
 import functools
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -17,13 +17,14 @@ from flatload.objects.type_checks import type_is_checked
 from flatload.objects.walk import ObjectNode
 from flatload.packing.discovery import LargeContainer, find_outside_records
 from flatload.sharing.native import held_by_native_code
-from flatload.sharing.plan import Choice, Means
+from flatload.sharing.plan import READ_ONLY_ADVICE, Choice, Means
 
 _ROOT = "loader"
 _LEAST_ITEMS = 256
 _LEAST_BYTES = 32 * 1024
 _LEAST_TOTAL_BYTES = 1024 * 1024
 _TYPE_CHECKED = Choice(Means.NONE, "the dataset's code may test its type with `is`, where `==` or isinstance would do")
+_LOSER = Choice(Means.NONE, "earlier workers copied nearly all of it even so, and sharing it only added to that")
 
 
 @stable
@@ -57,8 +58,8 @@ class PlannedData:
     choice: Choice
     found: LargeContainer | None = None
     """None for a table."""
-    uncovered: Exposure | None = None
-    """What workers copy all the same, if that isn't all of it."""
+    uncovered: int | None = None
+    """The bytes that a forked worker copies all the same, if that isn't all of them."""
 
     @property
     def path(self) -> str:
@@ -71,9 +72,9 @@ class AutoShare(abc.ABC):
     forked: bool
     packed_bytes = 0
 
-    def __init__(self, root: Any, workers: int) -> None:
-        """Choose how to share each large thing that `root` holds. That takes a look at a few items of each."""
-        self.workers = workers
+    def __init__(self, root: Any, workers: int, losers: Container[str]) -> None:
+        """Choose how to share each large thing that `root` holds, but for the paths in `losers`, from a few items."""
+        self.workers, self._losers = workers, losers
         # A worker that isn't forked imports its own globals and classes.
         self._found = find_outside_records(_ROOT, root, _LEAST_ITEMS, through_code=self.forked)
         self.planned = [*self._plan_containers(), *_plan_tables(self._found.nodes)]
@@ -82,6 +83,10 @@ class AutoShare(abc.ABC):
 
     @abc.abstractmethod
     def _choose(self, found: LargeContainer, exposed: Exposure) -> Choice: ...
+
+    def own_bytes(self) -> int:
+        """The memory that the means themselves take."""
+        return self.packed_bytes
 
     @functools.cached_property
     def _is_checked(self) -> Callable[[ObjectNode], bool]:
@@ -93,8 +98,10 @@ class AutoShare(abc.ABC):
             exposed = Exposure.of_items(found.sample, length)
             # A forked worker copies the pages that it touches, and a spawned one is sent everything.
             if exposed.size + (0 if self.forked else 8 * length) >= _LEAST_BYTES:
-                choice = _TYPE_CHECKED if self._is_checked(found.node) else self._choose(found, exposed)
-                yield PlannedData(found.node, length, exposed, choice, found)
+                data = PlannedData(found.node, length, exposed, _LOSER, found)
+                if data.path not in self._losers:
+                    data.choice = _TYPE_CHECKED if self._is_checked(found.node) else self._choose(found, exposed)
+                yield data
         for found in self._found.sources:
             found.sample.clear()  # An item that we held couldn't be copied on read.
 
@@ -104,6 +111,8 @@ class AutoShare(abc.ABC):
 
     def advice(self, data: PlannedData) -> str:
         """What to do about something that isn't shared."""
+        if data.choice is _LOSER:
+            return READ_ONLY_ADVICE
         if data.node in self._native:
             return "Keep this data in a form that consists of a few large arrays, as scipy's CSR matrix does."
         if data.path.startswith("dataset"):

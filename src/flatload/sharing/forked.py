@@ -1,6 +1,7 @@
 """Automatic sharing under fork, where a worker inherits its dataset and copies records as it reads them."""
 
 import os
+from collections.abc import Container
 from typing import Any
 
 from flatload import _torch
@@ -32,13 +33,13 @@ _REASONS = {
 class ForkedShare(AutoShare):
     forked = True
 
-    def __init__(self, root: Any, demand: Demand, *, will_fork: bool) -> None:
-        super().__init__(root, demand.workers)
+    def __init__(self, root: Any, demand: Demand, losers: Container[str] = (), *, will_fork: bool) -> None:
+        super().__init__(root, demand.workers, losers)
         items = max((one.items for one in self.planned), default=0)
         self._demand = demand
         is_read_widely = demand.persistent or demand.samples * _RECORDS_PER_SAMPLE >= items
         self._lending = [one for one in self.planned if one.choice.means is Means.COPY_ON_READ]
-        self._index = SlotIndex()
+        self._index, self._index_bytes = SlotIndex(), 0
         self._hidden: list[collector.Hidden] = []
         self._mirrors: list[tuple[Any, Segment]] = []
         if self._lending:
@@ -67,7 +68,7 @@ class ForkedShare(AutoShare):
         if self._pays(holders, size, passed):  # At best, that is. Only the index can show if there are other holders.
             index = copy_on_read.index_slots(holders, size)
             if self._pays(holders, size, {data: share - _passed_share(data, index) for data, share in passed.items()}):
-                self._index = index
+                self._index, self._index_bytes = index, size
 
     def _pays(self, holders: tuple[Any, ...], table: int, gains: dict[PlannedData, float]) -> bool:
         """Whether an index pays, if it lets these further shares of each container's records be copied on read."""
@@ -93,6 +94,9 @@ class ForkedShare(AutoShare):
         if copy_on_read.IS_POSSIBLE and not copy_on_read.AVAILABLE and data.found:
             return f"Install a C compiler and Python's headers, and reinstall flatload. Or: {super().advice(data)}"
         return super().advice(data)
+
+    def own_bytes(self) -> int:
+        return self._index_bytes + sum(file.allocated for _, file in self._mirrors)
 
     def _mirror_slots(self) -> None:
         written = {id(one): one for one in (*self._index.holders, *(data.node.value for data in self._lending))}
@@ -126,8 +130,8 @@ def _passed_share(data: PlannedData, index: SlotIndex) -> float:
 def _try_records(data: PlannedData, index: SlotIndex) -> None:
     """Note what workers would still copy of a container, and the commonest cause."""
     passed, causes = copy_on_read.passed_by_reference(sample := _sample(data), index)
-    data.uncovered = Exposure.of_items(passed, data.items * len(passed) // len(sample.positions))
-    if (share := data.uncovered.size / max(data.exposure.size, 1)) >= 0.1:
+    data.uncovered = Exposure.of_items(passed, data.items * len(passed) // len(sample.positions)).size
+    if (share := data.uncovered / max(data.exposure.size, 1)) >= 0.1:
         [(cause, _)] = causes.most_common(1)
         reason = _REASONS[cause] if isinstance(cause, str) else f"{cause.__name__} objects can't be copied on read"
         data.choice = Choice(Means.NONE if share > 0.9 else Means.COPY_ON_READ, reason)

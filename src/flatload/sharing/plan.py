@@ -3,6 +3,11 @@
 import enum
 from dataclasses import dataclass
 
+READ_ONLY_ADVICE = (
+    "Copy a record before changing it, keep none, and look records up in a dict instead of searching them. "
+    "Or keep this data in a few large arrays."
+)
+
 
 class Means(enum.Enum):
     COPY_ON_READ = "copied on read"

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from typing import Any
 
 from flatload.memory import heap
+from flatload.memory.segment import Segment
 from flatload.objects import walk
 from flatload.objects.sizes import Exposure
 from flatload.packing.discovery import PACKABLE, ItemShape, LargeContainer
@@ -13,6 +14,7 @@ from flatload.packing.registry import ContainerInfo, ProxyRegistry
 from flatload.packing.uses import ContainerUses
 from flatload.sharing import transfer
 from flatload.sharing.automatic import AutoShare
+from flatload.sharing.copy_watch import Switches
 from flatload.sharing.plan import Choice, Means
 from flatload.sharing.transfer import Packed, Parcel, SharedBuffers
 
@@ -47,6 +49,9 @@ class PackingShare(AutoShare):
         del packed
         heap.trim()
         return parcel
+
+    def switches(self) -> Switches:
+        return Switches([id(one.container) for one in self._with_means(Means.PACKED)], Segment.create("switches"))
 
     def _pack(self) -> Packed | None:
         sources = self._with_means(Means.PACKED)

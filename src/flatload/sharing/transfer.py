@@ -88,6 +88,8 @@ class Parcel:
     """These are pickled afresh for each process, as the parcel is, because CUDA counts a holder for each pickle."""
     kept: list[Any] = field(default_factory=list)
     """The storages that must live as long as the bodies do."""
+    size: int = 0
+    """The bytes of the pickles, and of the arrays that were copied."""
 
     def for_receiver(self, number: int) -> Self:
         return replace(self, bodies=[self.bodies[number % len(self.bodies)]])
@@ -118,7 +120,8 @@ def wrap(value: Any, large: SharedBuffers, receivers: int = 1, packed: Packed | 
     # The arena has its final form only once the value has been pickled.
     contents = packed and (packed.pack, packed.containers, packed.held)
     header = contents, placer.arena, placer.segments, list(notes.tensors.used.values())
-    return Parcel(SharedPickle.dump(header), bodies, notes.on_device, notes.kept)
+    size = placer.arena.size + sum(os.fstat(body.descriptors[-1].fd).st_size for body in set(bodies))
+    return Parcel(SharedPickle.dump(header), bodies, notes.on_device, notes.kept, size)
 
 
 def unwrap(parcel: Parcel, registry: ProxyRegistry | None = None) -> Any:

@@ -1,1 +1,4 @@
-"""Enforcing `memory_budget`: how much to prefetch, which worker to replace and how many to start."""
+"""Enforcing `memory_budget`: how much to prefetch, which worker to replace and how many to start.
+
+`peaks` measures what the workers really add.
+"""

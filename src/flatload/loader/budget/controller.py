@@ -80,6 +80,10 @@ class MemoryController:
         use = self._uses[slot]
         return use.current if use else None
 
+    def baselines(self) -> int:
+        """What all workers together had at their first batches."""
+        return sum(worker.baseline for worker in self._workers())
+
     def is_half_grown(self, slot: int) -> bool:
         """Whether a worker has used half of the room that its limit gives it to grow."""
         use, limit = self._uses[slot], self.limit(slot)

@@ -237,6 +237,7 @@ class Pipeline:
 
     def usage(self) -> Usage:
         with self.lock:
+            self.executor.measure()
             pids = [process.pid for process in self.executor.processes()]
             return Usage(pids, sum(task.size for task in self.plan.pending), *self.executor.shared_bytes())
 

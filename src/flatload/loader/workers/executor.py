@@ -98,6 +98,9 @@ class Executor:
         """Return the iterable dataset's iterator, if that is in this process."""
         return None
 
+    def measure(self) -> None:
+        """Bring the loader's peak up to date, whatever that costs."""
+
     def shared_bytes(self) -> tuple[int, int, int]:
         """Return the bytes of packed data, of blocks that hold live batches, and of blocks that wait to be reused."""
         return 0, 0, 0

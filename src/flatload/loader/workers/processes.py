@@ -22,6 +22,7 @@ from flatload._errors import FlatloadError
 from flatload._signals import ordinary
 from flatload.ipc.channel import ChannelClosedError
 from flatload.loader.budget.controller import MemoryController
+from flatload.loader.budget.peaks import Group, PeakMeter
 from flatload.loader.checkpoint.progress import WorkerProgress
 from flatload.loader.checkpoint.state import SlotState
 from flatload.loader.settings import LoaderSettings
@@ -66,7 +67,9 @@ class ProcessExecutor(Executor):
             share=settings.options.auto_share and lasting.of(Lessons).may_share,
             expected_samples=opening.expected_samples(),
             persistent=settings.persistent,
+            losers=lasting.of(Lessons).losers,
         )
+        self._meter = PeakMeter(settings, self._source, controller)
         self._controller, self._poller = controller, SlotPoller(controller)
         self._launcher = WorkerLauncher(settings.context, self._source, settings.timeout)
         self._supervisor = WorkerSupervisor(settings, opening, self._launcher, self._poller, controller)
@@ -76,6 +79,8 @@ class ProcessExecutor(Executor):
         self._committed = tuple(self.positions())
         statistics = lasting.of(Statistics)
         statistics.shared, statistics.sharing = self._source.parts(), self._source.report
+        if warning := self._source.warning(None):
+            lasting.warn_once("copying", warning)
         if settings.forks and settings.options.budget_bytes() and not shows_sharing():
             lasting.warn_once(
                 "blind",
@@ -96,9 +101,8 @@ class ProcessExecutor(Executor):
         self._slots.append(slot)
 
     def submit(self, task: BatchTask) -> None:
-        watch = self._source.watch
-        if watch.is_due() and (warning := watch.look([process.pid for process in self.processes()])):
-            self._settings.lasting.warn_once("copying", warning)
+        if self._meter.is_due():
+            self._meter.look(self._group())
         slot = self._slots[task.slot]
         task.number = next(self._numbers)
         slot.unanswered.append(task)
@@ -243,13 +247,26 @@ class ProcessExecutor(Executor):
         packed = self._source.packed_bytes() if self._slots else 0
         return packed, sum(slot.handle.borrowed.leased_bytes() for slot in self._slots), self._idle_bytes()
 
+    def measure(self) -> None:
+        if self._slots and not self._closed:
+            self._meter.look_as_asked(self._group())
+
+    def _group(self) -> Group:
+        server = self._launcher.fork_server if self._launcher else None
+        pids, unanswered = [one.pid for one in self.processes()], sum(len(slot.unanswered) for slot in self._slots)
+        return Group(pids, server.process.pid if server else None, unanswered, *self.shared_bytes()[1:])
+
     def _idle_bytes(self) -> int:
         return sum(slot.handle.borrowed.idle_bytes() for slot in self._slots)
 
     def close(self) -> None:
-        self._closed = True
-        for slot in self._slots:
-            slot.unanswered.clear()
-            slot.attempts = None
-        if self._launcher:
-            self._launcher.close()
+        try:
+            if self._slots and not self._closed and self._meter.is_due(closing=True):
+                self._meter.look(self._group(), closing=True)
+        finally:
+            self._closed = True
+            for slot in self._slots:
+                slot.unanswered.clear()
+                slot.attempts = None
+            if self._launcher:
+                self._launcher.close()

@@ -60,6 +60,10 @@ class Lessons:
     left_behind: frozenset[str] = frozenset()
     """The changed attributes that those rehearsals did without."""
 
+    def __init__(self) -> None:
+        self.losers: set[str] = set()
+        """The paths of the containers that sharing was measured to make worse."""
+
 
 class WorkerSupervisor:
     def __init__(

@@ -1,0 +1,138 @@
+"""Measuring what a loader's worker processes add to the job's memory, in under a hundredth of the epochs' time.
+
+The kernel takes 10 to 20 ms for each GiB of each process to count copied pages, which is more than a short epoch can
+spare. So a *look* samples them, as finely as the time that has been earned allows, and they get rarer with time.
+"""
+
+import math
+import os
+import time
+from typing import NamedTuple
+
+from flatload.loader.budget.controller import MemoryController
+from flatload.loader.settings import LoaderSettings
+from flatload.loader.stats import Statistics
+from flatload.memory.pages import InheritedPages
+from flatload.memory.usage import anonymous_bytes, shows_sharing, stat_fields
+from flatload.sharing.report import Reading
+from flatload.sharing.source import DatasetSource
+
+_SHARE = 0.008
+_FIRST_LOOK_SECONDS = 1.0
+# A look reads one run of pages in this many. At the coarsest, a job of 1 GiB gets its figure to about 15 MiB.
+_FINEST, _COARSEST = 7, 127
+_AMPLE_SECONDS = 0.05
+_OTHER_READS = 300  # All that a look does after its reads takes as long as this many.
+_FOR_ATTRIBUTES = 0.2  # Reads, as a share of those for the total.
+_WARNING_SECONDS = 4.0  # Giving pages back begins only once the workers have each copied a good part.
+
+
+class Group(NamedTuple):
+    """What an executor knows of its workers. The sizes are those of batches' blocks."""
+
+    pids: list[int]
+    fork_server: int | None
+    unanswered: int
+    leased: int
+    idle: int
+
+
+class _Pace:
+    """Its times are on the clock of the loader's epochs."""
+
+    due = spent = 0.0
+    read_seconds = 3.5e-6
+    runs = 0
+    """How many runs of pages the latest workers inherited."""
+
+
+class PeakMeter:
+    """For one group of workers. It does nothing as they start, and all its readings are the kernel's."""
+
+    def __init__(self, settings: LoaderSettings, source: DatasetSource, controller: MemoryController) -> None:
+        self._lasting, self._source, self._controller, self._pid = settings.lasting, source, controller, os.getpid()
+        self._statistics, self._pace = self._lasting.of(Statistics), self._lasting.of(_Pace)
+        self._settled = self._statistics.elapsed + _FIRST_LOOK_SECONDS
+        self._inherited: InheritedPages | None = None
+        self._copying_since = math.inf
+
+    def is_due(self, *, closing: bool = False) -> bool:
+        """Copies mostly grow until the workers end, so a group that wasn't brief always gets a last look."""
+        now = self._statistics.elapsed
+        if closing:
+            return (now >= self._settled or now >= self._pace.due) and self._pid == os.getpid()
+        return now >= self._settled and now >= self._pace.due
+
+    def look(self, group: Group, *, closing: bool = False) -> None:
+        """Half of the time that has been earned is kept for the last look."""
+        pace, now, started = self._pace, self._statistics.elapsed, time.thread_time()
+        deadline, reading = started + (_SHARE * now - pace.spent) / (1 if closing else 2), None
+        if self._can_afford(group, deadline) and self._prepare(group) and self._can_afford(group, deadline):
+            reading = self._read(group, min(deadline, started + _AMPLE_SECONDS))
+            pace.due = now + min(now / 2, max(30, 1000 * (time.thread_time() - started)))
+        elif not closing:
+            pace.due = now + _FIRST_LOOK_SECONDS
+        pace.spent = self._statistics.measuring = pace.spent + time.thread_time() - started
+        if reading and not closing:
+            warning = self._source.warning(reading)
+            self._copying_since = min(self._copying_since, now) if warning else math.inf
+            if warning and now - self._copying_since > _WARNING_SECONDS * self._source.may_give_back:
+                self._lasting.warn_once("copying", warning)
+
+    def look_as_asked(self, group: Group) -> None:
+        if self._prepare(group):
+            self._read(group, time.thread_time() + _AMPLE_SECONDS)
+
+    def _can_afford(self, group: Group, deadline: float) -> bool:
+        return self._stride(len(group.pids) + 1, deadline) <= _COARSEST
+
+    def _stride(self, processes: int, deadline: float) -> float:
+        """The finest at which these many can be read in time. Each run is read in two processes."""
+        reads = (deadline - time.thread_time()) / self._pace.read_seconds - _OTHER_READS
+        return 2 * self._pace.runs * processes * (1 + _FOR_ATTRIBUTES) / reads if reads > 0 else math.inf
+
+    def _prepare(self, group: Group) -> bool:
+        """Find the process that the workers were forked from, if any. False if there is nothing to measure."""
+        if not group.pids or not shows_sharing():
+            return False
+        origin = group.fork_server or int((stat_fields(group.pids[0]) or ["", "0"])[1])
+        if origin == self._pid:
+            self._inherited = None
+        elif self._inherited is None or self._inherited.pid != origin:
+            self._inherited = InheritedPages(origin)
+        self._pace.runs = self._inherited.runs if self._inherited else 0
+        return True
+
+    def _read(self, group: Group, deadline: float) -> Reading | None:
+        """None if a process has gone."""
+        source, controller, inherited, count = self._source, self._controller, self._inherited, len(group.pids)
+        pids = [*group.pids, self._pid] if source.forked else group.pids
+        copies, reads = list[int](), 0
+        while inherited and (turn := len(copies)) < len(pids):
+            # An odd stride matches no allocator's. Workers copy much the same pages, so each is asked about others.
+            stride = math.ceil(min(max(self._stride(len(pids) - turn, deadline), _FINEST), _COARSEST)) | 1
+            started = time.thread_time()
+            if (lost := inherited.lost(pids[turn], stride, stride * turn // len(pids))) is None:
+                return None
+            copies.append(lost)
+            reads += (made := 2 * inherited.runs // stride + 1)
+            self._pace.read_seconds = (time.thread_time() - started) / made
+        sizes = list(map(anonymous_bytes, group.pids))
+        common = anonymous_bytes(inherited.pid) if inherited else 0
+        if not all(sizes):
+            return None
+        # A worker's anonymous memory rises with what it allocates, and stays level as it copies.
+        workers = max(sum(sizes) - count * common + sum(copies[:count]), 0) + (0 if source.forked else common)
+        # Batches that the training loop collects would be there without workers too.
+        under_way = min(group.leased + group.unanswered * controller.batch, (controller.depth + 1) * controller.batch)
+        reading = Reading(
+            workers=workers,
+            main=sum(copies[count:]),
+            sharing=source.own_bytes(),
+            batches=under_way + group.idle,
+            processes=count,
+            interpreters=0 if source.forked else controller.baselines() + common,
+            copied=source.copied(group.pids, int(reads * _FOR_ATTRIBUTES), workers),
+        )
+        self._statistics.peak = max(self._statistics.peak or reading, reading, key=lambda one: one.total)
+        return reading
