@@ -5,6 +5,7 @@ A benchmark is a script that defines cases with `@case` and tables with `@table`
 
 import argparse
 import compileall
+import contextlib
 import json
 import os
 import statistics
@@ -26,7 +27,6 @@ import flatload
 from flatload.memory.usage import footprint
 
 MIB = 1024 * 1024
-SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 _cases, _tables = {}, {}
 _options = argparse.Namespace()
@@ -38,9 +38,9 @@ def case(function):
     return function
 
 
-def table(function):
+def table(function, name=None, title=None):
     """Registers a generator of rows: what was measured, the peer's figure, ours, the target and whether it is met."""
-    _tables[function.__name__] = function
+    _tables[name or function.__name__] = function, title or function.__doc__
     return function
 
 
@@ -72,11 +72,50 @@ def run(function, *arguments, watch=0.0):
         return Outcome(json.load(result), curve)
 
 
-def medians(function, *argument_lists, repeats=1):
-    """Runs a case with each list of arguments in turn, `repeats` times over, and gives each one's median values."""
-    repeats = _options.repeats or repeats
-    rounds = [[run(function, *arguments).values for arguments in argument_lists] for _ in range(repeats)]
-    return [{name: _middle([one[name] for one in runs]) for name in runs[0]} for runs in zip(*rounds, strict=True)]
+class Medians(dict):
+    """The median of each value over several runs, which are kept in the order of their rounds."""
+
+    def __init__(self, runs):
+        super().__init__({name: _middle([one[name] for one in runs]) for name in runs[0]})
+        self.runs = runs
+
+    def over(self, peer, name):
+        """The ratio to a peer's value. Each is taken within one round, so the machine's slow spells cancel."""
+        return Ratio([ours[name] / theirs[name] for ours, theirs in zip(self.runs, peer.runs, strict=True)])
+
+
+class Ratio(float):
+    """The median of several ratios. It is shown with their quartiles."""
+
+    def __new__(cls, ratios):
+        self = super().__new__(cls, statistics.median(ratios))
+        self.quartiles = statistics.quantiles(ratios, method="inclusive") if len(ratios) > 1 else None
+        return self
+
+    def __str__(self):
+        return f"{self:.2f}x" + (" ({0:.2f} to {2:.2f})".format(*self.quartiles) if self.quartiles else "")
+
+
+def medians(function, *argument_lists, repeats=1, watch=0.0):
+    """Runs a case once with each list of arguments in each of `repeats` rounds, and gives each list's `Medians`.
+
+    Every other round goes backwards, so that no side always runs first. With `watch`, the values include `peak`.
+    """
+    runs = [[] for _ in argument_lists]
+    for number in range(_options.repeats or repeats):
+        for own, arguments in list(zip(runs, argument_lists, strict=True))[:: -1 if number % 2 else 1]:
+            outcome = run(function, *arguments, watch=watch)
+            own.append(outcome.values | ({"peak": outcome.peak()} if watch else {}))
+    return list(map(Medians, runs))
+
+
+@contextlib.contextmanager
+def timing():
+    """Yields a dict, which gets the block's wall time and its processor time, with that of the workers that ended."""
+    times, used = {"started": time.monotonic()}, sum(os.times()[:4])
+    yield times
+    times["ended"] = time.monotonic()
+    times.update(seconds=times["ended"] - times["started"], processor=sum(os.times()[:4]) - used)
 
 
 def _middle(values):
@@ -117,7 +156,7 @@ def loader_class(name):
 def main():
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("tables", nargs="*", help=f"some of: {', '.join(_tables)} (default: all)")
-    parser.add_argument("--repeats", type=int, help="runs of each timed case (default: 1, or 3 for short ones)")
+    parser.add_argument("--repeats", type=int, help="rounds of each timed case (default: up to 5)")
     parser.add_argument("--chart", metavar="FILE", help="where to save the chart of memory over time")
     parser.add_argument("--case", help=argparse.SUPPRESS)
     parser.parse_args(namespace=_options)
@@ -134,7 +173,8 @@ def main():
         compileall.compile_dir(folder, quiet=2, workers=0)
     for name in _options.tables or _tables:
         shown = Table("Measure", "Peer", "flatload", "Target", "Met", box=box.MARKDOWN)
-        for *cells, met in _tables[name]():
+        rows, title = _tables[name]
+        for *cells, met in rows():
             shown.add_row(*map(Text, cells), "" if met is None else "yes" if met else "NO")
-        print(" ".join(_tables[name].__doc__.split()), flush=True)
+        print(" ".join(title.split()), flush=True)
         Console(width=200).print(shown)

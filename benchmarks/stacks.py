@@ -1,5 +1,6 @@
 """The scripts of suites/stacks, under `python` and under `flatload run`. It needs the extras frameworks and stacks."""
 
+import functools
 import sys
 from pathlib import Path
 
@@ -19,21 +20,21 @@ def train(stack, ours):
     result = running.run(stack, ours=ours)
     if generated() != before:  # Making the data counted towards that run's peak.
         result = running.run(stack, ours=ours)
-    return {name: result[name] for name in ("weights", "peak", "workers", "seconds")}
+    return {name: result[name] for name in ("weights", "peak", "workers", "seconds", "processor")}
 
 
-@table
-def stacks():
-    """Each stack with 4 workers: peak footprint and what workers add, in MiB; the epoch"""
-    for stack in running.STACKS:
-        theirs, ours = both = medians(train, (stack, False), (stack, True))
-        cells = (f"{one['peak'] / MIB:,.0f}; {one['workers'] / MIB:,.0f}; {one['seconds']:.1f} s" for one in both)
-        same = theirs["weights"] == ours["weights"]
-        level = all(ours[name] <= 1.05 * theirs[name] for name in ("peak", "seconds"))
-        halved = theirs["workers"] <= 300 * MIB or 2 * ours["workers"] <= theirs["workers"]
-        target = "within 5%, and half of over 300 MiB"
-        yield f"{stack}: {'the same' if same else 'DIFFERENT'} weights", *cells, target, same and level and halved
+def measure(stack):
+    theirs, ours = both = medians(train, (stack, False), (stack, True), repeats=5)
+    peak, seconds, processor = (ours.over(theirs, name) for name in ("peak", "seconds", "processor"))
+    cells = [f"{one['peak'] / MIB:,.0f}; {one['workers'] / MIB:,.0f}; {one['seconds']:.1f} s" for one in both]
+    same = theirs["weights"] == ours["weights"]
+    ratios = f"peak {peak}; epoch {seconds}; processor time {processor}"
+    label = f"{stack}: {'the same' if same else 'DIFFERENT'} weights"
+    yield label, cells[0], f"{cells[1]}; {ratios}", "within 3%", same and max(peak, seconds) <= 1.03
 
+
+for stack in running.STACKS:
+    table(functools.partial(measure, stack), stack, "Peak footprint and what 4 workers add, in MiB; the epoch")
 
 if __name__ == "__main__":
     main()

@@ -1,17 +1,10 @@
 """The datasets that several benchmarks use."""
 
-import contextlib
 import gc
-import io
-import json
 import random
-import tempfile
 from pathlib import Path
 
 import numpy as np
-from harness import SHARED_DATA
-
-COCO_SAMPLE = SHARED_DATA / "instances_val2014_100.json"
 
 
 def generate_records(count):
@@ -38,39 +31,6 @@ class Records:
     def __getitem__(self, index):
         record = self.records[index]
         return len(record["path"]), record["label"], np.array(record["box"], np.float32)
-
-
-@contextlib.contextmanager
-def coco_file(objects=400_000):
-    """The real sample's annotations and images, repeated under new ids."""
-    data = json.loads(COCO_SAMPLE.read_text())
-    copies = -(-objects // len(data["annotations"]))
-    for kind, ids in (("images", ["id"]), ("annotations", ["id", "image_id"])):
-        data[kind] = [item | {id: item[id] * copies + n for id in ids} for n in range(copies) for item in data[kind]]
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "annotations.json"
-        path.write_text(json.dumps(data | {"annotations": data["annotations"][:objects]}))
-        del data
-        yield str(path)
-
-
-def coco_dataset(path):
-    """CocoDetection without the pictures, which the sample doesn't have. A target is reduced to boxes and labels."""
-    from torchvision.datasets import CocoDetection
-
-    class Annotations(CocoDetection):
-        def _load_image(self, id):
-            return self.coco.loadImgs(id)[0]["file_name"]
-
-    def boxes(target):
-        return [(*one["bbox"], one["category_id"], one["iscrowd"], len(one["segmentation"])) for one in target]
-
-    with contextlib.redirect_stdout(io.StringIO()):
-        return Annotations("", path, target_transform=boxes)
-
-
-def keep_as_list(samples):
-    return samples
 
 
 def write_jpegs(root, count):

@@ -126,6 +126,12 @@ def storage_users(storage: Any) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata))
 
 
+def count_holders(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Return numbers that are those of a new tensor only if it owns its memory, and nothing else can reach that."""
+    storage = tensor.untyped_storage()
+    return tensor._use_count(), storage_users(storage), sys.getrefcount(storage), storage.resizable()
+
+
 def storage_identity(storage: Any) -> int:
     """A number that no other living storage has, even one over the same memory."""
     return int(storage._cdata)

@@ -45,14 +45,17 @@ def forked_from_their_parents(pids):
 
 
 def run(stack, *, ours):
-    """Returns the script's `weights` and `seconds`, its `peak` footprint, what `workers` added, and `errors`."""
+    """Returns the script's `weights` and `seconds`, its `peak` footprint, what `workers` added, and `errors`.
+
+    `processor` is the processor time of the whole command.
+    """
     script, *arguments = STACKS[stack]
     command = [sys.executable, *(["-m", "flatload", "run"] if ours else []), SCRIPTS / script, *arguments]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
         result, peak, added = Path(folder, "result.json"), 0, 0
         env = {**os.environ, **OFFLINE, "STACKS_DATA": str(DATA), "STACKS_RESULT": str(result)}
         process = subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=errors)
-        shared_alone = 0
+        shared_alone, used = 0, sum(os.times()[2:4])
         while process.poll() is None:
             now = usage.footprint(process.pid)
             if workers := forked_from_their_parents(now.anonymous):
@@ -64,4 +67,5 @@ def run(stack, *, ours):
         errors.seek(0)
         text = errors.read()
         assert process.returncode == 0, text
-        return {**json.loads(result.read_text()), "peak": peak, "workers": added, "errors": text}
+        measured = {"peak": peak, "workers": added, "processor": sum(os.times()[2:4]) - used}
+        return {**json.loads(result.read_text()), **measured, "errors": text}

@@ -20,7 +20,7 @@ from support.state_machine import END, ctrl_c_at
 
 import flatload
 from flatload import FlatloadWarning, WorkerCrashError
-from flatload.loader.workers import locks
+from flatload.loader.workers import locks, supervisor
 
 
 @pytest.mark.parametrize(
@@ -202,3 +202,19 @@ def test_an_iterator_that_goes_on_after_ctrl_c_has_skipped_no_batch():
         with contextlib.suppress(flatload.FlatloadError):
             assert seen + list(batches) == [0, 1, 2, 3], place
     assert place > 20
+
+
+def test_brief_epochs_do_without_the_fork_server_and_still_survive_a_death(monkeypatch):
+    monkeypatch.setattr(supervisor, "_BRIEF_SECONDS", 60)
+    loader, before = flatload.DataLoader(range(8), num_workers=1), descendants()
+
+    def processes_in_an_epoch(steps=8):
+        return max(len(running(descendants() - before)) for _ in itertools.islice(loader, steps))
+
+    assert [processes_in_an_epoch(steps=1) for _ in range(5)] == [2] * 5  # A glance says nothing of an epoch.
+    assert [processes_in_an_epoch() for _ in range(5)] == [2, 2, 2, 2, 1]
+    with pytest.warns(FlatloadWarning) as caught:
+        first, rest = kill_the_first_worker(loader)
+    assert [int(batch) for batch in (first, *rest)] == list(range(8))
+    assert any("as it is now" in str(warning.message) for warning in caught)
+    assert processes_in_an_epoch() == 2

@@ -7,7 +7,7 @@ import os
 from flatload.memory.segment import SUPPORTED
 from flatload.memory.usage import memory_totals
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_ALWAYS_REUSED = 4 << 20
 LARGEST_REUSED = 32 << 20
 """From this size on, glibc maps each allocation afresh, whatever its settings."""
 
@@ -19,13 +19,12 @@ def trim() -> None:
 
 
 def reuse_freed_memory() -> None:
-    """Make glibc keep freed memory. A worker frees a batch's samples only to allocate as much again.
+    """Make glibc keep a few megabytes of freed memory, since a worker frees samples only to allocate as much again.
 
-    By default glibc hands those pages back each time, and they cost more to fault in than the samples cost to copy.
+    Once it has freed a mapped allocation, it serves that size from its heap, and keeps up to twice as much. Unlike
+    `mallopt`, that leaves it free to adapt to larger samples, and gives way to the user's own settings.
     """
-    if SUPPORTED and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.mallopt(_M_MMAP_THRESHOLD, LARGEST_REUSED)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+    bytes(_ALWAYS_REUSED)
 
 
 def is_shared(at_least: int) -> bool:

@@ -22,7 +22,9 @@ class PrivateMemoryMeter:
     def __init__(self, *, forked: bool) -> None:
         self._inherited = private_bytes(os.getpid()) if forked and not shows_sharing() else 0
         self._statm = FileDescriptor(os.open("/proc/self/statm", os.O_RDONLY))
-        self._unseen = self._faults = self._anonymous = 0
+        self._faults = self._anonymous = 0
+        self._unseen: int | None = None
+        self._at_fork = self.anonymous() if forked else 0
         self._affordable_at = 0.0
 
     def anonymous(self) -> int:
@@ -30,13 +32,19 @@ class PrivateMemoryMeter:
         return (int(fields[1]) - int(fields[2])) * mmap.PAGESIZE
 
     def estimate(self) -> int:
-        return max(self.anonymous() + self._unseen, 0) if self._affordable_at else self.exact()
+        """It never reads `smaps`. Until that has been read, it takes each fault before its first call for a copy."""
+        anonymous = self.anonymous()
+        if self._unseen is None:
+            self._unseen = min(max(_faults() * mmap.PAGESIZE - anonymous, -self._at_fork), 0)
+        return max(anonymous + self._unseen, 0)
 
     def measure(self, limit: float) -> int:
         """Like `estimate`, but include copied pages. It measures exactly whenever the result could exceed `limit`."""
+        if self._unseen is None or not self._affordable_at:
+            return self.exact()
         anonymous = self.anonymous()
         maybe_copied = (_faults() - self._faults) * mmap.PAGESIZE - max(anonymous - self._anonymous, 0)
-        if maybe_copied > _FEW_FAULTS * mmap.PAGESIZE or not self._affordable_at:
+        if maybe_copied > _FEW_FAULTS * mmap.PAGESIZE:
             urgent = anonymous + self._unseen + maybe_copied > limit
             if urgent or time.monotonic() >= self._affordable_at:
                 return self.exact()

@@ -132,10 +132,9 @@ class Segment(FileDescriptor):
             written = os.pwrite(self.fd, rest, offset)
             rest, offset = rest[written:], offset + written
 
-    def map(self, *, private: bool = False, populate: bool = False) -> SegmentMapping:
-        """Map all of it. Writes to a `private` mapping stay in this process; `populate` faults it in at once."""
-        flags = (mmap.MAP_PRIVATE if private else mmap.MAP_SHARED) | (mmap.MAP_POPULATE if populate else 0)
-        mapping = SegmentMapping(self.fd, self.size, flags)
+    def map(self, *, private: bool = False) -> SegmentMapping:
+        """Map all of it. Writes to a `private` mapping stay in this process."""
+        mapping = SegmentMapping(self.fd, self.size, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED)
         if private:
             # Keep the segment as long as the mapping, so that data in it can be sent on as a handle.
             private_mappings[mapping] = self

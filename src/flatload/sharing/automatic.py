@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any
 
 import numpy as np
@@ -77,9 +77,16 @@ class AutoShare(abc.ABC):
         self.workers, self._losers = workers, losers
         # A worker that isn't forked imports its own globals and classes.
         self._found = find_outside_records(_ROOT, root, _LEAST_ITEMS, through_code=self.forked)
-        self.planned = [*self._plan_containers(), *_plan_tables(self._found.nodes)]
-        if sum(one.exposure.size + 8 * one.items for one in self.planned) < _LEAST_TOTAL_BYTES:
-            self.planned = []
+        exposures = [(found, Exposure.of_items(found.sample, len(found.container))) for found in self._found.sources]
+        # A forked worker copies the pages that it touches, and a spawned one is sent everything.
+        slot = 0 if self.forked else 8
+        large = [(found, one) for found, one in exposures if one.size + slot * len(found.container) >= _LEAST_BYTES]
+        tables = list(_plan_tables(self._found.nodes))
+        total = sum(one.size + 8 * len(found.container) for found, one in large)
+        total += sum(one.exposure.size + 8 * one.items for one in tables)
+        self.planned = [*starmap(self._plan, large), *tables] if total >= _LEAST_TOTAL_BYTES else []
+        for found in self._found.sources:
+            found.sample.clear()  # An item that we held couldn't be copied on read.
 
     @abc.abstractmethod
     def _choose(self, found: LargeContainer, exposed: Exposure) -> Choice: ...
@@ -92,18 +99,11 @@ class AutoShare(abc.ABC):
     def _is_checked(self) -> Callable[[ObjectNode], bool]:
         return type_is_checked(self._found.nodes)
 
-    def _plan_containers(self) -> Iterator[PlannedData]:
-        for found in self._found.sources:
-            length = len(found.container)
-            exposed = Exposure.of_items(found.sample, length)
-            # A forked worker copies the pages that it touches, and a spawned one is sent everything.
-            if exposed.size + (0 if self.forked else 8 * length) >= _LEAST_BYTES:
-                data = PlannedData(found.node, length, exposed, _LOSER, found)
-                if data.path not in self._losers:
-                    data.choice = _TYPE_CHECKED if self._is_checked(found.node) else self._choose(found, exposed)
-                yield data
-        for found in self._found.sources:
-            found.sample.clear()  # An item that we held couldn't be copied on read.
+    def _plan(self, found: LargeContainer, exposed: Exposure) -> PlannedData:
+        data = PlannedData(found.node, len(found.container), exposed, _LOSER, found)
+        if data.path not in self._losers:
+            data.choice = _TYPE_CHECKED if self._is_checked(found.node) else self._choose(found, exposed)
+        return data
 
     @functools.cached_property
     def _native(self) -> dict[ObjectNode, str]:

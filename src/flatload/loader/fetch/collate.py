@@ -14,6 +14,7 @@ import torch
 from flatload import _torch
 from flatload.ipc.pickler import is_dense
 from flatload.loader.fetch.batches import ARRAY_DTYPES, Allocate
+from flatload.loader.fetch.early_stack import LARGE_BATCH, LARGE_SAMPLE, EarlyStacker
 from flatload.memory.heap import LARGEST_REUSED
 from flatload.memory.segment import use_huge_pages
 
@@ -24,19 +25,23 @@ try:
 except ImportError:  # It was installed without a compiler.
     _CAN_STREAM = False
 
-# Several batches of this size are under way at once, so none is still in a cache when it is used.
-_STREAMED_BATCH = 8 << 20
-_STREAMED_SAMPLE = 32 << 10
-
 _form = operator.attrgetter("dtype", "shape", "strides")
 _tensor_form = operator.attrgetter("dtype", "shape", "device", "layout", "requires_grad")
 
 
-def serve_default_collate(allocate: Allocate) -> None:
+def serve_default_collate(allocate: Allocate) -> EarlyStacker:
     """Patch `default_collate` in this process to stack into tensors from `allocate`. Its other rules are unchanged."""
+
+    def serves(kind: type) -> bool:
+        rules = _torch.collate_functions
+        return rules.get(torch.Tensor) is stack and rules.get(kind) in (stack, stack_arrays) and not _in_a_mode()
+
+    early = EarlyStacker(allocate, _copy_to_row, serves)
 
     @functools.wraps(_torch.stack_tensors)
     def stack(batch: Any, **options: Any) -> Any:
+        if (finished := early.finish(batch)) is not None:
+            return finished
         first = batch[0]
         if not is_dense(first):
             return _torch.stack_tensors(batch, **options)
@@ -47,6 +52,8 @@ def serve_default_collate(allocate: Allocate) -> None:
 
     def stack_arrays(batch: Any, **options: Any) -> Any:
         """Stack numpy arrays directly. torch converts each to a tensor first, which is slow for small ones."""
+        if (finished := early.finish(batch)) is not None:
+            return finished
         first = batch[0]
         ordinary = first.ndim and first.dtype in ARRAY_DTYPES and first.flags.c_contiguous and not _in_a_mode()
         if not ordinary or set(map(type, batch)) != {np.ndarray} or len(set(map(_form, batch))) > 1:
@@ -63,6 +70,7 @@ def serve_default_collate(allocate: Allocate) -> None:
             _torch.collate_functions[np.ndarray] = stack_arrays
     _serve_numbers(int, "q", torch.int64, _torch.collate_ints)
     _serve_numbers(float, "d", torch.float64, _torch.collate_floats)
+    return early
 
 
 def collate_in_huge_pages(samples: Any) -> Any:
@@ -85,7 +93,17 @@ def _stack_in_huge_pages(batch: Any, **options: Any) -> Any:
 
 
 def _worth_streaming(stacked: torch.Tensor, sample: Any) -> bool:
-    return _CAN_STREAM and stacked.nbytes >= _STREAMED_BATCH and sample.nbytes >= _STREAMED_SAMPLE and not _in_a_mode()
+    """Several large batches are under way at once, so none is still in a cache when it is used."""
+    return _CAN_STREAM and stacked.nbytes >= LARGE_BATCH and sample.nbytes >= LARGE_SAMPLE and not _in_a_mode()
+
+
+def _copy_to_row(row: Any, sample: Any) -> None:
+    if type(row) is np.ndarray:
+        row[...] = sample
+    elif _CAN_STREAM and _only_bytes([sample]):
+        _stream.copy(row.data_ptr(), sample.data_ptr(), row.nbytes)
+    else:
+        row.copy_(sample)
 
 
 def _only_bytes(tensors: Any) -> bool:

@@ -130,7 +130,7 @@ class BatchFetcher:
     def _take(self, index: Any) -> Any:
         if self.ended or self.iterator is None:
             return ENDED
-        iterator, samples = self.iterator, []
+        iterator, early, samples = self.iterator, self.reader.early, []
         self.batches_of_pass += 1
         if self.batches_of_pass == 2:
             self.after_first_batch = self.describe_first_batch()
@@ -143,6 +143,9 @@ class BatchFetcher:
                 self.ended = True
                 break
             samples.append(sample)
+            # A generator usually holds a sample until it is asked for the next.
+            if early and position and not early.move(samples, position - 1, len(index)):
+                early = None
         if not samples or (self.ended and self._spec.drop_last):
             return ENDED
         return samples if self._spec.batched else samples[0]

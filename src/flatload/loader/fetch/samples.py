@@ -18,6 +18,7 @@ from torch.utils.data import Subset
 from flatload._errors import FlatloadError, WorkerCrashError, printable
 from flatload._signals import ordinary
 from flatload.loader.fetch.direct import reads_as
+from flatload.loader.fetch.early_stack import EarlyStacker
 from flatload.loader.options import LoaderOptions
 from flatload.loader.sampling.indices import dealing
 from flatload.loader.sampling.population import population
@@ -86,6 +87,7 @@ class SampleReader:
         self.note: str | None = None
         """Names the sample, if `read` has raised."""
         self.is_skippable: Callable[[Exception], bool] = lambda error: True
+        self.early: EarlyStacker | None = None
         self._spec, self._reading, self._status = spec, reading, status
         self._on_error = reading.options.on_error
         self._patience = math.ceil((reading.options.sample_timeout or 0) * 1e9)
@@ -113,12 +115,15 @@ class SampleReader:
             samples = self._survivors(self._read_sample)
             return samples if self._spec.batched else samples[0]
         dataset, status, samples = self._spec.dataset, self._status, []
+        early = self.early if type(self._index) is list else None
         for status[POSITION], key in enumerate(self._index if self._spec.batched else [self._index]):
             try:
                 samples.append(dataset[key])
             except Exception:
                 self.note = _naming(key)
                 raise
+            if early and not early.move(samples, len(samples) - 1, len(self._index)):
+                early = None
         return samples if self._spec.batched else samples[0]
 
     def take_remarks(self) -> tuple[Sequence[SampleError], dict[str, str] | None]:

@@ -157,6 +157,7 @@ class Pipeline:
             if not task.ended:
                 return self._deliver(task)
         plan.finished = True
+        self.executor.free_idle()
         return None
 
     def _draw(self) -> BatchTask | None:

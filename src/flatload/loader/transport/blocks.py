@@ -3,6 +3,9 @@
 A worker makes a block, fills it and lends it to the training process, where a *lease* lives as long as any view of
 it. Once that is found dead, the block waits there, to be handed back with a later task, or freed if memory is short.
 
+A block that waits to be reused is memory that torch wouldn't take. So large batches reuse theirs only while they come
+so fast that fresh pages would be much of their cost. Otherwise a block is given away, and goes with its last view.
+
 A worker never waits for a block: if none is free it makes another. Either side may forget a block, and tells the other.
 A forgotten block's memory goes with its last mapping, so a batch outlives its worker and its loader.
 """
@@ -11,6 +14,7 @@ import itertools
 import math
 import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Iterable
@@ -31,6 +35,8 @@ _MOST_NEW = 200  # The most blocks that wait to be sent, since each holds a desc
 _MOST_OPEN = 128
 _UNUSED_BATCHES = 8
 _IDLE_BATCHES = 8
+_ALWAYS_REUSED = 2 << 20  # The size of a batch.
+_REUSED_BYTES_A_SECOND = 300 << 20  # A third of the rate at which a virtual machine supplies and frees pages.
 # Linux allows a process 65,530 mappings. Batches that are kept beyond this number are copied to the heap.
 _MOST_LEASES = 16384
 
@@ -74,6 +80,7 @@ class BlockPool:
         self._unsent = 0
         self._forgotten: list[int] = []
         self._just_lent: list[SharedBlock] = []
+        self._last_sent = time.monotonic()
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Return an empty tensor. A large one is placed in a block, so that it can be sent without a copy."""
@@ -109,7 +116,7 @@ class BlockPool:
             if near:
                 self._forget(near)
             segment = Segment.create("batch", round_up(size * 5 // 4 if near else size))
-            block = SharedBlock(next(self._numbers), segment, segment.map(populate=not near), self._batch)
+            block = SharedBlock(next(self._numbers), segment, segment.map(), self._batch)
             self._not_lent[block.mapping.address] = block
             self._unsent += 1
         view = _BlockView(block.mapping, size)
@@ -135,10 +142,17 @@ class BlockPool:
         for number in forgotten:
             del self._lent[number]
 
-    def kept(self) -> list[int]:
-        """The last batch's blocks that the dataset or collate function still holds, and so must not be wiped."""
-        blocks, self._just_lent = self._just_lent, []
-        return [block.number for block in blocks if block.is_viewed()] if blocks else []
+    def settle(self) -> tuple[list[int], list[int]]:
+        """Before a reply: return the blocks that are forgotten, and those of its own that the dataset still holds."""
+        blocks, self._just_lent, kept = self._just_lent, [], []
+        now = time.monotonic()
+        seconds, self._last_sent = now - self._last_sent, now
+        if blocks:
+            kept = [block.number for block in blocks if block.is_viewed()]
+            if _ALWAYS_REUSED < sum(block.mapping.size for block in blocks) < seconds * _REUSED_BYTES_A_SECOND:
+                self._forgotten += [self._lent.pop(block.number).number for block in blocks]
+        forgotten, self._forgotten = self._forgotten, []
+        return forgotten, kept
 
     def scratch_bytes(self) -> int:
         """Return the size of the blocks that collating used for temporaries, and that were never sent."""
@@ -162,10 +176,6 @@ class BlockPool:
             self._forgotten.append(block.number)
         else:
             self._unsent -= 1
-
-    def forgotten(self) -> list[int]:
-        numbers, self._forgotten = self._forgotten, []
-        return numbers
 
 
 _leases = WeakKeys[None]()
@@ -270,6 +280,8 @@ class BorrowedBlocks:
     def forget(self, numbers: list[Any]) -> None:
         for number in numbers:
             self._mappings.pop(number, None)
+            self._expected_back.pop(number, None)
+            self.kept.discard(number)
 
     def close(self) -> None:
         self._mappings.clear()

@@ -56,6 +56,9 @@ class Executor:
     def restart(self) -> None:
         """Begin another epoch. No task is under way."""
 
+    def free_idle(self) -> None:
+        """Free the memory that waits to be reused for later batches."""
+
     def is_starved(self) -> bool:
         """Whether it has use for a task from beyond the prefetch window."""
         return False

@@ -64,6 +64,8 @@ class WorkerLauncher:
 
     def start(self, setup: WorkerSetup, *, replacement: bool) -> WorkerHandle:
         """Start a worker. If whatever forks it is killed meanwhile, it may or may not exist, so start another."""
+        if replacement and self._source.forked and not self.fork_server:
+            self._start_late_server("This loader's epochs are too brief to keep a copy of the dataset for replacements")
         for _ in range(_ATTEMPTS):
             handle = WorkerHandle(setup)
             try:
@@ -78,7 +80,9 @@ class WorkerLauncher:
             finally:
                 handle.close_far_ends()
             if replacement and self.fork_server:
-                self._replace_fork_server()
+                self.fork_server.kill()
+                self.fork_server.process.join()
+                self._start_late_server("The fork server, which keeps the dataset for replacements, was killed")
         raise WorkerCrashError(
             f"DataLoader worker {setup.id} could not be started: it, or the process that forks it, died {_ATTEMPTS} "
             f"times. See any output above. If there is none, memory has probably run out: lower num_workers."
@@ -103,14 +107,11 @@ class WorkerLauncher:
                 raise timed_out(self._timeout, waiting_for=f"multiprocessing's fork server (pid {pid})")
             time.sleep(0.01)
 
-    def _replace_fork_server(self) -> None:
-        assert self.fork_server is not None
-        self.fork_server.kill()
-        self.fork_server.process.join()
+    def _start_late_server(self, why: str) -> None:
         self.start_fork_server()
         warn(
-            "The fork server, which keeps the dataset as the workers first saw it, was killed. Replacement workers "
-            "see the dataset as it is now, so if you changed it during this epoch, their batches show that."
+            f"{why}. Replacement workers see the dataset as it is now, so if you changed it during this epoch, their "
+            f"batches show that."
         )
 
     def dismiss(self, handle: WorkerHandle) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import default_collate
 
 from flatload import _torch
 from flatload._signals import ordinary
@@ -41,7 +42,9 @@ class OpenDataset:
         self.fetcher.reader.is_skippable = lambda error: not self._shared.is_to_blame(error)
         if self.spec.worker_init_fn is not None:
             self.prepare(self.spec.worker_init_fn, setup.id)
-        serve_default_collate(allocate)
+        self._early = serve_default_collate(allocate)
+        if self.spec.batched and self.spec.collate_fn is default_collate:
+            self.fetcher.reader.early = self._early
 
     def prepare(self, step: Callable[..., object], *arguments: Any) -> None:
         self.failure = None
@@ -56,6 +59,7 @@ class OpenDataset:
             self._shared.check()
             return batch
         finally:
+            self._early.end_batch()
             self._status[POSITION], self._status[DEADLINE] = NO_SAMPLE, 0
 
     def fetch_again(self, index: Any, plan: ReadPlan | None) -> Any:

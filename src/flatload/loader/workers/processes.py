@@ -73,7 +73,6 @@ class ProcessExecutor(Executor):
         self._controller, self._poller = controller, SlotPoller(controller)
         self._launcher = WorkerLauncher(settings.context, self._source, settings.timeout)
         self._supervisor = WorkerSupervisor(settings, opening, self._launcher, self._poller, controller)
-        self._launcher.start_fork_server()
         # New workers start from the training process's dataset, so they ignore the states of a finished epoch.
         self._start_slots(opening.slots if opening.resumes else [])
         self._committed = tuple(self.positions())
@@ -109,8 +108,11 @@ class ProcessExecutor(Executor):
         self._poller.send(slot, task)
         spare = self._controller.limits.spare
         if spare < 16 * len(self._slots) * self._controller.batch and self._idle_bytes() > spare:
-            for other in self._slots:
-                other.handle.borrowed.free_idle()
+            self.free_idle()
+
+    def free_idle(self) -> None:
+        for slot in self._slots:
+            slot.handle.borrowed.free_idle()
 
     def collect(self, seconds: float | None, has_more: bool = False) -> bool:
         now = heard = time.monotonic()
@@ -261,6 +263,8 @@ class ProcessExecutor(Executor):
 
     def close(self) -> None:
         try:
+            if self._slots and not self._closed and not any(slot.unanswered for slot in self._slots):
+                self._supervisor.note_whole_epoch()
             if self._slots and not self._closed and self._meter.is_due(closing=True):
                 self._meter.look(self._group(), closing=True)
         finally:

@@ -45,6 +45,7 @@ from flatload.sharing.source import SHARING_STOPPED, UNSHARED
 
 # worker_init_fn may wait for something that the old worker holds.
 _REHEARSAL_SECONDS = 120.0
+_BRIEF_SECONDS, _BRIEF_EPOCHS = 1.0, 4
 _LOCKED = re.compile(r"BlockingIOError|\block(ed)?\b")
 
 
@@ -59,6 +60,8 @@ class Lessons:
     """False once a spare worker couldn't run beside the one that it was to stand in for."""
     left_behind: frozenset[str] = frozenset()
     """The changed attributes that those rehearsals did without."""
+    brief_epochs = 0
+    """How many of the latest groups of workers, in a row, got through an epoch in a moment and without mishap."""
 
     def __init__(self) -> None:
         self.losers: set[str] = set()
@@ -84,6 +87,18 @@ class WorkerSupervisor:
         self._lessons, self._statistics = self._lasting.of(Lessons), self._lasting.of(Statistics)
         self._locks: LockWatch | None = None
         self._has_said_why = False
+        self._brief_epochs, self._lessons.brief_epochs = self._lessons.brief_epochs, 0
+        self._brief_until = time.monotonic() + _BRIEF_SECONDS
+        # A fork server adds a third to the cost of brief epochs, in which workers have no time to grow.
+        is_ordinary = not opening.slots and not settings.options.asked_by_name()
+        self._may_recycle = not is_ordinary or self._brief_epochs < _BRIEF_EPOCHS
+        if self._may_recycle:
+            launcher.start_fork_server()
+
+    def note_whole_epoch(self) -> None:
+        """Call it as workers end that have answered all their tasks."""
+        if time.monotonic() < self._brief_until:
+            self._lessons.brief_epochs = self._brief_epochs + 1
 
     def _setup(self, slot: WorkerSlot, way: WorkerWay) -> WorkerSetup:
         settings = self._settings
@@ -127,7 +142,7 @@ class WorkerSupervisor:
 
     def _replace(self, slot: WorkerSlot, event: str, *, briefly: bool = False) -> None:
         slot.attempts = self._attempts(*self._ways(slot, briefly=briefly))
-        slot.event = event
+        slot.event, self._brief_until = event, 0
         self._launch(slot, next(slot.attempts), replacement=True)
 
     def _launch(self, slot: WorkerSlot, way: WorkerWay, *, replacement: bool) -> None:
@@ -172,8 +187,12 @@ class WorkerSupervisor:
             self._locks.heard_from_workers()
         if slot.unproven and reply.kind not in (protocol.RESTARTED, protocol.REPORTED):
             self._prove(slot, reply)
-        elif reply.memory is not None and (
-            reply.outgrown or (not self._iterable and self._controller.is_half_grown(slot.id))
+        elif reply.outgrown and not self._may_recycle:
+            slot.handle.status[RECYCLING], self._brief_until = protocol.CARRY_ON, 0
+        elif (
+            self._may_recycle
+            and reply.memory is not None
+            and (reply.outgrown or (not self._iterable and self._controller.is_half_grown(slot.id)))
         ):
             # It is decided while the budget has room for a spare worker, unless reading again might use up a stream.
             self._consider_recycling(slot, reply)

@@ -138,6 +138,7 @@ class _WorkerLoop:
         snapshot = None if dataset.failure else recorder.after_batch(seconds, has_ended=has_ended, is_wanted=is_wanted)
 
         failures, warnings = dataset.fetcher.reader.take_remarks()
+        forgotten, kept = self._blocks.settle()
         reply = WorkerReply(
             kind,
             recorder.resumable,
@@ -147,8 +148,8 @@ class _WorkerLoop:
             digest=digest,
             memory=growth.memory,
             outgrown=outgrown,
-            forgotten=self._blocks.forgotten(),
-            kept=self._blocks.kept(),
+            forgotten=forgotten,
+            kept=kept,
             failures=failures,
             warnings=warnings,
             took=took,
