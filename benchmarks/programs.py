@@ -34,7 +34,7 @@ MIB = 1024 * 1024
 MADV_COLLAPSE = 25
 MOST_MEMORY = 1.05
 SECONDS_BETWEEN_READINGS = 0.4
-PRELOADED = ["support.programs", "flatload.loader.workers.worker", "numpy.random"]
+PRELOADED = ["support.programs", "flatload.loader.workers.worker", "flatload.sharing.spawned", "numpy.random"]
 LARGE_LIBRARIES = ["pandas", "torch_geometric.data"]
 
 

@@ -203,7 +203,9 @@ def long_state_machine():
     from hypothesis import HealthCheck, Phase, settings
     from hypothesis.stateful import run_state_machine_as_test
 
-    multiprocessing.set_forkserver_preload(["flatload.loader.workers.worker", "support.resumable"])
+    multiprocessing.set_forkserver_preload(
+        ["flatload.loader.workers.worker", "flatload.sharing.spawned", "support.resumable"]
+    )
     state_machine.InterruptedRuns.methods = ("fork",) * 16 + ("forkserver",) * 8 + ("spawn",)
     options = {"deadline": None, "derandomize": True, "suppress_health_check": list(HealthCheck)}
     long = settings(max_examples=200, stateful_step_count=16, phases=[Phase.generate], **options)

@@ -17,7 +17,15 @@ settings.load_profile("flatload")
 # Python 3.14 defaults to forkserver, which can't send a test's local functions. The fixture covers each method.
 multiprocessing.set_start_method("fork", force=True)
 # Each worker would otherwise spend seconds importing these.
-multiprocessing.set_forkserver_preload(["hypothesis", "pytest", "torch", "flatload.loader.workers.worker"])
+multiprocessing.set_forkserver_preload(
+    [
+        "hypothesis",
+        "pytest",
+        "torch",
+        "flatload.loader.workers.worker",
+        "flatload.sharing.spawned",
+    ]
+)
 # A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # torch's idle threads would spin, on cores that other tests need. It reads this as it is imported.

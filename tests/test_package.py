@@ -35,6 +35,17 @@ def test_help_does_not_wait_for_torch():
     assert "demo" in output and "flatload.cli" in imported and " torch\n" not in imported
 
 
+def imported_by_a_forked_loader():
+    list(flatload.DataLoader([{"name": str(number)} for number in range(10_000)], 10_000, num_workers=1))
+    return [name for name in sys.modules if name.startswith("flatload.")]
+
+
+def test_a_forked_loader_imports_only_what_it_needs():
+    imported = set(in_fresh_process(imported_by_a_forked_loader))
+    unused = {"containers.shared_list", "packing.pack", "sharing.transfer", "cache", "doctor"}
+    assert "flatload.sharing.forked" in imported and not imported & {f"flatload.{name}" for name in unused}
+
+
 def test_demo_refuses_bad_arguments():
     demo = python("-m", "flatload", "demo", "--workers", "0")
     assert "--workers of at least 1" in demo.communicate()[1] and demo.returncode == 2

@@ -37,7 +37,7 @@ def read_box(dataset, index):
 
 def over_records(method, count, workers):
     if method == "forkserver":
-        multiprocessing.set_forkserver_preload([__name__, "flatload.loader.workers.worker"])
+        multiprocessing.set_forkserver_preload([__name__, "flatload.loader.workers.worker", "flatload.sharing.spawned"])
         list(flatload.DataLoader([0], num_workers=1, multiprocessing_context=method))  # Start its server.
     dataset = Holder(count, read_box, records=records(count))
     options = {"shuffle": True, "num_workers": workers, "multiprocessing_context": method}

@@ -3,12 +3,14 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from flatload.memory import pages
 from flatload.memory.segment import Segment
-from flatload.packing.registry import ProxyRegistry
 from flatload.sharing.automatic import PlannedData
+
+if TYPE_CHECKING:
+    from flatload.packing.registry import ProxyRegistry
 
 _LEAST_ADDRESSES = 4
 
@@ -42,7 +44,7 @@ class Switches(NamedTuple):
     table: Segment
     """A byte for each worker and container."""
 
-    def note(self, worker: int, registry: ProxyRegistry) -> None:
+    def note(self, worker: int, registry: "ProxyRegistry") -> None:
         self.table.write(bytes(map(registry.is_real, self.ids)), worker * len(self.ids))
 
     def copied(self, planned: Sequence[PlannedData], workers: int) -> dict[str, float]:

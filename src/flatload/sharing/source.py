@@ -7,7 +7,7 @@ import functools
 import gc
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flatload._errors import printable
 from flatload.memory import mirror
@@ -15,14 +15,16 @@ from flatload.memory.mirror import HeapMirror, PageReturner
 from flatload.memory.pages import Demand
 from flatload.memory.sizes import format_size
 from flatload.objects.rngs import InheritedSearch
-from flatload.packing.registry import ProxyRegistry
-from flatload.sharing import copy_on_read, spawned
+from flatload.sharing import copy_on_read
 from flatload.sharing.automatic import AutoShare, SharedPart
 from flatload.sharing.copy_watch import Switches, copied_after_fork
 from flatload.sharing.forked import ForkedShare
 from flatload.sharing.plan import Means
 from flatload.sharing.report import UNSHARED, HeldData, Reading, SharingReport, judged
-from flatload.sharing.transfer import Parcel
+
+if TYPE_CHECKING:  # Packing is a fifth of the engine's code, and is imported only for workers that aren't forked.
+    from flatload.packing.registry import ProxyRegistry
+    from flatload.sharing.transfer import Parcel
 
 __all__ = ["SHARING_STOPPED", "UNSHARED", "DatasetSource", "SharedPart", "SharingReport", "WorkerDataset", "preview"]
 
@@ -67,11 +69,8 @@ class DatasetSource:
         self._sharing: AutoShare | None = None
         if forked:
             self._sharing = ForkedShare(root, demand, losers, will_fork=True) if share else None
-        elif share:
-            self._sharing = packing = spawned.PackingShare(root, workers, losers)
-            self._parcel, self._switches = packing.wrap(root), packing.switches()
         else:
-            self._parcel = spawned.wrap_unshared(root, workers)
+            self._wrap(workers, share=share)
         self._rngs: InheritedSearch | None = None
         if forked and self._sharing:
             self._rngs = InheritedSearch({"loader": root}, (one.node.value for one in self._sharing.planned))
@@ -79,6 +78,15 @@ class DatasetSource:
         self.report = _report(self._sharing) if self._sharing else UNSHARED
         self._mirror = HeapMirror.if_useful(demand) if forked and share else None
         self.may_give_back = self._mirror is not None
+
+    def _wrap(self, workers: int, *, share: bool) -> None:
+        from flatload.sharing import spawned
+
+        if share:
+            self._sharing = packing = spawned.PackingShare(self._root, workers, self._losers)
+            self._parcel, self._switches = packing.wrap(self._root), packing.switches()
+        else:
+            self._parcel = spawned.wrap_unshared(self._root, workers)
 
     def for_worker(self, worker: int) -> "DatasetSource":
         """Return what to pass to a worker's process. One that isn't forked is sent only what it will open."""
@@ -97,6 +105,8 @@ class DatasetSource:
     def open(self, worker: int, *, may_share: bool) -> "WorkerDataset":
         """In a worker: get the root. Without `may_share`, it holds ordinary containers only."""
         if self._parcel is not None:
+            from flatload.sharing import spawned
+
             opened = WorkerDataset(*spawned.unwrap(self._parcel, may_share=may_share))
             opened.note_switches = self._switches and functools.partial(self._switches.note, worker)
             return opened
@@ -152,6 +162,8 @@ class DatasetSource:
 
 def preview(root: Any, *, workers: int, forked: bool, share: bool) -> SharingReport:
     """How a source would share what `root` holds, without packing anything."""
+    from flatload.sharing import spawned
+
     if not share:
         return judged(UNSHARED, None)
     sharing = ForkedShare(root, Demand(workers), will_fork=False) if forked else spawned.PackingShare(root, workers, ())
@@ -174,7 +186,7 @@ def _report(sharing: AutoShare) -> SharingReport:
 class WorkerDataset:
     """An opened `DatasetSource`: the worker's own `root`, and the calls that keep it shared."""
 
-    def __init__(self, root: Any, registry: ProxyRegistry | None = None) -> None:
+    def __init__(self, root: Any, registry: "ProxyRegistry | None" = None) -> None:
         self.root = root
         self.copies_on_read = False
         self.pages: PageReturner | None = None

@@ -13,6 +13,7 @@ import pickle
 import re
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from flatload._errors import FlatloadError, WorkerCrashError, printable
 from flatload._signals import suppress
@@ -29,7 +30,6 @@ from flatload.loader.workers import protocol, recovery, stuck
 from flatload.loader.workers.child import GRACE_SECONDS
 from flatload.loader.workers.executor import Opening
 from flatload.loader.workers.launcher import WorkerLauncher
-from flatload.loader.workers.locks import LockWatch
 from flatload.loader.workers.protocol import (
     DOING,
     LENT_DEVICE_MEMORY,
@@ -42,6 +42,9 @@ from flatload.loader.workers.protocol import (
 from flatload.loader.workers.slots import SlotPoller, WorkerSlot
 from flatload.memory.sizes import format_size
 from flatload.sharing.source import SHARING_STOPPED, UNSHARED
+
+if TYPE_CHECKING:
+    from flatload.loader.workers.locks import LockWatch
 
 # worker_init_fn may wait for something that the old worker holds.
 _REHEARSAL_SECONDS = 120.0
@@ -334,6 +337,8 @@ class WorkerSupervisor:
 
     def recover(self, slot: WorkerSlot) -> None:
         """Replace a worker that has died, or raise."""
+        from flatload.loader.workers.locks import LockWatch  # It imports much of multiprocessing, and few workers die.
+
         handle, was_stuck, slot.stuck = slot.handle, slot.stuck, None
         doing, position = handle.status[DOING], handle.status[READER + POSITION]
         handle.process.join(GRACE_SECONDS)
