@@ -13,13 +13,13 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: .ci/run
 
-  # The two ends of the versions that the README claims.
+  # The oldest versions that the README claims, and what a fresh install gets on the two newest Pythons.
   versions:
     runs-on: ubuntu-latest
     timeout-minutes: 20
@@ -29,10 +29,11 @@ jobs:
         include:
           # Later releases of pyarrow install beside numpy 1, but fail to import.
           - { python: "3.11", packages: "torch==2.6.0 torchvision==0.21.0 numpy==1.26.4 pyarrow==25.0.1" }
-          - { python: "3.15", packages: "torch torchvision" }
+          - { python: "3.14", packages: "torch torchvision" }
+          - { python: "3.15", packages: "'torch>=2.16' torchvision" }
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
       - run: pip install --no-compile ${{ matrix.packages }} -e ".[test]"
@@ -47,8 +48,8 @@ jobs:
       matrix:
         python: ["3.12", "3.13", "3.14", "3.15"]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
       - run: pip install hypothesis numpy psutil pytest pytest-timeout pytest-xdist
