@@ -1,10 +1,13 @@
 """flatload's exception classes, and the function through which it warns."""
 
+import contextlib
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 
+from flatload._signals import ordinary
 from flatload._stable import public, stable
 
 
@@ -81,6 +84,16 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, FlatloadWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def starting(name: str) -> Iterator[None]:
+    """Report a command that the system refuses to start as an error of the user's."""
+    try:
+        yield
+    except ordinary(OSError) as error:
+        cause = "the interpreter on its #! line is missing" if isinstance(error, FileNotFoundError) else error.strerror
+        raise FlatloadError(f"{name!r} can't be started: {cause}.") from None
 
 
 def printable(text: str) -> str:

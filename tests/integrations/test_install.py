@@ -1,18 +1,14 @@
-import contextlib
 import os
 import pickle
-import re
 
 import pytest
 import torch
 from support.datasets import Computed, OwnGenerators, image
 from support.oracle import assert_same, epochs_of, seed_all
-from support.processes import eventually, python, running
+from support.processes import eventually, running
 from torch.utils.data import DataLoader
 
 import flatload
-from flatload.cli import run_summary
-from flatload.doctor.recording.note_socket import NoteSocket
 
 
 def engine_of(loader):
@@ -111,93 +107,3 @@ def test_a_used_loaders_pickle_does_not_need_flatload():
     flatload.install()
     list(loader := DataLoader(range(1)))
     assert b"flatload" not in pickle.dumps(loader)
-
-
-SCRIPT = """
-import subprocess, sys
-print(__name__, sys.argv[1:], "torch" in sys.modules, flush=True)
-child = "from torch.utils.data import DataLoader; list(DataLoader([bytes(10**7)], num_workers=1))"
-sys.exit(subprocess.run([sys.executable, "-c", child]).returncode + 40)
-"""
-
-
-@pytest.mark.parametrize("how", [["script.py"], pytest.param(["-m", "script"], marks=pytest.mark.slow)])
-@pytest.mark.slow
-def test_run_serves_a_script_and_what_it_launches(tmp_path, how):
-    (tmp_path / "script.py").write_text(SCRIPT)
-    run = python("-m", "flatload", "run", "--memory-budget", "1MiB", *how, "--verbose", "a b", cwd=tmp_path)
-    output, errors = run.communicate()
-    assert (output, run.returncode) == ("__main__ ['--verbose', 'a b'] False\n", 41)
-    assert "MemoryBudgetError: memory_budget is 1 MiB" in errors
-
-
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        (["absent.py"], "no script 'absent.py'"),
-        ([], "Name a script"),
-        (["--memory-budget", "x", "a"], "not a size"),
-        (["--sample-timeout", "0", "a"], "above 0"),
-    ],
-)
-def test_run_refuses_bad_arguments(arguments, words):
-    run = python("-m", "flatload", "run", *arguments)
-    assert words in run.communicate()[1] and run.returncode == 2
-
-
-SUMMED_UP = """
-import os, sys, torch
-from torch.utils.data import DataLoader
-
-class Rows:
-    rows = None
-    def __len__(self):
-        return 8
-    def __getitem__(self, index):
-        if index == 5 and not os.path.exists("died"):
-            open("died", "w").close()
-            os._exit(1)
-        return 1 / index
-
-Rows.__name__, dataset = "Rows\\x1b[2J", Rows()
-dataset.rows = [{"number": number} for number in range(100_000)]
-list(DataLoader(dataset, 2, num_workers=2))
-list(type("Odd", (DataLoader,), {"__iter__": lambda self: iter(())})(range(1), num_workers=1))
-try:
-    os.wait()
-except ChildProcessError:
-    print("no child", flush=True)
-if sys.argv[1] == "killed":
-    os.kill(os.getpid(), 9)
-"""
-
-
-@pytest.mark.parametrize("ending", ["well", pytest.param("killed", marks=pytest.mark.slow)])
-def test_run_ends_with_a_summary(tmp_path, ending):
-    (tmp_path / "script.py").write_text(SUMMED_UP)
-    run = python("-m", "flatload", "run", "--on-error", "skip", "script.py", ending, cwd=tmp_path)
-    output, errors = run.communicate()
-    assert (output, run.returncode) == ("no child\n", -9 if ending == "killed" else 0)
-    peak, odd, rows = errors.splitlines()[-3:]
-    assert float(re.search(r"peak footprint was ([\d.]+) MiB", peak)[1]) > 100
-    assert ("abruptly" in peak) == (ending == "killed")
-    assert odd.startswith("  Odd of range with 1 worker: not served. This loader's class makes its batches without")
-    assert re.fullmatch(
-        r"  DataLoader of Rows\\x1b\[2J with 2 workers: served. Shared dataset.rows \(.* MiB\). 1 worker replaced: "
-        r"0 outgrew the budget, and 1 died or hung. 1 bad sample skipped or replaced.",
-        rows,
-    )
-
-
-def test_there_is_a_summary_of_a_script_that_died_before_the_monitor_began():
-    (script := python("-c", "")).communicate()
-    with contextlib.closing(NoteSocket()) as notes:
-        assert "ended abruptly" in next(run_summary._lines(*run_summary._watch(notes, script.pid)))
-
-
-@pytest.mark.parametrize(("flags", "lines"), [([], 2), (["--quiet"], 0)])
-def test_quiet_turns_the_summary_off(tmp_path, flags, lines):
-    (tmp_path / "script.py").touch()
-    assert (
-        len(python("-m", "flatload", "run", *flags, "script.py", cwd=tmp_path).communicate()[1].splitlines()) == lines
-    )

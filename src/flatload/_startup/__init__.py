@@ -19,9 +19,15 @@ _VARIABLE = "FLATLOAD_STARTUP"
 _SITE = os.path.join(os.path.dirname(__file__), "site")
 
 
+def requested() -> dict[str, Any]:
+    """Return the argument of each function that this process's environment has Python call."""
+    calls: dict[str, Any] = json.loads(os.environ.get(_VARIABLE, "{}"))
+    return calls
+
+
 def environment(function: str, argument: Any) -> dict[str, str]:
     """Return this process's environment, changed so that Python calls "module:name"(argument) at start-up."""
-    calls = json.loads(os.environ.get(_VARIABLE, "{}")) | {function: argument}
+    calls = requested() | {function: argument}
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != _SITE]
     return {**os.environ, _VARIABLE: json.dumps(calls), "PYTHONPATH": os.pathsep.join([_SITE, *paths])}
 
@@ -43,7 +49,7 @@ def for_children(function: str, argument: Any) -> Iterator[None]:
 
 
 def call_requested() -> None:
-    for function, argument in json.loads(os.environ.get(_VARIABLE, "{}")).items():
+    for function, argument in requested().items():
         module, name = function.split(":")
         getattr(importlib.import_module(module), name)(argument)
 

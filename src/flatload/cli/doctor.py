@@ -1,4 +1,4 @@
-"""Run a script, or watch a running job, and say why it grows, hangs or waits for data, and how to fix that."""
+"""Run a command, or watch a running job, and say why it grows, hangs or waits for data, and how to fix that."""
 
 import argparse
 import contextlib
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flatload._errors import FlatloadError
-from flatload.cli import script
+from flatload.cli import command
 
 if TYPE_CHECKING:
     from flatload.doctor.record import RunRecord
@@ -21,13 +21,13 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s [--seconds N] [--json FILE] [--html FILE] (SCRIPT [ARGS...] | -m MODULE [ARGS...] | --pid PID)"
+        "%(prog)s [--seconds N] [--json FILE] [--html FILE] (COMMAND [ARGS...] | -m MODULE [ARGS...] | --pid PID)"
     )
-    parser.add_argument("--seconds", type=float, metavar="N", help="report after N seconds, and stop the script")
+    parser.add_argument("--seconds", type=float, metavar="N", help="report after N seconds, and stop the command")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as one HTML file")
     parser.add_argument("--pid", type=int, help="watch this running process and its children, from outside only")
-    script.add_arguments(parser)
+    command.add_arguments(parser)
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -36,8 +36,8 @@ def _check(arguments: argparse.Namespace) -> None:
         raise FlatloadError("The doctor needs Linux, whose /proc shows which pages are shared.")
     if arguments.seconds is not None and not 0 < arguments.seconds < math.inf:
         raise FlatloadError(f"--seconds must be a number above 0, not {arguments.seconds:g}.")
-    if arguments.pid is not None and (arguments.script or arguments.module):
-        raise FlatloadError("Give either --pid or a script to run, not both.")
+    if arguments.pid is not None and (arguments.words or arguments.module):
+        raise FlatloadError("Give either --pid or a command to run, not both.")
     for option, path in (("--json", arguments.json), ("--html", arguments.html)):
         if path is None:
             continue
@@ -99,6 +99,7 @@ class _Reporter:
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
+    words = command.resolve(arguments) if arguments.pid is None else []
     from flatload.doctor.early import EarlyNews
     from flatload.doctor.recording import sessions
 
@@ -114,7 +115,7 @@ def run(arguments: argparse.Namespace) -> int:
                 reporter.report(record, is_early=True)
 
     if arguments.pid is None:
-        record = sessions.record_command(script.python_command(arguments), arguments.seconds, report_early)
+        record = sessions.record_command(words, arguments.seconds, report_early)
     else:
         sessions.check_pid(arguments.pid)
         if arguments.seconds is None:

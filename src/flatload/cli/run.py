@@ -1,14 +1,17 @@
-"""Run an unchanged script with flatload's engine under every DataLoader, also in the ranks that it launches."""
+"""Run an unchanged script or any command, with flatload's engine under every DataLoader in it."""
 
 import argparse
 import os
+import signal
 import sys
 
 from flatload import _startup
-from flatload.cli import script
+from flatload._errors import starting
+from flatload.cli import command
 from flatload.loader.options import OPTIONS, LoaderOptions
 
 _FLAGS = {name: f"--{name.replace('_', '-')}" for name, option in OPTIONS.items() if option.flag}
+_ENTRY = "flatload.integrations.install:at_startup"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,18 +21,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--verbose", action="store_true", help="say on stderr which loaders the engine serves")
     parser.add_argument("--no-resume", action="store_true", help="leave frameworks' checkpoints alone")
     parser.add_argument("--quiet", action="store_true", help="write no summary on stderr at the end")
-    script.add_arguments(parser)
+    command.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     options = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
     for name, value in options.items():
         OPTIONS[name].check(_FLAGS[name], value)
-    command = script.python_command(arguments)
+    words = command.resolve(arguments)
     settings = {"options": options, "verbose": arguments.verbose, "resume": not arguments.no_resume}
     if not arguments.quiet and sys.platform == "linux":
-        from flatload.cli import run_summary
+        from flatload.integrations.summary import monitor
 
-        settings |= {"summary": run_summary.start_monitor(), "script": os.getpid()}
-    # The script replaces this process, and so keeps its signals, terminal and exit status.
-    os.execve(command[0], command, _startup.environment("flatload.integrations.install:at_startup", settings))
+        settings["summary"] = monitor.watch_command(_startup.requested().get(_ENTRY, {}).get("summary"))
+    if os.name == "posix":  # Python ignores these, and the command would inherit that.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    # The command replaces this process, and so keeps its signals, terminal and exit status.
+    with starting(words[0]):
+        os.execvpe(words[0], words, _startup.environment(_ENTRY, settings))

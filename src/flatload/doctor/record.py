@@ -289,7 +289,7 @@ class WorkerProfile:
 class RunRecord:
     target: str
     command: tuple[str, ...] = ()
-    """The arguments that Python was given, if the doctor started the job."""
+    """What followed `flatload doctor`, if that started the job: arguments for Python, or a whole command."""
     root: int = 0
     """The pid of the process that is watched, with its descendants."""
     probed: bool = True

@@ -7,6 +7,8 @@ from flatload._errors import BadTypeError
 from flatload._stable import public
 from flatload._startup import when_imported
 from flatload.integrations import frameworks, patches, serving
+from flatload.integrations.long_waits import LongWaits
+from flatload.loader import events
 from flatload.loader.options import OPTIONS, LoaderOptions, installed
 
 
@@ -62,9 +64,11 @@ def at_startup(settings: dict[str, Any]) -> None:
         log.setLevel(logging.INFO)
         log.propagate = False
     if address := settings.get("summary"):
-        from flatload.integrations import summary
+        from flatload.integrations.summary import monitor, reporter
 
-        summary.report_to(address, settings["script"])
+        monitor.join(address)
+        reporter.report_to(address)
+    events.wait_watchers.append(LongWaits())
     _activate(settings["options"], settings.get("resume", True))
 
 

@@ -13,16 +13,21 @@ _MOST_AT_ONCE = 1000
 
 
 class NoteSocket:
-    def __init__(self) -> None:
-        self.address = f"flatload-doctor-{secrets.token_hex(12)}"
+    def __init__(self, address: str | None = None) -> None:
+        self.address = address or f"flatload-doctor-{secrets.token_hex(12)}"
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-        self._socket.bind("\0" + self.address)
+        try:
+            self._socket.bind("\0" + self.address)
+        except OSError:
+            self.close()
+            raise
         self._socket.setblocking(False)
 
     def notes(self, seconds: float) -> Iterator[tuple[int, bytes]]:
         """Yield each waiting note with its sender's pid, after waiting up to `seconds` for the first."""
-        select.select([self._socket], [], [], max(seconds, 0))
+        (poller := select.poll()).register(self._socket, select.POLLIN)
+        poller.poll(max(seconds, 0) * 1000)
         for _ in range(_MOST_AT_ONCE):
             try:
                 data, extras, _, _ = self._socket.recvmsg(_LARGEST_NOTE, socket.CMSG_SPACE(_CREDENTIALS.size))
@@ -32,6 +37,9 @@ class NoteSocket:
             # Anyone on the machine can write to an abstract socket.
             if user == os.getuid():
                 yield pid, data
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     def close(self) -> None:
         self._socket.close()

@@ -5,13 +5,14 @@ import os
 import shlex
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Sequence
 
 import psutil
 
 from flatload import _startup
-from flatload._errors import FlatloadError
+from flatload._errors import FlatloadError, starting
 from flatload.doctor.probe.hooks import ENTRY
 from flatload.doctor.record import RunRecord
 from flatload.doctor.recording import kernel
@@ -20,14 +21,17 @@ from flatload.doctor.recording.recorder import OnRecord, Recorder
 
 _GRACE_SECONDS = 5.0
 _ECHO_SECONDS = 1.0
+_FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ONLY_PASSED_ON = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @contextlib.contextmanager
-def _caught_signals() -> Iterator[list[tuple[int, float]]]:
+def _caught_signals(*others: int) -> Iterator[list[tuple[int, float]]]:
     """Collects the signals that would end this process, so that it lives to report."""
     caught: list[tuple[int, float]] = []
     # Leave an ignored signal ignored, as under nohup, so that the script inherits that.
-    numbers = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
+    numbers = [n for n in (*_ENDING, *others) if signal.getsignal(n) != signal.SIG_IGN]
     before = {n: signal.signal(n, lambda number, _: caught.append((number, time.monotonic()))) for n in numbers}
     try:
         yield caught
@@ -43,21 +47,24 @@ def _in_foreground() -> bool:
 
 
 def record_command(command: Sequence[str], seconds: float | None, on_alarm: OnRecord | None = None) -> RunRecord:
-    """Run a Python command to its end, or for so many seconds."""
-    record = RunRecord(shlex.join(command[1:]), command=tuple(command[1:]))
-    with contextlib.closing(NoteSocket()) as note_socket, _caught_signals() as caught:
+    """Run a command to its end, or for so many seconds."""
+    words = command[1:] if command[0] == sys.executable else command
+    record = RunRecord(shlex.join(words), command=tuple(words))
+    with contextlib.closing(NoteSocket()) as note_socket, _caught_signals(*_ONLY_PASSED_ON) as caught:
         recorder = Recorder(record, note_socket, on_alarm)
         environment = _startup.environment(ENTRY, (note_socket.address, os.getpid()))
-        script = subprocess.Popen(command, env=environment, close_fds=False)
+        with starting(command[0]):
+            script = subprocess.Popen(command, env=environment, close_fds=False)
 
         def done() -> bool:
             if caught:
-                record.ending = "interrupted"
                 number, moment = caught[0]
+                if number in _ENDING:
+                    record.ending = "interrupted"
                 # The terminal sends Ctrl-C to the script too, and a second one would interrupt its cleanup.
                 if number != signal.SIGINT or time.monotonic() > moment + _ECHO_SECONDS:
                     del caught[0]
-                    if number != signal.SIGINT or not _in_foreground():
+                    if number not in _FROM_THE_TERMINAL or not _in_foreground():
                         script.send_signal(number)
             return script.poll() is not None or (seconds is not None and recorder.now() >= seconds)
 

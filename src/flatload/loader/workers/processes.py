@@ -25,11 +25,13 @@ from flatload.loader.budget.controller import MemoryController
 from flatload.loader.budget.peaks import Group, PeakMeter
 from flatload.loader.checkpoint.progress import WorkerProgress
 from flatload.loader.checkpoint.state import SlotState
+from flatload.loader.events import wait_watchers
+from flatload.loader.fetch.samples import POSITION
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.stats import Statistics
 from flatload.loader.tasks import BatchTask
 from flatload.loader.transport import encoding
-from flatload.loader.workers import protocol
+from flatload.loader.workers import protocol, recovery
 from flatload.loader.workers.executor import Executor, Opening, closed_early, noted, timed_out
 from flatload.loader.workers.launcher import WorkerLauncher
 from flatload.loader.workers.protocol import WorkerReply
@@ -116,6 +118,7 @@ class ProcessExecutor(Executor):
 
     def collect(self, seconds: float | None, has_more: bool = False) -> bool:
         now = heard = time.monotonic()
+        silences = 0  # These are counted, since the clock goes on while the job is suspended.
         deadline = math.inf if seconds is None else now + seconds
         while True:
             wait = min(self._tend(is_waiting=seconds != 0), max(deadline - now, 0))
@@ -132,12 +135,22 @@ class ProcessExecutor(Executor):
             if events:
                 heard = now
             elif seconds != 0 and now >= min(heard + _CHECK_SECONDS, deadline):
-                heard = now
+                heard, silences = now, silences + 1
                 self._supervisor.look_after(self._slots)
+                for watcher in wait_watchers:
+                    watcher(silences, self._awaited)
             if is_done or (has_more and self.is_starved()):
                 return True
             if now >= deadline:
                 return False
+
+    def _awaited(self) -> str:
+        """Name the worker that has the oldest task, and what it is doing."""
+        slot = min(self._slots, key=lambda slot: slot.unanswered[0].number if slot.unanswered else math.inf)
+        doing, position = slot.handle.status[protocol.DOING], slot.handle.status[protocol.READER + POSITION]
+        task = next((task for task in slot.unanswered if task.number == doing and task.request <= protocol.SKIP), None)
+        work = " while starting" if slot.attempts else recovery.describe_work(task, position, self._settings)
+        return f"Worker {slot.id} (pid {slot.handle.process.pid}) is held up{work}."
 
     def _tend(self, *, is_waiting: bool) -> float:
         """Do what is due before a wait for replies, and return the longest that it may take."""

@@ -13,7 +13,7 @@ from flatload.doctor.record import IteratorRecord, MemoryHolder
 _SHARED_KINDS = {"list": "SharedList", "tuple": "SharedList", "dict": "SharedDict", "set": "SharedSet"}
 _NEED_SHARE = ("pandas.", "numpy.")  # C code reads their objects, so the loader can't share them by itself.
 
-LOOK_INSIDE = say("To have the culprit named, start the job again with `flatload doctor` in place of `python`.")
+LOOK_INSIDE = say("To have the culprit named, start the job again with `flatload doctor` in front of its command.")
 
 
 def use_flatload(view: RecordView, benefit: str, budget: float = 0, *, opening: str = "Use") -> str:
@@ -26,7 +26,7 @@ def use_flatload(view: RecordView, benefit: str, budget: float = 0, *, opening: 
     else:
         way, code = "change the import", ["from flatload import DataLoader"]
     words = view.record.command
-    if not words or words[:2] == ("-m", "flatload"):
+    if not words or words[:2] == ("-m", "flatload") or words[0].endswith("flatload"):
         return say(f"{sentence} To do so, {way}:", *code)
     run = command(["flatload", "run", *(["--memory-budget", size] if budget else []), *words])
     return join(say(f"{sentence} This needs no change to the script:", run), say(f"Or {way}:", *code))

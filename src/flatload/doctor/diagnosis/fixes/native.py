@@ -112,7 +112,7 @@ def fragmentation() -> str:
 
 def profile(view: RecordView) -> str:
     sentence = "Close each file, decoder or figure that a step opens. To find the call that allocates, run it under"
-    if not view.record.command:
+    if not "".join(view.record.command[:1]).endswith(("-m", ".py")):  # memray runs only a script or a module.
         return say(f"{sentence} a native profiler, such as memray.")
     run = command(["memray", "run", "--native", "--follow-fork", *view.record.command])
     return say(f"{sentence} a native profiler:", "pip install memray", run)

@@ -1,9 +1,6 @@
 """Telling `flatload run`'s monitor about each loader of this process, for the summary at the end."""
 
-import atexit
 import itertools
-import os
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,24 +10,12 @@ from flatload.loader import events
 
 _MOST_ROWS = 20
 _LONGEST_TEXT = 200
-_EXIT_SECONDS = 5.0
 
 
-def report_to(address: str, script_pid: int) -> None:
-    client = RecorderClient(address)
-    reporter = _Reporter(client)
+def report_to(address: str) -> None:
+    reporter = _Reporter(RecorderClient(address))
     events.watchers.append(reporter.epoch_starting)
     events.listeners.append(reporter)
-    if os.getpid() == script_pid:
-        atexit.register(_wait_for_summary, client, script_pid)
-
-
-def _wait_for_summary(client: RecorderClient, script_pid: int) -> None:
-    """Keep the shell's prompt from coming first. The monitor closes its socket once it has written the summary."""
-    deadline = time.monotonic() + _EXIT_SECONDS
-    while os.getpid() == script_pid and client.open and time.monotonic() < deadline:
-        client.send("exit")
-        time.sleep(0.005)
 
 
 class _Reporter:

@@ -1,71 +1,23 @@
-"""The summary that ends `flatload run`. A process of its own writes it, so that it comes even if the job is killed."""
+"""The words of the summary."""
 
-import contextlib
-import json
-import os
-import signal
-import sys
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import humanize
 
 from flatload._errors import printable
-from flatload.doctor.recording.note_socket import NoteSocket
-from flatload.memory import usage
 from flatload.memory.sizes import format_size
 
-_TIME_SHARE = 0.02
-_SHORTEST_PAUSE = 0.2
+NO_PYTHON = (
+    "flatload: no Python with flatload in it started on this machine, so no loader was served here.\n"
+    "  Install flatload in the Python that the command uses. A script that sets PYTHONPATH has to keep what is in it."
+)
 _MOST_LOADERS = 12
 _MOST_PARTS = 3
 
 
-def start_monitor() -> str:
-    """Start the process that watches this one, and return the address to which loaders report."""
-    notes, script = NoteSocket(), os.getpid()
-    # It forks twice, because the script mustn't find a child that it didn't start.
-    if middle := os.fork():
-        with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored.
-            os.waitpid(middle, 0)
-        notes.close()
-        return notes.address
-    try:
-        if not os.fork():
-            for number in (
-                signal.SIGINT,
-                signal.SIGTERM,
-                signal.SIGQUIT,
-                signal.SIGTTOU,
-                signal.SIGUSR1,
-                signal.SIGUSR2,
-            ):
-                signal.signal(number, signal.SIG_IGN)
-            os.closerange(0, 2)
-            print(*_lines(*_watch(notes, script)), sep="\n", file=sys.stderr, flush=True)
-    finally:
-        os._exit(0)
-
-
-def _watch(notes: NoteSocket, script: int) -> tuple[dict[tuple[int, int], Any], int, bool]:
-    """Return each loader's last note by process and number, the peak footprint, and whether Python exited in order."""
-    loaders: dict[tuple[int, int], Any] = {}
-    peak, due, started_at = 0, 0.0, usage.stat_fields(script)[19:20]
-    while True:
-        fields = usage.stat_fields(script)
-        has_ended = not fields or fields[19:20] != started_at or fields[0] == "Z"
-        if not has_ended and (now := time.monotonic()) >= due:
-            cost, measured = time.thread_time(), usage.footprint(script)
-            peak = max(peak, measured.total - measured.anonymous.get(os.getpid(), 0))
-            due = now + max(_SHORTEST_PAUSE, (time.thread_time() - cost) / _TIME_SHARE)
-        for pid, data in notes.notes(0 if has_ended else _SHORTEST_PAUSE / 2):
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                if (note := json.loads(data))["subject"] == "exit":
-                    return loaders, peak, True
-                loaders[pid, note["number"]] = note
-        if has_ended:
-            return loaders, peak, False
+def summary(loaders: dict[tuple[int, int], Any], peak: int, *, was_abrupt: bool) -> str:
+    return "\n".join(_lines(loaders, peak, not was_abrupt))
 
 
 def _lines(loaders: dict[tuple[int, int], Any], peak: int, exited: bool) -> Iterator[str]:
@@ -75,7 +27,7 @@ def _lines(loaders: dict[tuple[int, int], Any], peak: int, exited: bool) -> Iter
     ending = "" if exited else " The script ended abruptly: if that was for lack of memory, try flatload doctor."
     yield f"flatload: the peak footprint was {format_size(peak)}.{ending}"
     if not alike:
-        yield "  No torch DataLoader was iterated."
+        yield "  No torch DataLoader was iterated, so none was served."
     # Those that we didn't serve come first, so that they are never among those left out.
     groups = sorted(alike.items(), key=lambda group: (group[0][2] is None, not group[0][1]))
     for (name, workers, unserved), members in groups[:_MOST_LOADERS]:

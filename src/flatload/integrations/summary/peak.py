@@ -1,0 +1,53 @@
+"""Following a job's highest footprint with few readings.
+
+A reading walks the page tables of every process, which takes tens of milliseconds and holds up their page faults. The
+machine's total takes microseconds. So a reading is made when that total has risen by enough for a new peak.
+"""
+
+import math
+import os
+import re
+import time
+from collections.abc import Sequence
+
+from flatload.memory import usage
+
+_IN_USE = re.compile(r"^(?:AnonPages|Shmem): +(\d+)", re.MULTILINE)
+_LEAST_RISE, _LEAST_RISE_SHARE = 8 << 20, 0.03
+_LEAST_SECONDS = 0.5
+# The share of a core that readings may take, and the seconds of it that may be spent at once, as while a job starts.
+_TIME_SHARE, _MOST_SAVED_SECONDS = 0.002, 0.25
+# Another job that shrinks would hide a rise.
+_MOST_SECONDS = 60.0
+
+
+class PeakFootprint:
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._others = 0
+        """What the rest of the machine used at the latest reading."""
+        self._read_at, self._credit = -math.inf, _MOST_SAVED_SECONDS
+
+    def look(self, roots: Sequence[int], *, is_last: bool = False) -> None:
+        """Make a reading of these processes and their descendants, if one is due."""
+        in_use = 1024 * sum(map(int, _IN_USE.findall(usage.read_text("/proc/meminfo"))))
+        since = time.monotonic() - self._read_at
+        credit = min(self._credit + since * _TIME_SHARE, _MOST_SAVED_SECONDS)
+        has_risen = in_use - self._others - self.bytes > max(_LEAST_RISE, _LEAST_RISE_SHARE * self.bytes)
+        if is_last or (credit > 0 and since >= (_LEAST_SECONDS if has_risen else _MOST_SECONDS)):
+            started, size = time.thread_time(), _footprint(roots)
+            self.bytes, self._others = max(self.bytes, size), in_use - size
+            self._read_at, self._credit = time.monotonic(), credit - (time.thread_time() - started)
+
+
+def _footprint(roots: Sequence[int]) -> int:
+    """The tasks of `srun` are no descendants of the command, and may share segments with one another."""
+    anonymous: dict[int, int] = {}
+    shared = 0
+    for root in roots:
+        if root not in anonymous:
+            tree = usage.footprint(root)
+            shared = sum(usage.shared_segments(anonymous | tree.anonymous).values()) if anonymous else tree.shared
+            anonymous |= tree.anonymous
+    anonymous.pop(os.getpid(), None)  # A command that is a container's first process adopts the monitor.
+    return sum(anonymous.values()) + shared

@@ -1,0 +1,220 @@
+"""`flatload run`: the command keeps what is its own, and the summary is true."""
+
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from support.datasets import Computed
+from support.processes import eventually, python, running
+
+import flatload
+from flatload.integrations import long_waits
+from flatload.integrations.summary.peak import PeakFootprint
+from flatload.loader import events
+
+RUN = [sys.executable, "-m", "flatload", "run"]
+
+
+def program(path, text):
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+def finished(folder, *words, under=RUN, **options):
+    """The folder and this Python are first on the PATH."""
+    paths = [str(folder / "bin"), os.path.dirname(sys.executable), os.environ["PATH"]]
+    env = os.environ | {"PATH": os.pathsep.join(paths)}
+    return subprocess.run([*under, *words], cwd=folder, env=env, capture_output=True, text=True, **options)
+
+
+STATE = """#!/bin/sh
+read line
+echo "$line" "$@"
+grep '^Sig[BI]' /proc/self/status
+exit 7
+"""
+
+
+@pytest.mark.parametrize("command", ["run", "doctor"])
+def test_a_program_has_its_own_arguments_streams_signals_and_status(tmp_path, command):
+    (tmp_path / "bin").mkdir(), (tmp_path / "launch").mkdir()
+    program(tmp_path / "bin" / "launch", STATE)
+    words = ["launch", "--quiet", "a b", "--h", "--", "-m"]
+    plain, ours = (finished(tmp_path, *words, under=under, input="hi\n") for under in ([], [*RUN[:-1], command]))
+    assert (ours.stdout, ours.returncode) == (plain.stdout, 7)
+    assert ("no Python with flatload in it started" if command == "run" else "No DataLoader") in ours.stderr
+
+
+@pytest.mark.parametrize("command", ["run", "doctor"])
+def test_a_schedulers_warning_signal_reaches_the_command(command):
+    script = "trap 'exit 5' USR1; echo; while :; do sleep 0.05; done"
+    job = python("-m", "flatload", command, "sh", "-c", script)
+    job.stdout.readline()
+    job.send_signal(signal.SIGUSR1)
+    job.communicate()
+    assert job.returncode == 5
+
+
+def test_ctrl_c_at_the_terminal_is_the_commands_and_the_summary_comes_before_its_end():
+    ours, theirs = pty.openpty()
+    script = "import os, time; os.close(os.open(os.ttyname(0), os.O_RDWR)); print('ready', os.getpid()); time.sleep(99)"
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+    with subprocess.Popen([*RUN, sys.executable, "-c", script], start_new_session=True, **streams) as job:
+        shown = b""
+        while b"\n" not in shown:
+            shown += os.read(ours, 4096)
+        assert shown.split() == [b"ready", b"%d" % job.pid]
+        os.write(ours, b"\x03")
+    os.write(theirs, b"prompt")
+    while b"prompt" not in shown:
+        shown += os.read(ours, 4096)
+    os.close(ours), os.close(theirs)
+    assert job.returncode == -signal.SIGINT and re.search(rb"KeyboardInterrupt.*none was served.*prompt", shown, re.S)
+
+
+def test_the_monitor_is_small_and_outlives_a_kill_of_the_whole_group(tmp_path):
+    marker = str(tmp_path)
+    job = python(*RUN[1:], sys.executable, "-c", "print(flush=True); input()", marker, stdin=-1, process_group=0)
+    job.stdout.readline()
+    others = (one for one in psutil.process_iter(["cmdline"]) if one.pid != job.pid)
+    (monitor,) = (one for one in others if marker in (one.info["cmdline"] or ()))
+    assert not [one.path for one in monitor.memory_maps() if re.search("/(torch|numpy)/", one.path)]
+    os.killpg(job.pid, signal.SIGKILL)
+    assert "ended abruptly" in job.communicate()[1]
+    assert eventually(lambda: not running([monitor.pid]))
+
+
+def test_the_peak_is_read_when_memory_rises_and_not_otherwise(monkeypatch):
+    now, in_use, readings = 0.0, 1 << 20, []
+    read_text = flatload.memory.usage.read_text
+    monkeypatch.setattr(time, "monotonic", lambda: now)
+    monkeypatch.setattr(time, "thread_time", lambda: readings.append(now) or 0)
+    monkeypatch.setattr(
+        "flatload.memory.usage.read_text",
+        lambda path: f"AnonPages: {in_use} kB" if path == "/proc/meminfo" else read_text(path),
+    )
+    peak = PeakFootprint()
+    for now in range(100):
+        in_use += (1 << 20) * (now == 7)
+        peak.look([os.getppid()])
+    assert set(readings) == {0, 7, 67} and peak.bytes
+
+
+def slow_at_5(index):
+    time.sleep(2.5 * (index == 5))
+    return os.getpid()
+
+
+def test_a_long_wait_names_its_worker_and_sample_once(monkeypatch, capfd):
+    monkeypatch.setattr(long_waits, "LEAST_SECONDS", 1)
+    events.wait_watchers.append(long_waits.LongWaits())
+    try:
+        pids = list(flatload.DataLoader(Computed(8, slow_at_5), 4, num_workers=2, collate_fn=max))
+    finally:
+        events.wait_watchers.clear()
+    assert capfd.readouterr().err == (
+        f"flatload: no batch has come for 1 s. Worker 1 (pid {pids[1]}) is held up while reading the sample at index "
+        f"5. To see where it is, run `flatload doctor --pid {os.getpid()}` on {os.uname().nodename}.\n"
+    )
+
+
+def test_a_wait_is_long_only_if_it_is_far_longer_than_those_before(capsys):
+    watcher = long_waits.LongWaits()
+    for length in (59, 100, 299, 2, 1000):
+        for seconds in range(1, length + 1):
+            watcher(seconds, str)
+    assert re.findall(r"for (\d+) s", capsys.readouterr().err) == ["897"]
+
+
+SCRIPT = """
+import subprocess, sys
+print(__name__, sys.argv[1:], "torch" in sys.modules, flush=True)
+child = "from torch.utils.data import DataLoader; list(DataLoader([bytes(10**7)], num_workers=1))"
+sys.exit(subprocess.run([sys.executable, "-c", child]).returncode + 40)
+"""
+
+
+@pytest.mark.parametrize("how", [["script.py"], pytest.param(["-m", "script"], marks=pytest.mark.slow)])
+@pytest.mark.slow
+def test_run_serves_a_script_and_what_it_launches(tmp_path, how):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    run = python("-m", "flatload", "run", "--memory-budget", "1MiB", *how, "--verbose", "a b", cwd=tmp_path)
+    output, errors = run.communicate()
+    assert (output, run.returncode) == ("__main__ ['--verbose', 'a b'] False\n", 41)
+    assert "MemoryBudgetError: memory_budget is 1 MiB" in errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["absent.py"], "no script 'absent.py'"),
+        ([], "Name a script"),
+        (["plain.sh"], "`bash plain.sh`"),
+        (["orphan"], "the interpreter on its #! line is missing"),
+        (["--memory-budget", "x", "a"], "not a size"),
+        (["--sample-timeout", "0", "a"], "above 0"),
+    ],
+)
+def test_run_refuses_bad_arguments(tmp_path, arguments, words):
+    (tmp_path / "plain.sh").write_text("#!/bin/sh")
+    program(tmp_path / "orphan", "#!/absent/sh")
+    run = finished(tmp_path, *arguments)
+    assert words in run.stderr and run.returncode == 2 and "Traceback" not in run.stderr
+
+
+SUMMED_UP = """
+import os, sys, torch
+from torch.utils.data import DataLoader
+
+class Rows:
+    rows = None
+    def __len__(self):
+        return 8
+    def __getitem__(self, index):
+        if index == 5 and not os.path.exists("died"):
+            open("died", "w").close()
+            os._exit(1)
+        return 1 / index
+
+Rows.__name__, dataset = "Rows\\x1b[2J", Rows()
+dataset.rows = [{"number": number} for number in range(100_000)]
+list(DataLoader(dataset, 2, num_workers=2))
+list(type("Odd", (DataLoader,), {"__iter__": lambda self: iter(())})(range(1), num_workers=1))
+try:
+    os.wait()
+except ChildProcessError:
+    print("no child", flush=True)
+if sys.argv[1] == "killed":
+    os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.parametrize("ending", ["well", pytest.param("killed", marks=pytest.mark.slow)])
+def test_run_ends_with_a_summary(tmp_path, ending):
+    (tmp_path / "script.py").write_text(SUMMED_UP)
+    run = python("-m", "flatload", "run", "--on-error", "skip", "script.py", ending, cwd=tmp_path)
+    output, errors = run.communicate()
+    assert (output, run.returncode) == ("no child\n", -9 if ending == "killed" else 0)
+    peak, odd, rows = errors.splitlines()[-3:]
+    assert float(re.search(r"peak footprint was ([\d.]+) MiB", peak)[1]) > 100
+    assert ("abruptly" in peak) == (ending == "killed")
+    assert odd.startswith("  Odd of range with 1 worker: not served. This loader's class makes its batches without")
+    assert re.fullmatch(
+        r"  DataLoader of Rows\\x1b\[2J with 2 workers: served. Shared dataset.rows \(.* MiB\). 1 worker replaced: "
+        r"0 outgrew the budget, and 1 died or hung. 1 bad sample skipped or replaced.",
+        rows,
+    )
+
+
+@pytest.mark.parametrize(("flags", "lines"), [([], 2), (["--quiet"], 0)])
+def test_quiet_turns_the_summary_off(tmp_path, flags, lines):
+    (tmp_path / "script.py").touch()
+    assert (
+        len(python("-m", "flatload", "run", *flags, "script.py", cwd=tmp_path).communicate()[1].splitlines()) == lines
+    )
