@@ -40,10 +40,10 @@ class Group(NamedTuple):
 class _Pace:
     """Its times are on the clock of the loader's epochs."""
 
-    due = spent = 0.0
+    due = spent = preparing = 0.0
     read_seconds = 3.5e-6
-    runs = 0
-    """How many runs of pages the latest workers inherited."""
+    runs = 4096
+    """How many runs of pages the latest workers inherited. Importing torch maps at least this many."""
 
 
 class PeakMeter:
@@ -54,7 +54,7 @@ class PeakMeter:
         self._statistics, self._pace = self._lasting.of(Statistics), self._lasting.of(_Pace)
         self._settled = self._statistics.elapsed + _FIRST_LOOK_SECONDS
         self._inherited: InheritedPages | None = None
-        self._copying_since = math.inf
+        self._last, self._copying_since = 0, math.inf
 
     def is_due(self, *, closing: bool = False) -> bool:
         """Copies mostly grow until the workers end, so a group that wasn't brief always gets a last look."""
@@ -67,14 +67,20 @@ class PeakMeter:
         """Half of the time that has been earned is kept for the last look."""
         pace, now, started = self._pace, self._statistics.elapsed, time.thread_time()
         deadline, reading = started + (_SHARE * now - pace.spent) / (1 if closing else 2), None
-        if self._can_afford(group, deadline) and self._prepare(group) and self._can_afford(group, deadline):
+        # Without the margin, brief groups could spend all that is earned on preparing.
+        if (
+            self._can_afford(group, deadline - 2 * pace.preparing)
+            and self._prepare(group)
+            and self._can_afford(group, deadline)
+        ):
             reading = self._read(group, min(deadline, started + _AMPLE_SECONDS))
-            pace.due = now + min(now / 2, max(30, 1000 * (time.thread_time() - started)))
-        elif not closing:
-            pace.due = now + _FIRST_LOOK_SECONDS
+        # Memory that is on the move may pass through a peak, as it does just before workers give pages back.
+        is_moving = not closing and (not reading or abs(reading.workers - self._last) > reading.total / 32)
+        if reading or not closing:
+            pace.due = now + min(now / (8 if is_moving else 2), max(30, 1000 * (time.thread_time() - started)))
         pace.spent = self._statistics.measuring = pace.spent + time.thread_time() - started
         if reading and not closing:
-            warning = self._source.warning(reading)
+            self._last, warning = reading.workers, self._source.warning(reading)
             self._copying_since = min(self._copying_since, now) if warning else math.inf
             if warning and now - self._copying_since > _WARNING_SECONDS * self._source.may_give_back:
                 self._lasting.warn_once("copying", warning)
@@ -99,7 +105,8 @@ class PeakMeter:
         if origin == self._pid:
             self._inherited = None
         elif self._inherited is None or self._inherited.pid != origin:
-            self._inherited = InheritedPages(origin)
+            started, self._inherited = time.thread_time(), InheritedPages(origin)
+            self._pace.preparing = time.thread_time() - started
         self._pace.runs = self._inherited.runs if self._inherited else 0
         return True
 
