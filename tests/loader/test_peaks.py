@@ -90,14 +90,14 @@ def test_packing_is_switched_off_where_it_lost(monkeypatch):
 
 
 def test_brief_epochs_are_measured_rarely(monkeypatch):
-    """Even with all the time that it could want."""
-    looks = []
+    """Even with all the time that they could want. Later ones have no fork server to be compared with."""
+    looks, read = [], peaks.PeakMeter._read
     monkeypatch.setattr(peaks, "_SHARE", 1)
-    monkeypatch.setattr(peaks.PeakMeter, "_read", lambda *_: looks.append(1))
-    loader = flatload.DataLoader(range(4), num_workers=1)
+    monkeypatch.setattr(peaks.PeakMeter, "_read", lambda *arguments: looks.append(1) or read(*arguments))
+    loader = flatload.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
     for _ in range(20):
         list(loader)
-    assert 0 < len(looks) < 12
+    assert 0 < len(looks) < 12 and 0 < loader.stats().peak_added_bytes < 100 * MIB
 
 
 def test_stats_print_in_readable_units():

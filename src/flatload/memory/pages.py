@@ -71,7 +71,7 @@ def are_inherited(flags: Any) -> Any:
 
 
 class InheritedPages:
-    """The memory of an idle process, which other processes had in common with it at a fork."""
+    """The memory that a process has now, which others had in common with it at a fork."""
 
     def __init__(self, pid: int) -> None:
         self.pid, run = pid, _RUN * PAGE

@@ -7,6 +7,7 @@ spare. So a *look* samples them, as finely as the time that has been earned allo
 import math
 import os
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from flatload.loader.budget.controller import MemoryController
@@ -28,11 +29,12 @@ _WARNING_SECONDS = 4.0  # Giving pages back begins only once the workers have ea
 
 
 class Group(NamedTuple):
-    """What an executor knows of its workers. The sizes are those of batches' blocks."""
+    """What an executor knows of its workers."""
 
     pids: list[int]
     fork_server: int | None
-    unanswered: int
+    filling: int
+    """How many batches have blocks, but haven't been received."""
     leased: int
     idle: int
 
@@ -40,7 +42,7 @@ class Group(NamedTuple):
 class _Pace:
     """Its times are on the clock of the loader's epochs."""
 
-    due = spent = preparing = 0.0
+    due = preparing = 0.0
     read_seconds = 3.5e-6
     runs = 4096
     """How many runs of pages the latest workers inherited. Importing torch maps at least this many."""
@@ -53,44 +55,59 @@ class PeakMeter:
         self._lasting, self._source, self._controller, self._pid = settings.lasting, source, controller, os.getpid()
         self._statistics, self._pace = self._lasting.of(Statistics), self._lasting.of(_Pace)
         self._settled = self._statistics.elapsed + _FIRST_LOOK_SECONDS
+        self._next_tick = self._statistics.elapsed + _FIRST_LOOK_SECONDS / 50
         self._inherited: InheritedPages | None = None
-        self._last, self._copying_since = 0, math.inf
+        self._batches, self._workers, self._copying_since = 0, 0, math.inf
 
-    def is_due(self, *, closing: bool = False) -> bool:
+    def tick(self, get_group: Callable[[], Group]) -> None:
+        """Call it for each batch. Blocks come and go, so they are counted far more often than pages are."""
+        if (now := self._statistics.elapsed) < self._next_tick:
+            return
+        started, reading = time.thread_time(), None
+        self._count_batches(group := get_group())
+        self._next_tick = now + min(1000 * (time.thread_time() - started), 1)
+        if now >= max(self._settled, self._pace.due):
+            # Half of the time that has been earned is kept for the last look.
+            reading = self._look(group, self._earned() / 2)
+            # Memory that is on the move may pass through a peak, as it does just before workers give pages back.
+            is_moving = not reading or abs(reading.workers - self._workers) > reading.total / 32
+            self._pace.due = now + min(now / (8 if is_moving else 2), max(30, 1000 * (time.thread_time() - started)))
+        warning = reading and self._source.warning(reading)
+        self._statistics.measuring += time.thread_time() - started
+        if reading:
+            self._workers, self._copying_since = reading.workers, min(self._copying_since, now) if warning else math.inf
+        if warning and now - self._copying_since > _WARNING_SECONDS * self._source.may_give_back:
+            self._lasting.warn_once("copying", warning)
+
+    def close(self, get_group: Callable[[], Group]) -> None:
         """Copies mostly grow until the workers end, so a group that wasn't brief always gets a last look."""
-        now = self._statistics.elapsed
-        if closing:
-            return (now >= self._settled or now >= self._pace.due) and self._pid == os.getpid()
-        return now >= self._settled and now >= self._pace.due
-
-    def look(self, group: Group, *, closing: bool = False) -> None:
-        """Half of the time that has been earned is kept for the last look."""
-        pace, now, started = self._pace, self._statistics.elapsed, time.thread_time()
-        deadline, reading = started + (_SHARE * now - pace.spent) / (1 if closing else 2), None
-        # Without the margin, brief groups could spend all that is earned on preparing.
-        if (
-            self._can_afford(group, deadline - 2 * pace.preparing)
-            and self._prepare(group)
-            and self._can_afford(group, deadline)
-        ):
-            reading = self._read(group, min(deadline, started + _AMPLE_SECONDS))
-        # Memory that is on the move may pass through a peak, as it does just before workers give pages back.
-        is_moving = not closing and (not reading or abs(reading.workers - self._last) > reading.total / 32)
-        if reading or not closing:
-            pace.due = now + min(now / (8 if is_moving else 2), max(30, 1000 * (time.thread_time() - started)))
-        pace.spent = self._statistics.measuring = pace.spent + time.thread_time() - started
-        if reading and not closing:
-            self._last, warning = reading.workers, self._source.warning(reading)
-            self._copying_since = min(self._copying_since, now) if warning else math.inf
-            if warning and now - self._copying_since > _WARNING_SECONDS * self._source.may_give_back:
-                self._lasting.warn_once("copying", warning)
+        now, started = self._statistics.elapsed, time.thread_time()
+        if now >= min(self._settled, self._pace.due) and self._pid == os.getpid():
+            if self._look(get_group(), self._earned()):
+                self._pace.due = now + min(now / 2, 30)
+            self._statistics.measuring += time.thread_time() - started
 
     def look_as_asked(self, group: Group) -> None:
         if self._prepare(group):
             self._read(group, time.thread_time() + _AMPLE_SECONDS)
 
-    def _can_afford(self, group: Group, deadline: float) -> bool:
-        return self._stride(len(group.pids) + 1, deadline) <= _COARSEST
+    def _earned(self) -> float:
+        return _SHARE * self._statistics.elapsed - self._statistics.measuring
+
+    def _look(self, group: Group, seconds: float) -> Reading | None:
+        """None if even the coarsest look would take longer."""
+        started, processes = time.thread_time(), len(group.pids) + 1
+        # Without the margin, brief groups could spend all that is earned on preparing.
+        if self._stride(processes, started + seconds - 2 * self._pace.preparing) > _COARSEST:
+            return None
+        if not self._prepare(group) or self._stride(processes, started + seconds) > _COARSEST:
+            return None
+        return self._read(group, started + min(seconds, _AMPLE_SECONDS))
+
+    def _count_batches(self, group: Group) -> None:
+        # Those that the training loop collects would be there without workers too.
+        batch, most = self._controller.batch, self._controller.depth + 2
+        self._batches = max(self._batches, min(group.leased + group.filling * batch, most * batch) + group.idle)
 
     def _stride(self, processes: int, deadline: float) -> float:
         """The finest at which these many can be read in time. Each run is read in two processes."""
@@ -98,13 +115,13 @@ class PeakMeter:
         return 2 * self._pace.runs * processes * (1 + _FOR_ATTRIBUTES) / reads if reads > 0 else math.inf
 
     def _prepare(self, group: Group) -> bool:
-        """Find the process that the workers were forked from, if any. False if there is nothing to measure."""
+        """Find the process to compare the workers with, if they were forked. False if there is nothing to measure."""
         if not group.pids or not shows_sharing():
             return False
         origin = group.fork_server or int((stat_fields(group.pids[0]) or ["", "0"])[1])
-        if origin == self._pid:
+        if origin == self._pid and not self._source.forked:
             self._inherited = None
-        elif self._inherited is None or self._inherited.pid != origin:
+        elif origin == self._pid or self._inherited is None or self._inherited.pid != origin:
             started, self._inherited = time.thread_time(), InheritedPages(origin)
             self._pace.preparing = time.thread_time() - started
         self._pace.runs = self._inherited.runs if self._inherited else 0
@@ -113,7 +130,8 @@ class PeakMeter:
     def _read(self, group: Group, deadline: float) -> Reading | None:
         """None if a process has gone."""
         source, controller, inherited, count = self._source, self._controller, self._inherited, len(group.pids)
-        pids = [*group.pids, self._pid] if source.forked else group.pids
+        # Only a fork server shows what this process has had to copy. Very brief epochs have none.
+        pids = [*group.pids, self._pid] if group.fork_server else group.pids
         copies, reads = list[int](), 0
         while inherited and (turn := len(copies)) < len(pids):
             # An odd stride matches no allocator's. Workers copy much the same pages, so each is asked about others.
@@ -130,13 +148,12 @@ class PeakMeter:
             return None
         # A worker's anonymous memory rises with what it allocates, and stays level as it copies.
         workers = max(sum(sizes) - count * common + sum(copies[:count]), 0) + (0 if source.forked else common)
-        # Batches that the training loop collects would be there without workers too.
-        under_way = min(group.leased + group.unanswered * controller.batch, (controller.depth + 1) * controller.batch)
+        self._count_batches(group)
         reading = Reading(
             workers=workers,
             main=sum(copies[count:]),
             sharing=source.own_bytes(),
-            batches=under_way + group.idle,
+            batches=self._batches,
             processes=count,
             interpreters=0 if source.forked else controller.baselines() + common,
             copied=source.copied(group.pids, int(reads * _FOR_ATTRIBUTES), workers),

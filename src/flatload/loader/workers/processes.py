@@ -102,8 +102,7 @@ class ProcessExecutor(Executor):
         self._slots.append(slot)
 
     def submit(self, task: BatchTask) -> None:
-        if self._meter.is_due():
-            self._meter.look(self._group())
+        self._meter.tick(self._group)
         slot = self._slots[task.slot]
         task.number = next(self._numbers)
         slot.unanswered.append(task)
@@ -268,8 +267,8 @@ class ProcessExecutor(Executor):
 
     def _group(self) -> Group:
         server = self._launcher.fork_server if self._launcher else None
-        pids, unanswered = [one.pid for one in self.processes()], sum(len(slot.unanswered) for slot in self._slots)
-        return Group(pids, server.process.pid if server else None, unanswered, *self.shared_bytes()[1:])
+        pids, filling = [one.pid for one in self.processes()], sum(slot.filling() for slot in self._slots)
+        return Group(pids, server.process.pid if server else None, filling, *self.shared_bytes()[1:])
 
     def _idle_bytes(self) -> int:
         return sum(slot.handle.borrowed.idle_bytes() for slot in self._slots)
@@ -278,8 +277,8 @@ class ProcessExecutor(Executor):
         try:
             if self._slots and not self._closed and not any(slot.unanswered for slot in self._slots):
                 self._supervisor.note_whole_epoch()
-            if self._slots and not self._closed and self._meter.is_due(closing=True):
-                self._meter.look(self._group(), closing=True)
+            if self._slots and not self._closed:
+                self._meter.close(self._group)
         finally:
             self._closed = True
             for slot in self._slots:

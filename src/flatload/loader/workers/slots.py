@@ -36,6 +36,12 @@ class WorkerSlot:
     """Where the worker was, if it has been killed for passing `sample_timeout`."""
     unproven: bool = False
     """A worker died reading a stream, and no batch yet shows that the stream can be read twice."""
+    reuses_blocks: bool = False
+
+    def filling(self) -> int:
+        """How many unanswered tasks have blocks: those that were begun, or all if blocks were sent with them."""
+        doing = self.handle.status[protocol.DOING]
+        return sum(self.reuses_blocks or doing == protocol.IDLE or task.number <= doing for task in self.unanswered)
 
 
 class SlotPoller:
@@ -64,6 +70,7 @@ class SlotPoller:
             self.post(slot, tuple(WorkerRequest(task.request, task.number)))
         else:
             blocks = slot.handle.borrowed.hand_back(self._controller.batch)
+            slot.reuses_blocks = bool(blocks[0])
             limit, plan = self._controller.limit(slot.id), task.plan and tuple(task.plan)
             self.post(slot, (protocol.FETCH, task.number, task.index, *blocks, limit, plan))
 
