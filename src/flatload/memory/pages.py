@@ -5,7 +5,7 @@ import math
 import mmap
 import os
 from collections.abc import Iterable, Sequence
-from itertools import repeat
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ PAGE = mmap.PAGESIZE
 RESIDENT = 3 << 62  # In memory, or in swap.
 NOT_ANONYMOUS = 1 << 61
 EXCLUSIVE = 1 << 56
-_RUN = 32  # The flags of this many pages in a row take only half as long again to read as those of one.
+_RUN = 16  # The flags of this many pages in a row take little longer to read than those of one.
 
 
 class Demand(NamedTuple):
@@ -84,7 +84,10 @@ class InheritedPages:
     def lost(self, pid: int, stride: int, phase: int) -> int | None:
         """How many of those bytes a process has copied or let go of, judging by one run of pages in `stride`."""
         runs = list({run for low, high in self._spans for run in range(low + (phase - low) % stride, high, stride)})
-        had, has = _read_runs(self.pid, runs, _RUN), _read_runs(pid, runs, _RUN)
-        if had is None or has is None or not self._spans:
+        if not self._spans or (has := _read_runs(pid, runs, _RUN)) is None:
             return None
-        return int(np.count_nonzero((are_inherited(had) | are_copies(had)) & ~are_inherited(has))) * stride * PAGE
+        lacks = ~are_inherited(has).reshape(-1, _RUN)
+        doubtful = lacks.any(1)  # The other process may never have had those pages either.
+        if (had := _read_runs(self.pid, list(compress(runs, doubtful.tolist())), _RUN)) is None:
+            return None
+        return int(np.count_nonzero((are_inherited(had) | are_copies(had)) & lacks[doubtful].ravel())) * stride * PAGE

@@ -18,12 +18,12 @@ from flatload.memory.usage import anonymous_bytes, shows_sharing, stat_fields
 from flatload.sharing.report import Reading
 from flatload.sharing.source import DatasetSource
 
-_SHARE = 0.008
+_SHARE = 0.009
 _FIRST_LOOK_SECONDS = 1.0
 # A look reads one run of pages in this many. At the coarsest, a job of 1 GiB gets its figure to about 15 MiB.
-_FINEST, _COARSEST = 7, 127
+_FINEST, _COARSEST = 15, 255
 _AMPLE_SECONDS = 0.05
-_OTHER_READS = 300  # All that a look does after its reads takes as long as this many.
+_OTHER_READS = 400  # All that a look does after its reads takes as long as this many.
 _FOR_ATTRIBUTES = 0.2  # Reads, as a share of those for the total.
 _WARNING_SECONDS = 4.0  # Giving pages back begins only once the workers have each copied a good part.
 
@@ -43,8 +43,8 @@ class _Pace:
     """Its times are on the clock of the loader's epochs."""
 
     due = preparing = 0.0
-    read_seconds = 3.5e-6
-    runs = 4096
+    read_seconds = 2.5e-6
+    runs = 8192
     """How many runs of pages the latest workers inherited. Importing torch maps at least this many."""
 
 
@@ -98,7 +98,8 @@ class PeakMeter:
         """None if even the coarsest look would take longer."""
         started, processes = time.thread_time(), len(group.pids) + 1
         # Without the margin, brief groups could spend all that is earned on preparing.
-        if self._stride(processes, started + seconds - 2 * self._pace.preparing) > _COARSEST:
+        margin = 0 if group.fork_server and self._inherited else 2 * self._pace.preparing
+        if self._stride(processes, started + seconds - margin) > _COARSEST:
             return None
         if not self._prepare(group) or self._stride(processes, started + seconds) > _COARSEST:
             return None
@@ -134,9 +135,10 @@ class PeakMeter:
         pids = [*group.pids, self._pid] if group.fork_server else group.pids
         copies, reads = list[int](), 0
         while inherited and (turn := len(copies)) < len(pids):
-            # An odd stride matches no allocator's. Workers copy much the same pages, so each is asked about others.
-            stride = math.ceil(min(max(self._stride(len(pids) - turn, deadline), _FINEST), _COARSEST)) | 1
+            # If reads turn out slow, the rest are fewer. An odd stride matches no allocator's.
+            stride = math.ceil(min(max(self._stride(len(pids) - turn, deadline), _FINEST), 2 * _COARSEST)) | 1
             started = time.thread_time()
+            # Workers copy much the same pages, so each is asked about others.
             if (lost := inherited.lost(pids[turn], stride, stride * turn // len(pids))) is None:
                 return None
             copies.append(lost)
