@@ -34,7 +34,7 @@ SHARING_STOPPED = (
     "code only the items that it needs. To silence this, pass auto_share=False."
 )
 WORTH_A_WARNING = 256 << 20
-_BEYOND_THE_MIRROR = 2.5  # Workers that give pages back never have this many whole copies between them.
+_BEYOND_THE_MIRROR = 2  # Workers that give pages back never have this many whole copies between them.
 # A means has lost once workers have copied this share of a container anyway, as a sample shows it, and this much.
 _LOSING_SHARE, _LEAST_LOSS = 0.9, 32 << 20
 
@@ -145,8 +145,9 @@ class DatasetSource:
         """What to say if forked workers copy a great deal. Without the C extension that is known before a reading."""
         if not self.forked or (reading is None and copy_on_read.AVAILABLE):
             return None
-        least = _BEYOND_THE_MIRROR * self.may_give_back
-        rows = [row for row in judged(self.report, reading).rows if row.reason and row.copied > least * row.size]
+        least, mirrored = _BEYOND_THE_MIRROR * self.may_give_back, self._mirror.file.allocated if self._mirror else 0
+        rows = judged(self.report, reading).rows
+        rows = tuple(row for row in rows if row.reason and row.copied - min(mirrored, row.size) > least * row.size)
         if sum(row.copied for row in rows) <= WORTH_A_WARNING:
             return None
         worst = max(rows, key=lambda row: row.copied)

@@ -57,7 +57,7 @@ class PeakMeter:
         self._settled = self._statistics.elapsed + _FIRST_LOOK_SECONDS
         self._next_tick = self._statistics.elapsed + _FIRST_LOOK_SECONDS / 50
         self._inherited: InheritedPages | None = None
-        self._batches, self._workers, self._copying_since = 0, 0, math.inf
+        self._batches, self._last, self._copying_since = 0, Reading(), math.inf
 
     def tick(self, get_group: Callable[[], Group]) -> None:
         """Call it for each batch. Blocks come and go, so they are counted far more often than pages are."""
@@ -70,12 +70,13 @@ class PeakMeter:
             # Half of the time that has been earned is kept for the last look.
             reading = self._look(group, self._earned() / 2)
             # Memory that is on the move may pass through a peak, as it does just before workers give pages back.
-            is_moving = not reading or abs(reading.workers - self._workers) > reading.total / 32
+            is_moving = not reading or abs(reading.workers - self._last.workers) > reading.total / 32
             self._pace.due = now + min(now / (8 if is_moving else 2), max(30, 1000 * (time.thread_time() - started)))
         warning = reading and self._source.warning(reading)
         self._statistics.measuring += time.thread_time() - started
         if reading:
-            self._workers, self._copying_since = reading.workers, min(self._copying_since, now) if warning else math.inf
+            is_stuck = warning and reading.sharing <= self._last.sharing  # A mirror that grows may yet take over.
+            self._last, self._copying_since = reading, min(self._copying_since, now) if is_stuck else math.inf
         if warning and now - self._copying_since > _WARNING_SECONDS * self._source.may_give_back:
             self._lasting.warn_once("copying", warning)
 
