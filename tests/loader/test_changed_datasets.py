@@ -84,6 +84,19 @@ def test_a_counter_in_a_global_travels():
     assert list(second) == [False] * 10 + [True] * 10
 
 
+@pytest.mark.parametrize("make", [lambda: np.str_(""), lambda: torch.tensor([1j]).conj()], ids=["no text", "conjugate"])
+def test_a_value_that_is_not_just_its_bytes_travels(make):
+    def read(dataset, index):
+        if index == 0:
+            dataset.kept = make()
+        return index
+
+    first, second = (flatload.DataLoader(Holder(40, read, kept=None), None) for _ in range(2))
+    list(itertools.islice(first, 20))
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert list(second) == list(range(20, 40)) and second.dataset.kept == make()
+
+
 def test_what_the_training_loop_owns_or_sets_is_left_alone():
     def make():
         dataset = Holder(8, lambda self, index: self.size, size=1, trainer=types.SimpleNamespace(step=0))

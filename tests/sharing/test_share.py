@@ -279,6 +279,8 @@ def test_include_converts_a_small_container(small):
         ([threading.Lock()], "can't be pickled"),
         (collections.Counter(range(100)), "a Counter may behave differently"),
         ([random.Random(i) for i in range(100)], "RNGs"),
+        ([np.random.PCG64(i) for i in range(100)], "RNGs"),
+        (np.array([random.Random(i) for i in range(100)]), "RNGs"),
         (np.zeros(100), "no container of Python objects"),
     ],
 )

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import count, islice
 from typing import Any, Self
 
@@ -41,13 +40,8 @@ class KeyIndex:
         hashes = hashes or KeyHashes.of(keys)
         return cls(keys, NumberColumn.of_indices(arena, _fill_table(hashes.values)), hashes.portable)
 
-    @cached_property
-    def find(self) -> Callable[[Any], int]:
-        """A function that returns a key's position, or -1."""
-        return self.finder()
-
     def finder(self, values: Column | None = None) -> Callable[[Any], int]:
-        """Make a `find` function. Where it can, it also starts to fetch the item of `values` that will be read next."""
+        """Return a function that gives a key's position or -1, and may start to fetch that item of `values`."""
         keys, general = self.keys, self._general_finder()
         if not _COMPILED:
             return general

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -18,9 +18,8 @@ Objects = npt.NDArray[np.object_]
 
 def objects_at(items: SharedList[Any], positions: npt.NDArray[np.intp]) -> Objects:
     """Return the items at `positions` as an ordinary object array of the same shape."""
-    return np.fromiter(map(items.__getitem__, positions.ravel().tolist()), object, positions.size).reshape(
-        positions.shape
-    )
+    chosen = map(items.__getitem__, positions.ravel().tolist())
+    return np.fromiter(chosen, object, positions.size).reshape(positions.shape)
 
 
 @stable
@@ -32,10 +31,6 @@ class SharedObjectArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __init__(self, items: SharedList[Any], shape: tuple[int, ...]) -> None:
         self._items = items
         self.shape = shape
-
-    @classmethod
-    def of(cls, array: Objects) -> Self:
-        return cls(SharedList(array.flat), array.shape)
 
     @property
     def _shared_as(self) -> str | None:

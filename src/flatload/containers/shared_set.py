@@ -39,7 +39,7 @@ class SharedSet(SharedContainer, Set[T]):
     def _attach(self, *parts: Any) -> None:
         self._parts = parts
         self._index: KeyIndex = parts[0]
-        self._find: Callable[[Any], int] = self._index.find
+        self._find: Callable[[Any], int] = self._index.finder()
 
     def _saved(self) -> tuple[list[Column], tuple[Any, ...]]:
         return [self._index.keys], ()

@@ -8,7 +8,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from flatload._errors import BadTypeError, FlatloadError
 from flatload._signals import ordinary
@@ -61,26 +61,23 @@ def once_per_node(build: Callable[[], T], *, name: str | None = None) -> T:
         name = f"{os.path.realpath(caller.f_code.co_filename)}:{caller.f_lineno}"
     _calls[name] += 1
     ranks = job.current() if segment.SUPPORTED else None
-    result: T
     if ranks is None:
-        result = _shared(build)
-        return result
-
+        return _shared(build)
     rendezvous = Rendezvous(ranks, f"{name} {_calls[name]}")
-    outcome = rendezvous.join()
-    if outcome is not None and outcome.failure is not None:
+    if (outcome := rendezvous.join()) is None:
+        return _build_for_all(build, rendezvous, certain=ranks.certain)
+    if outcome.parcel is None:
         raise FlatloadError(f"once_per_node has no result for {name}: the rank that was chosen {outcome.failure}")
-    result = _build_for_all(build, rendezvous, certain=ranks.certain) if outcome is None else _open(outcome.parcel)
-    return result
+    return cast(T, transfer.unwrap(outcome.parcel))
 
 
-def _shared(build: Callable[[], Any]) -> Any:
+def _shared(build: Callable[[], T]) -> T:
     holder = SimpleNamespace(result=build())  # Wrapped, since the result may itself be a container to convert.
-    convert_in_place(holder, "once_per_node")
-    return holder.result
+    convert_in_place(holder, "once_per_node", None, [])
+    return cast(T, holder.result)
 
 
-def _build_for_all(build: Callable[[], Any], rendezvous: Rendezvous, *, certain: bool) -> Any:
+def _build_for_all(build: Callable[[], T], rendezvous: Rendezvous, *, certain: bool) -> T:
     built = []
     try:
         built.append(_shared(build))
@@ -95,7 +92,7 @@ def _build_for_all(build: Callable[[], Any], rendezvous: Rendezvous, *, certain:
     built.clear()
     gc.collect()
     heap.trim()
-    result = _open(parcel)
+    result: T = transfer.unwrap(parcel)
     held = (node.value for node in walk.walk({"result": result}, lambda node: len(node.value) < _MOST_ENTERED).values())
     rendezvous.serve_while_alive([part for part in held if type(part).__weakrefoffset__ and _has_rows(part)])
     return result
@@ -116,7 +113,3 @@ def _wrap(result: Any) -> transfer.Parcel:
             f"What build() returned can't be sent to other ranks, because it can't be pickled: {error}. "
             f"Attach lambdas, open files and the like after once_per_node returns."
         ) from error
-
-
-def _open(parcel: Any) -> Any:
-    return transfer.unwrap(parcel)

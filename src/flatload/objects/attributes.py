@@ -25,6 +25,7 @@ from flatload.objects.state import is_same_state, is_stateful, load_into, state_
 from flatload.objects.walk import ObjectNode, instance_dict
 
 _DATA = (list, tuple, dict, deque, np.ndarray, np.generic, torch.Tensor)
+_NEVER_PARTS = (*walk.CODE, torch.nn.Module, torch.Tensor)
 _LONGEST_COPIED = 4096
 _MISSING: Any = object()
 
@@ -49,11 +50,7 @@ def _parts_of(roots: Mapping[str, Any], avoid: Any) -> dict[str, Any]:
     parts: dict[ObjectNode, None] = {}
     for node in walk.walk(roots, rngs.is_short, avoid=avoid).values():
         kind = type(node.value)
-        if (
-            issubclass(kind, (*walk.CODE, torch.nn.Module, torch.Tensor))
-            or rngs.is_rng(node.value)
-            or node.value is avoid
-        ):
+        if issubclass(kind, _NEVER_PARTS) or rngs.is_rng(node.value) or node.value is avoid:
             continue
         holders = [reference.holder for reference in node.references if reference.holder in parts]
         in_pipeline = any(type(holder.value) in (list, tuple) for holder in holders)

@@ -195,14 +195,10 @@ class ChangeTracker:
         first, is_read = self._first.get(place, _First(None, 0, None)), self._is_alone or place in self._read
         is_in_place, pickled = id(value) == first.identity, None
         # ctypes gives a pointer as an int, which would mean nothing in another process.
-        may_be_an_address = (
-            first.identity in (0, id(None)) and type(value) is int and value >= 1 << 22 and not value % 8
-        )
-        if (
-            self._too_large.get(place, 0) < most_bytes
-            and not may_be_an_address
-            and not (is_in_place and callable(value))
-        ):
+        is_new = first.identity in (0, id(None))
+        may_be_an_address = is_new and type(value) is int and value >= 1 << 22 and not value % 8
+        may_travel = not may_be_an_address and not (is_in_place and callable(value))
+        if may_travel and self._too_large.get(place, 0) < most_bytes:
             with suppress(Exception):
                 try:
                     pickled = plain_pickle.dumps(_unwrapped(value) if is_in_place else value, most_bytes, self._names)
@@ -248,7 +244,7 @@ class ChangeTracker:
             if change.pickled is not None and place not in left:
                 with suppress(KeyError):  # This dataset hasn't the transform that it names.
                     value, now = plain_pickle.loads(change.pickled, named), self.value_at(place)
-                    if not (change.is_in_place and _refill(now, value)):
+                    if not (change.is_in_place and plain_data.overwrite(now, value)):
                         self._assign(place, value)
 
     def _assign(self, place: Place, value: Any) -> None:
@@ -326,12 +322,3 @@ def _mutable_parts(value: Any) -> set[int]:
             items = list(itertools.islice(part.values() if isinstance(part, dict) else part, SHORT))
             waiting += [item for item in items if type(item) in PLAIN_CONTAINERS]
     return found
-
-
-def _refill(container: Any, contents: Any) -> bool:
-    """Give a container other contents, so that whatever else refers to it sees them. False if it can't be."""
-    if isinstance(container, set | dict) and type(container) is type(contents):
-        container.clear()
-        container.update(contents)
-        return True
-    return plain_data.overwrite(container, contents)

@@ -23,7 +23,7 @@ import torch
 from flatload._atoms import ATOMS
 from flatload._signals import ordinary
 from flatload.ipc.pickler import PROTOCOL, CompactPickler
-from flatload.objects.walk import CODE, instance_dict
+from flatload.objects.walk import CODE, base_of, instance_dict
 
 Digest = tuple[tuple[str, int], ...]
 """Each field's path within the value, such as `['image']`, and its checksum."""
@@ -140,7 +140,7 @@ def _sample(value: Any) -> tuple[int, list[Any]]:
     """Return a sequence's length and some of its items. A shared list is read without making it copy them."""
     if isinstance(value, np.ndarray):
         return value.size, [value.item(place) for place in _spread(range(value.size), _ATOMS_SAMPLED)]
-    base: Any = list if isinstance(value, list) else tuple if isinstance(value, tuple) else deque
+    base = base_of(value)
     length = base.__len__(value)
     if length <= _ATOMS_SAMPLED:
         return length, list(base.__iter__(value))

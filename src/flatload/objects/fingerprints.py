@@ -13,12 +13,13 @@ import torch
 
 from flatload._atoms import ATOMS
 from flatload._signals import ordinary, suppress
+from flatload.ipc.pickler import is_dense
+from flatload.objects.walk import BASES, base_of
 
 MOST_BYTES = 256 << 10
 """The largest value that counts as small. The training process keeps several copies of each, for each worker."""
 SHORT = 64
-CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
-PLAIN_CONTAINERS = (*CONTAINERS, collections.OrderedDict, collections.defaultdict, collections.Counter)
+PLAIN_CONTAINERS = (*BASES, collections.OrderedDict, collections.defaultdict, collections.Counter)
 
 _LONG, _LONGEST_UNIFORM = 4096, 1 << 17
 _MEMOISED: Any = type(functools.cache(len))
@@ -28,9 +29,8 @@ _SAMPLED, _MOST_VISITS, _DEEPEST = 8, 512, 6
 def is_private(value: Any) -> bool:
     """Whether an array or tensor is known to lie in ordinary memory, to which no other process can write."""
     if issubclass(type(value), torch.Tensor):
-        is_dense = value.is_cpu and value.layout == torch.strided and not value.is_nested
         # A storage that torch didn't allocate, as one over a shared array, can't be resized.
-        return bool(is_dense and not value.is_shared() and value.untyped_storage().resizable())
+        return bool(is_dense(value) and not value.is_shared() and value.untyped_storage().resizable())
     while type(value) is np.ndarray and value.base is not None:
         value = value.base
     return type(value) in (np.ndarray, bytes, bytearray) or issubclass(type(value), np.generic)
@@ -62,17 +62,16 @@ def _fingerprint(value: Any, visits: Iterator[int], depth: int) -> Any:
     if kind in ATOMS or issubclass(kind, np.number | np.bool_):
         return kind, value if value == value else None
     if kind is np.ndarray or kind is torch.Tensor:
-        array = own_memory(value)
-        return (
-            (id(value), None) if array is None or array.nbytes > MOST_BYTES else (tuple(value.shape), checksum(array))
-        )
+        if (array := own_memory(value)) is None or array.nbytes > MOST_BYTES:
+            return id(value), None
+        return tuple(value.shape), checksum(array)
     if kind is itertools.count:
         return repr(value)
     if kind is _MEMOISED:
         return id(value), value.cache_info().misses
     if kind is bytearray:
         return len(value), zlib.crc32(value) if len(value) <= MOST_BYTES else None
-    if (base := next((base for base in CONTAINERS if issubclass(kind, base)), None)) is None:
+    if (base := base_of(value)) is None:
         return id(value)
     length, items = base.__len__(value), dict.values(value) if base is dict else value
     # Reading a long container would copy its records' pages, unless it has but one, as a list of counts has at first.

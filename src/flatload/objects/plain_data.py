@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from flatload._atoms import ATOMS
-from flatload.objects.state import from_portable, to_portable
+from flatload.objects.state import from_portable, is_plain_array, to_portable
 
 SCALARS = ATOMS - {bytes, complex}
 """The atoms that a saved state tracks as attributes. Adding one would change the fingerprints that it holds."""
@@ -63,7 +63,7 @@ def _is_plain(value: Any, most_bytes: float) -> bool:
             if value.requires_grad or not value.is_cpu or value.layout != torch.strided:
                 return False
             most_bytes -= value.nbytes
-        elif (issubclass(kind, np.generic) or kind is np.ndarray) and value.dtype.kind in "biufcSUMm":
+        elif is_plain_array(value):
             most_bytes -= value.nbytes
         elif kind not in SCALARS:
             return False
@@ -75,7 +75,7 @@ def overwrite(current: Any, value: Any) -> bool:
     if isinstance(current, list | deque) and type(value) in (list, deque):
         current.clear()
         current.extend(value)
-    elif isinstance(current, dict) and type(value) is dict:
+    elif isinstance(current, dict | set) and type(value) in (type(current), dict if isinstance(current, dict) else set):
         current.clear()
         current.update(value)
     elif type(current) is type(value) is torch.Tensor or type(current) is type(value) is np.ndarray:

@@ -1,6 +1,5 @@
 """Pickles of small plain data. They name only builtin containers, so opening one runs no code of its writer's."""
 
-import ctypes
 import io
 import itertools
 import pickle
@@ -8,12 +7,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from flatload._atoms import ATOMS
 from flatload._lifetime import WeakKeys
+from flatload.ipc.pickler import rebuild_tensor, reduce_bare_tensor
 from flatload.objects.fingerprints import PLAIN_CONTAINERS, is_private
+from flatload.objects.state import array_from, array_parts, is_plain_array
 
 _TYPES = frozenset({*PLAIN_CONTAINERS, int, float, complex, bytearray, range})
 _BY_NAME = {(kind.__module__, kind.__name__): kind for kind in _TYPES}
@@ -64,15 +64,11 @@ class _Pickler(pickle.Pickler):
             return _made, ("count", int(numbers[1]), int(numbers[2] or 1))
         if kind is torch.Tensor and not value.requires_grad and is_private(value):
             self.file.require_room(value.nbytes)
-            data = ctypes.string_at((dense := value.contiguous()).data_ptr(), dense.nbytes)
-            return _made, ("tensor", str(value.dtype).removeprefix("torch."), tuple(value.shape), data)
-        if (
-            (kind is np.ndarray or issubclass(kind, np.generic))
-            and value.dtype.kind in "biufcSUMm"
-            and is_private(value)
-        ):
+            dtype, shape, data = reduce_bare_tensor(value)[1]
+            return _made, ("tensor", str(dtype).removeprefix("torch."), shape, data)
+        if is_plain_array(value) and is_private(value):
             self.file.require_room(value.nbytes)
-            return _made, ("array", value.dtype.str, value.shape if kind is np.ndarray else None, value.tobytes())
+            return _made, ("array", *array_parts(value))
         raise TypeError(f"a {kind.__name__} isn't plain data")
 
 
@@ -89,10 +85,4 @@ class _Unpickler(pickle.Unpickler):
     def make(self, kind: str, *parts: Any) -> Any:
         if kind in ("named", "count"):
             return self.named[parts[0]] if kind == "named" else itertools.count(*parts)
-        dtype, shape, data = parts
-        if kind == "tensor":
-            tensor = torch.empty(shape, dtype=vars(torch)[dtype], device="cpu")
-            ctypes.memmove(tensor.data_ptr(), data, min(len(data), tensor.nbytes))
-            return tensor
-        array = np.frombuffer(data, dtype).reshape(shape or ()).copy()
-        return array[()] if shape is None else array
+        return rebuild_tensor(vars(torch)[parts[0]], *parts[1:]) if kind == "tensor" else array_from(*parts)

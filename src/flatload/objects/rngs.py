@@ -153,9 +153,7 @@ def _make(kind: str, state: Any) -> Any:
 
 
 def _length(container: Any) -> int:
-    if isinstance(container, np.ndarray):
-        return container.size if container.dtype == object else 0
-    return next(base for base in _CONTAINERS if issubclass(type(container), base)).__len__(container)
+    return 0 if isinstance(container, np.ndarray) and container.dtype != object else walk.length_of(container)
 
 
 def is_short(node: ObjectNode) -> bool:
@@ -164,14 +162,11 @@ def is_short(node: ObjectNode) -> bool:
 
 def _some_items(container: Any, count: int) -> list[Any]:
     """Return up to about `count` items: evenly spaced where the container can be indexed, or else from its two ends."""
-    if issubclass(type(container), dict | deque):
-        values = dict.values(container) if issubclass(type(container), dict) else container
+    if (base := walk.base_of(container)) in (dict, deque):
+        values = dict.values(container) if base is dict else container
         return [item for end in (values, reversed(values)) for item in itertools.islice(end, count // 2)]
     length = _length(container)
-    if isinstance(container, np.ndarray):
-        read: Any = container.flat.__getitem__
-    else:
-        read = functools.partial((list if issubclass(type(container), list) else tuple).__getitem__, container)
+    read = functools.partial(base.__getitem__, container) if base else container.flat.__getitem__
     return [read(place) for place in (*range(0, length, length // count + 1), length - 1)]
 
 

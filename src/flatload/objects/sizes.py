@@ -12,7 +12,6 @@ import itertools
 import mmap
 import sys
 import types
-from collections import deque
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +20,7 @@ import numpy as np
 import torch
 
 from flatload._atoms import ATOMS
-from flatload.objects.walk import CODE
+from flatload.objects.walk import CODE, base_of
 
 _BARRIERS = (*CODE, types.CodeType)
 _NESTED_SAMPLES = 16
@@ -132,15 +131,13 @@ def contents(value: Any, samples: int, offset: float) -> Contents:
             return (), 1.0
         items = np.asarray(value).flat[spread(value.size, samples, offset)].tolist()
         return items, value.size / len(items)
-    for base in (list, tuple):
-        if issubclass(kind, base) and (length := base.__len__(value)) > samples:
+    if (base := base_of(value)) and (length := base.__len__(value)) > samples:
+        if base is dict:
+            pairs = _some(dict.items(value), length, samples, offset)
+            return [part for pair in pairs for part in pair], length / len(pairs)
+        if base in (list, tuple):
             return [base.__getitem__(value, i) for i in spread(length, samples, offset)], length / samples
-    if issubclass(kind, dict) and (length := dict.__len__(value)) > samples:
-        pairs = _some(dict.items(value), length, samples, offset)
-        return [part for pair in pairs for part in pair], length / len(pairs)
-    for other in (set, frozenset, deque):
-        if issubclass(kind, other) and (length := other.__len__(value)) > samples:
-            return list(itertools.islice(other.__iter__(value), samples)), length / samples
+        return list(itertools.islice(base.__iter__(value), samples)), length / samples
     parts = gc.get_referents(value)
     if kind is types.FunctionType:  # It doesn't hold its module's data, though it refers to all of it.
         parts = [part for part in parts if part is not value.__globals__ and part is not value.__builtins__]

@@ -45,6 +45,18 @@ def is_plain_array(value: Any) -> bool:
     return (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in _PLAIN_KINDS
 
 
+def array_parts(value: Any) -> tuple[str, tuple[int, ...] | None, bytes | None]:
+    # weights_only refuses empty bytes.
+    return value.dtype.str, value.shape if type(value) is np.ndarray else None, value.tobytes() or None
+
+
+def array_from(dtype: str, shape: tuple[int, ...] | None, data: bytes | None) -> Any:
+    if np.dtype(dtype).kind not in _PLAIN_KINDS:  # numpy would take the bytes for the addresses of objects.
+        raise BadValueError(f"This state is damaged: it can't have an array of dtype {dtype!r}.")
+    array = np.ndarray(shape or (), dtype, bytearray(data or b""))
+    return array[()] if shape is None else array
+
+
 def to_portable(value: Any) -> Any:
     """Return a deep copy with numpy values encoded as plain types. Objects of other classes are just copied."""
     kind = type(value)
@@ -55,8 +67,7 @@ def to_portable(value: Any) -> Any:
     if kind is dict:
         return {key: to_portable(item) for key, item in value.items()}
     if is_plain_array(value):
-        # weights_only refuses empty bytes.
-        return {_NUMPY: (value.dtype.str, value.shape if kind is np.ndarray else None, value.tobytes() or None)}
+        return {_NUMPY: array_parts(value)}
     return copy.deepcopy(value)
 
 
@@ -66,10 +77,4 @@ def from_portable(value: Any) -> Any:
         return kind(value if set(map(type, value)) <= ATOMS else map(from_portable, value))
     if kind is not dict:
         return copy.deepcopy(value)
-    if _NUMPY not in value:
-        return {key: from_portable(item) for key, item in value.items()}
-    dtype, shape, data = value[_NUMPY]
-    if np.dtype(dtype).kind not in _PLAIN_KINDS:  # numpy would take the bytes for the addresses of objects.
-        raise BadValueError(f"This state is damaged: it can't have an array of dtype {dtype!r}.")
-    array = np.ndarray(shape or (), dtype, bytearray(data or b""))
-    return array[()] if shape is None else array
+    return array_from(*value[_NUMPY]) if _NUMPY in value else {key: from_portable(item) for key, item in value.items()}

@@ -9,7 +9,7 @@ import functools
 import logging
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +23,7 @@ from flatload._stable import defining_module
 from flatload.objects.code import CodeFollower, is_within
 
 CONTAINERS = (list, tuple, dict, set, frozenset)
+BASES = (*CONTAINERS, deque)
 CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, enum.Enum)
 """What pickle saves by name, and so is no part of any record."""
 
@@ -122,10 +123,10 @@ def _children(
                 if type(item) not in ATOMS:
                     yield f"[{key!r}]" if type(key) in ATOMS else f"[<key {position}>]", value, key, item
         elif issubclass(kind, list | tuple):
-            items = list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
+            items = values_of(value)
             yield from ((f"[{i}]", value, i, item) for i, item in enumerate(items) if type(item) not in ATOMS)
         elif issubclass(kind, deque | np.ndarray):
-            items = iter(list(deque.__iter__(value) if issubclass(kind, deque) else np.asarray(value).flat))
+            items = list(values_of(value))
             yield from ((f"[{i}]", None, None, item) for i, item in enumerate(items) if type(item) not in ATOMS)
     if kind in CONTAINERS or issubclass(kind, _OPAQUE) or is_within(defining_module(kind), _OPAQUE_PACKAGES):
         return
@@ -150,6 +151,24 @@ _FIXED: dict[type, tuple[str, ...]] = {
     types.MethodWrapperType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
 }
+
+
+def base_of(value: Any) -> Any:
+    """Return the builtin container that a value is an instance of, or None. Its methods run no code of a subclass."""
+    return next((base for base in BASES if issubclass(type(value), base)), None)
+
+
+def length_of(container: Any) -> int:
+    return int(base.__len__(container) if (base := base_of(container)) else container.size)
+
+
+def values_of(container: Any) -> Iterable[Any]:
+    """Return the items of a container or an array, or a dict's values."""
+    if (base := base_of(container)) is None:
+        return np.asarray(container).flat
+    if base is dict:
+        return container.values() if type(container) is OrderedDict else dict.values(container)
+    return base.__iter__(container)  # type: ignore[no-any-return]
 
 
 def instance_dict(value: Any) -> dict[str, Any]:

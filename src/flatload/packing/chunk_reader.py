@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from flatload.objects.walk import values_of
 from flatload.packing.discovery import LargeContainer
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class ChunkReader:
         length = len(source.container)
         item_bytes = max(source.heap // length, 64)
         step = max(_CHUNK_BYTES // item_bytes, 1)
-        items = iter(source.container if keys else source.values())
+        items = iter(source.container if keys else values_of(source.container))
         for position in range(0, length, step):
             yield apply(list(islice(items, min(step, length - position))), position)
             self._advance(step)

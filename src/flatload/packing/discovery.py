@@ -5,7 +5,7 @@ import gc
 import math
 import sys
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 from flatload._atoms import ATOMS
 from flatload._signals import ordinary
 from flatload.objects.code import package_of
-from flatload.objects.walk import CODE, CONTAINERS, ObjectNode, walk
+from flatload.objects.walk import CODE, CONTAINERS, ObjectNode, base_of, length_of, values_of, walk
 from flatload.packing import plain
 
 try:
@@ -61,9 +61,6 @@ class LargeContainer:
     entangled: bool
     """The items mostly consist of something that they have in common, which packing would store once for each."""
 
-    def values(self) -> Iterable[Any]:
-        return values_of(self.container)
-
 
 @dataclass
 class FoundContainers:
@@ -79,7 +76,7 @@ def find_containers(
     sources: list[LargeContainer] = []
 
     def enter(node: ObjectNode) -> bool:
-        if (length := _length(node.value)) < least:
+        if (length := length_of(node.value)) < least:
             return True
         source = _judge(node, length)
         inside = source.heavy or type(node.value) not in PACKABLE or look_inside(source)
@@ -106,7 +103,7 @@ def find_outside_records(name: str, root: Any, least: int, *, through_code: bool
     lengths = _DatasetLengths(root)
 
     def enter(node: ObjectNode) -> bool:
-        if (length := _length(node.value)) <= _MOST_ENTERED and not _holds_records(node, least, lengths):
+        if (length := length_of(node.value)) <= _MOST_ENTERED and not _holds_records(node, least, lengths):
             return True
         sources.append(_judge(node, length))
         return False
@@ -125,15 +122,16 @@ def _ids_inside(source: LargeContainer, wanted: dict[int, Any]) -> Iterator[int]
     """Which of these objects are its records, or builtin containers that those hold directly."""
     if _CAN_PEEK and not _peek.holds_any(source.container, list(wanted.values())):
         return
-    yield from (key for key in wanted.keys() & map(id, source.values()) if not issubclass(type(wanted[key]), Dataset))
-    records = (one for one in source.values() if type(one) not in CONTAINERS or len(one) <= _MOST_NAMES)
+    held = wanted.keys() & map(id, values_of(source.container))
+    yield from (key for key in held if not issubclass(type(wanted[key]), Dataset))
+    records = (one for one in values_of(source.container) if type(one) not in CONTAINERS or len(one) <= _MOST_NAMES)
     fields = gc.get_referents(*(one for one in records if not issubclass(type(one), Dataset)))
     yield from (key for key in wanted.keys() & map(id, fields) if type(wanted[key]) in CONTAINERS)
 
 
 def _holds_records(node: ObjectNode, least: int, lengths: "_DatasetLengths") -> bool:
     collection = node.value
-    length, step = _length(collection), _length(collection) // least + 1
+    length, step = length_of(collection), length_of(collection) // least + 1
     items = [item for item in islice(values_of(collection), 0, None, step) if item is not None]
     kinds = Counter(map(type, items))
     if all(map(plain.is_leaf, kinds)):
@@ -147,7 +145,7 @@ def _holds_records(node: ObjectNode, least: int, lengths: "_DatasetLengths") -> 
         return False  # The walk enters neither, and needs only to know of them.
     if length in known:
         return True
-    sizes = [_length(item) for item in items if issubclass(type(item), CONTAINERS)]
+    sizes = [length_of(item) for item in items if issubclass(type(item), CONTAINERS)]
     if 2 * sum(size in known and size >= least for size in sizes) >= len(items):
         return False
     if sum(sizes) >= least * len(items) and any(math.isclose(sum(sizes) * step, n, rel_tol=0.1) for n in known):
@@ -190,31 +188,16 @@ def _way_to(node: ObjectNode) -> dict[int, Any]:
     return way
 
 
-def _length(container: Any) -> int:
-    base: Any = next(kind for kind in CONTAINERS if issubclass(type(container), kind))
-    return int(base.__len__(container))
-
-
-def values_of(container: Any) -> Iterable[Any]:
-    if type(container) is OrderedDict:
-        return container.values()
-    if issubclass(type(container), dict):
-        return dict.values(container)
-    base = next(kind for kind in (list, tuple, set, frozenset) if issubclass(type(container), kind))
-    return base.__iter__(container)
-
-
 def _judge(node: ObjectNode, length: int) -> LargeContainer:
     container = node.value
     count = min(max(length // 256, 4), 64, length)
-    if issubclass(type(container), list | tuple):
-        base: Any = list if issubclass(type(container), list) else tuple
+    if (base := base_of(container)) in (list, tuple):
         sample = list(base.__getitem__(container, slice(None, None, length // count))[:count])
     else:  # Skipping ahead would write to every item passed.
         sample = list(islice(values_of(container), count))
     # A set's items are keys, and are stored as such.
-    shape = ItemShape.LEAVES if isinstance(container, set | frozenset) else _shape(sample)
-    keys = list(islice(dict.keys(container), count)) if issubclass(type(container), dict) else []
+    shape = ItemShape.LEAVES if base in (set, frozenset) else _shape(sample)
+    keys = list(islice(dict.keys(container), count)) if base is dict else []
 
     # Of large items, fewer are studied.
     step = max(min(len(_parts(sample[-1])) * len(sample) // _PARTS_SEEN, len(sample) // 8), 1)
@@ -249,13 +232,9 @@ def _shape(sample: list[Any]) -> ItemShape:
     if all(type(item) is list for item in sample):
         members = [member for item in sample for member in item[:8]]
         # Three references are those of its group, of `members` and of the call.
-        if all(not plain.is_leaf(type(member)) for member in members) and _most_references(members) > 3:
+        if not any(map(plain.is_leaf, map(type, members))) and max(map(sys.getrefcount, members), default=0) > 3:
             return ItemShape.GROUPS
     return ItemShape.RECORDS
-
-
-def _most_references(items: list[Any]) -> int:
-    return max(map(sys.getrefcount, items), default=0)
 
 
 def _parts(item: Any) -> list[Any]:

@@ -265,10 +265,8 @@ class Packer:
             packed.index = KeyIndex.build(keys, arena)
         if packed.values is None and not isinstance(source.container, set | frozenset):
             packed.values = write_column(self._reader.map(source, self._encode_leaves), arena)
-        columns = [
-            column for column in (packed.values, packed.index.keys if packed.index else None) if column is not None
-        ]
-        if any(len(column) != len(source.container) for column in columns):
+        columns = packed.values, packed.index.keys if packed.index else None
+        if any(column is not None and len(column) != len(source.container) for column in columns):
             raise _UnfitError(_CHANGED)
         return packed
 

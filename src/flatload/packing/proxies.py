@@ -125,9 +125,8 @@ class _SubscriptProxy(ContainerProxy):
 
     def __getitem__(self, key: Any) -> Any:
         if type(key) is slice and isinstance(self, list | tuple):
-            return self._reading(len(range(len(self))[key]) / (1 if self._target.has_records else _LEAVES_PER_READ))[
-                key
-            ]
+            items = len(range(len(self))[key])
+            return self._reading(items if self._target.has_records else items / _LEAVES_PER_READ)[key]
         self._reads_left -= 1
         return (self._backing if self._reads_left > 0 else self._target.real())[key]
 
@@ -210,9 +209,8 @@ class DictContainerProxy(_SubscriptProxy):
 def _set_operator(name: str) -> Callable[..., Any]:
     def method(self: ContainerProxy, other: Any) -> Any:
         real = self._target.real()
-        result = getattr(real, name)(
-            other._target.real() if issubclass(type(other), FrozenSetContainerProxy) else other
-        )
+        theirs = other._target.real() if issubclass(type(other), FrozenSetContainerProxy) else other
+        result = getattr(real, name)(theirs)
         return self if result is real else result
 
     return method

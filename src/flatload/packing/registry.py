@@ -29,6 +29,7 @@ _PARTS_PER_READ = 32
 _SCANS_ALLOWED = 1.5  # One scan, as `worker_init_fn` may make, is no reason.
 _READS_ALLOWED = 1 << 16  # The samples of a batch are counted only at its end.
 _MOST_ENTERED = 4096
+_OUR_CODE = ("flatload.packing.", "flatload.sharing.", "flatload.containers.")
 
 
 @dataclass(frozen=True)
@@ -156,11 +157,7 @@ class ProxyRegistry:
         if isinstance(error, _ShownError):
             return True
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if (
-            frames[-1]
-            .f_globals.get("__name__", "")
-            .startswith(("flatload.packing.", "flatload.sharing.", "flatload.containers."))
-        ):
+        if frames[-1].f_globals.get("__name__", "").startswith(_OUR_CODE):
             return False  # The real container would have raised it too.
         # A message names a proxy by its real type or, as json's does, by the type that it passes for.
         values = (value for frame in frames for value in frame.f_locals.values())

@@ -99,10 +99,8 @@ class SlabReducer:
 
     def _move(self, tensor: torch.Tensor) -> None:
         if self._filling is None or self._filled + tensor.nbytes > _SLAB_BYTES:
-            self._filling, self._filled = (
-                _open(Segment.create("tensors", _SLAB_BYTES), int.from_bytes(os.urandom(8))),
-                0,
-            )
+            self._filling = _open(Segment.create("tensors", _SLAB_BYTES), int.from_bytes(os.urandom(8)))
+            self._filled = 0
         with torch.inference_mode(tensor.is_inference()):
             moved = _tensor_in(self._filling.name, self._filled, tensor.dtype, tuple(tensor.shape), tensor.numel())
             tensor.data = moved.copy_(tensor)

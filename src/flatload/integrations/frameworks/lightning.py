@@ -178,13 +178,11 @@ class _Resume:
                 stale = trainer.fit_loop._combined_loader._iterator
             original(fetcher, *arguments, **keywords)
             with self._integration.guard():
-                if trainer.fit_loop._combined_loader._iterator is stale and loop._num_ready_batches_reached():
+                is_same = trainer.fit_loop._combined_loader._iterator is stale
+                if is_same and loop._num_ready_batches_reached():
                     _warn_of_extra_step(trainer)
                     return
-                is_stale, ready = (
-                    trainer.fit_loop._combined_loader._iterator is stale,
-                    loop.batch_progress.current.ready,
-                )
+                is_stale, ready = is_same, loop.batch_progress.current.ready
             del loop.on_run_start
             if is_stale:
                 iter(fetcher)  # An error here is the loader's, so it isn't guarded.

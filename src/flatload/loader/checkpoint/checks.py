@@ -55,7 +55,7 @@ def checks_wanted(samples: int) -> int:
 
 def is_milestone(distance: int) -> bool:
     """Whether to keep a check this far into a replay, so that a long one that goes wrong stops early."""
-    return 0 < distance <= FIRST_CHECKS or (distance > 0 and distance.bit_count() == 1)
+    return distance > 0 and (distance <= FIRST_CHECKS or distance.bit_count() == 1)
 
 
 def thinned(checks: Checks, position: int, starts: Iterable[int] = (0,)) -> Checks:

@@ -61,7 +61,6 @@ class InlineDataset:
                 self._origin = self._take(begun=False)
             except ordinary(Exception):  # It may have no state before its first pass.
                 self._origin = self._take(begun=False, with_state=False)
-        if self._spec.iterable:
             self._changes.watch(self._snapshots.begin_pass)
         else:
             self._snapshots.begin_pass()

@@ -120,7 +120,7 @@ class RecordedSchedule(IndexSchedule):
 
     def close(self) -> None:
         if self._indices is not None:
-            iterator = self._indices.iterator()
+            iterator = self.iterator()
             self._iterator = iterator if is_stateful(iterator) else None
         self.log.drop()
         super().close()
@@ -132,7 +132,7 @@ class RecordedSchedule(IndexSchedule):
         return {"owned": self._owned.get(), "epochs": {path: held["epoch"] for path, held in self._counters.items()}}
 
     def _state(self) -> dict[str, Any]:
-        iterator = self._indices.iterator() if self._indices else self._iterator
+        iterator = self.iterator() if self._indices else self._iterator
         return {
             "sampler": state_of(self._sampler),
             "iterator": None if iterator is self._sampler else state_of(iterator),

@@ -1,7 +1,8 @@
 """Reproducing the order and RNG use of torch's own samplers, without a Python int for each row."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class SamplerPass:
         elif start and iterates_as(sampler, ShuffleSampler):
             self.batches = (int(batch[0]) for batch in sampler._batches(1, False, start))
         elif (blocks := _blocks(sampler, start)) is not None:
-            self.batches = (index for batch in _regroup(blocks, 1024, exact=False) for index in batch.tolist())
+            self.batches = chain.from_iterable(map(attrgetter("data"), blocks))  # A memoryview yields Python ints.
         else:
             self.batches = iter(sampler)
             self._made.append(self.batches)
@@ -143,7 +144,7 @@ def _shard(sampler: DistributedSampler[Any], start: int) -> Iterator[Block]:
     return places if order is None else map(order.__getitem__, places)
 
 
-def _regroup(blocks: Iterator[Block], size: int, *, exact: bool = True) -> Iterator[Block]:
+def _regroup(blocks: Iterator[Block], size: int) -> Iterator[Block]:
     """Cut blocks into batches. The next block is requested only when needed, since making it may use an RNG.
 
     Batches are copies, so that a finished permutation is freed before the next is made.
@@ -157,7 +158,7 @@ def _regroup(blocks: Iterator[Block], size: int, *, exact: bool = True) -> Itera
             if len(carried) < size:
                 continue
             yield carried
-        stop = len(block) - (len(block) - start) % size if exact else len(block)
+        stop = len(block) - (len(block) - start) % size
         for position in range(start, stop, size):
             yield block[position : position + size].astype(np.int64)
         carried = block[stop:].astype(np.int64)

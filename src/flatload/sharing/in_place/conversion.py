@@ -22,7 +22,7 @@ from flatload.packing.pack import Packer
 from flatload.sharing.in_place import suitability
 from flatload.sharing.in_place.selection import INDEX, ROOT, Selection, Target, column_labels, is_frame, relative
 from flatload.sharing.in_place.skipped import Skipped
-from flatload.sharing.in_place.suitability import CACHE, CALLABLES, FIXED, LEAST_ITEMS, items_of
+from flatload.sharing.in_place.suitability import CACHE, CALLABLES, FIXED, LEAST_ITEMS
 from flatload.sharing.native import held_by_native_code
 
 _SAMPLED = 64
@@ -68,8 +68,7 @@ class Conversion:
         self._check_include()
 
     def _skip(self, node: ObjectNode, reason: str, size: int, column: int | None = None) -> None:
-        path = node.path if column is None else node.path + column_labels(node.value)[column]
-        asked_for = (node, column) in self.selection.named
+        path, asked_for = _path(node, column), (node, column) in self.selection.named
         self.skipped.append(Skipped(path, reason, size, optional=reason in _OPTIONAL, asked_for=asked_for))
         self._settled.update([(node, column), (node, None)])
 
@@ -86,9 +85,8 @@ class Conversion:
     def _is_wanted(self, node: ObjectNode, column: int | None = None) -> bool:
         if self.selection.wants(node, column):
             return True
-        path = node.path if column is None else node.path + column_labels(node.value)[column]
-        excluded = self.selection.excludes(node, column)
-        self.skipped.append(Skipped(path, "exclude covers it" if excluded else "include doesn't cover it"))
+        reason = "exclude covers it" if self.selection.excludes(node, column) else "include doesn't cover it"
+        self.skipped.append(Skipped(_path(node, column), reason))
         return False
 
     def _read_natively(self, node: ObjectNode, column: int | None = None) -> str | None:
@@ -107,7 +105,7 @@ class Conversion:
             reason = "its items refer to one large object, which would be stored again with each"
         if not reason and not self.selection.names(node) and suitability.looks_like_cache(node):
             reason = CACHE
-        if reason := reason or self._copies_excluded(items_of(node.value)):
+        if reason := reason or self._copies_excluded(walk.values_of(node.value)):
             self._skip(node, reason, _size_of_source(source))
         return not reason
 
@@ -122,21 +120,26 @@ class Conversion:
             else:
                 self._skip(source.node, pack.left_alone[id(original)], _size_of_source(source))
 
-    def _convert_array(self, node: ObjectNode) -> None:
-        array, named = node.value, self.selection.names(node)
-        if not array.ndim or (array.size < LEAST_ITEMS and not named) or not self._is_wanted(node):
-            return
-        reason = self._read_natively(node) if walk.replaceable(node) else FIXED
-        if not reason and not named and suitability.looks_like_cache(node):
-            reason = CACHE
-        if not (reason := reason or self._copies_excluded(array.flat)):
+    def _shared_items(self, node: ObjectNode, column: int | None, array: Any, *, is_cache: bool) -> Any:
+        """Return the items of an object array or a column as a SharedList, or else report why they stay."""
+        reason = self._read_natively(node, column) if walk.replaceable(node) else FIXED
+        reason = reason or suitability.restarts_rngs(_sample_of(array))
+        if not (reason := reason or (CACHE if is_cache else self._copies_excluded(array.flat))):
             try:
-                items = self._labelled(SharedList(array.flat), node.path)
-                self._replace(node, SharedObjectArray(items, array.shape))
-                return
+                items = SharedList(array.flat)
+                self._settled.add((node, column))
+                return self._labelled(items, _path(node, column))
             except BadTypeError as error:
                 reason = str(error)
-        self._skip(node, reason, _size_of_array(array))
+        self._skip(node, reason, _size_of_array(array), column)
+        return None
+
+    def _convert_array(self, node: ObjectNode) -> None:
+        array, named = node.value, self.selection.names(node)
+        if array.ndim and (array.size >= LEAST_ITEMS or named) and self._is_wanted(node):
+            is_cache = not named and suitability.looks_like_cache(node)
+            if (items := self._shared_items(node, None, array, is_cache=is_cache)) is not None:
+                self._replace(node, SharedObjectArray(items, array.shape))
 
     def _convert_frame(self, node: ObjectNode) -> None:
         from flatload.sharing.in_place import tables
@@ -145,21 +148,11 @@ class Conversion:
         for position, values in tables.object_columns(table):
             column = position if labels else None
             named = self.selection.names(node, column)
-            if (table.size < LEAST_ITEMS and not named) or not self._is_wanted(node, column):
-                continue
-            reason = self._read_natively(node, column) if walk.replaceable(node) else FIXED
-            # Columns with many missing values are common, so only an empty one is taken for a cache.
-            if not reason and not named and all(item is None for item in values):
-                reason = CACHE
-            if not (reason := reason or self._copies_excluded(values)):
-                try:
-                    path = node.path + (labels[position] if labels else "")
-                    columns[position] = self._labelled(SharedList(values), path)
-                    self._settled.add((node, column))
-                    continue
-                except BadTypeError as error:
-                    reason = str(error)
-            self._skip(node, reason, _size_of_array(values), column)
+            if (table.size >= LEAST_ITEMS or named) and self._is_wanted(node, column):
+                # Columns with many missing values are common, so only an empty one is taken for a cache.
+                is_cache = not named and all(item is None for item in values)
+                if (items := self._shared_items(node, column, values, is_cache=is_cache)) is not None:
+                    columns[position] = items
         if columns:
             self._replace(node, tables.with_shared_columns(table, columns))
         if len(table) >= LEAST_ITEMS and self.selection.wants(node, INDEX) and tables.holds_objects(table.index.dtype):
@@ -175,7 +168,7 @@ class Conversion:
     def _convert_entered(self, node: ObjectNode) -> None:
         """Handle a container that the walk has looked inside: a small one, or one of datasets and the like."""
         container, named = node.value, self.selection.names(node)
-        sample = list(islice(items_of(container), _SAMPLED))
+        sample = list(islice(walk.values_of(container), _SAMPLED))
         if (len(sample) < LEAST_ITEMS and not named) or not self._is_wanted(node):
             return
         inside = self.selection.under(node)
@@ -185,7 +178,7 @@ class Conversion:
             reason = "it holds large containers, which are judged one by one"
         if not reason and not named:
             reason = CALLABLES if any(map(callable, sample)) else _HEAVY
-        if not (reason := reason or self._copies_excluded(items_of(container))):
+        if not (reason := reason or self._copies_excluded(walk.values_of(container))):
             try:
                 self._replace(node, self._labelled(_shared_copy(container), node.path))
                 return
@@ -208,6 +201,10 @@ class Conversion:
             if not any(_shared_parts(node.value, column) for node, column in covered):
                 reason = f"it is no container of Python objects, and holds none of {LEAST_ITEMS} items or more"
                 self.skipped.append(Skipped(path, reason, asked_for=True))
+
+
+def _path(node: ObjectNode, column: int | None) -> str:
+    return node.path if column is None else node.path + column_labels(node.value)[column]
 
 
 def _shared_copy(container: Any) -> Any:
@@ -233,5 +230,9 @@ def _size_of_source(source: LargeContainer) -> int:
     return sum(Exposure.of_items(sample, len(container)).size for sample in (source.sample, keys))
 
 
+def _sample_of(array: Any) -> Any:
+    return array.flat[:: max(array.size // _SAMPLED, 1)].tolist()
+
+
 def _size_of_array(array: Any) -> int:
-    return Exposure.of_items(array.flat[:: max(array.size // _SAMPLED, 1)].tolist(), array.size).size
+    return Exposure.of_items(_sample_of(array), array.size).size

@@ -3,7 +3,6 @@
 import difflib
 import gc
 import sys
-import types
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -20,7 +19,7 @@ INDEX = -1
 """The position that stands for a table's index."""
 _MOST_COMPARED = 2000
 _NONE = "It holds no container, so leave the argument out."
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+
 
 Target = tuple[ObjectNode, int | None]
 """An object, and the position of one of its columns if only that is meant."""
@@ -117,7 +116,7 @@ class Selection:
                 for key in kept.keys() & unique.keys():
                     return kept[key]
                 if depth < 2:
-                    level = gc.get_referents(*(item for item in unique.values() if not issubclass(type(item), _CODE)))
+                    level = gc.get_referents(*(one for one in unique.values() if not issubclass(type(one), walk.CODE)))
         return None
 
     def _resolve(self, path: str, argument: str) -> tuple[set[Target], set[Target]]:

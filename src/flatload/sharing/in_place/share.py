@@ -63,21 +63,15 @@ def share(dataset: T, *, include: str | Iterable[str] | None = None, exclude: st
         )
     included = None if include is None else parse_paths(include, "include")
     excluded = [] if exclude is None else parse_paths(exclude, "exclude")
-    if _convert(Conversion(dataset, ROOT, included, excluded)):
-        _free_originals()
+    convert_in_place(dataset, ROOT, included, excluded)
     return dataset
 
 
-def convert_in_place(root: Any, name: str) -> None:
-    """Do what `share()` does, for a caller whose user can't pass `include` or `exclude`."""
-    if _convert(Conversion(root, name, None, [])):
-        _free_originals()
-
-
-def _free_originals() -> None:
-    # The walk's nodes refer to each other, and to the originals.
-    gc.collect()
-    heap.trim()
+def convert_in_place(root: Any, name: str, include: list[str] | None, exclude: list[str]) -> None:
+    """Under any other name than ROOT, the messages are for a user who can't pass `include` or `exclude`."""
+    if _convert(Conversion(root, name, include, exclude)):
+        gc.collect()  # The walk's nodes refer to each other, and to the originals.
+        heap.trim()
 
 
 def _convert(conversion: Conversion) -> bool:

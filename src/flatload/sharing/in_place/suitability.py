@@ -1,10 +1,9 @@
 """Whether `share()` should convert a container, and if not, why."""
 
 import operator
-import random
 import re
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice, repeat
 from typing import Any
@@ -15,6 +14,7 @@ from torch.utils.data import Dataset
 
 from flatload.containers.base import SharedContainer
 from flatload.objects import walk
+from flatload.objects.rngs import is_rng
 from flatload.objects.walk import ObjectNode
 from flatload.packing.discovery import PACKABLE
 from flatload.sharing.in_place.selection import is_frame
@@ -27,18 +27,8 @@ CALLABLES = "its items are callable, like transforms, which would lose their sta
 
 _LARGE_ITEM_BYTES = 1024 * 1024
 _MOST_TRANSFORMS = 256  # A longer list of callable objects is data, since no pipeline has so many steps.
-_STATEFUL = (np.random.Generator, np.random.RandomState, torch.Generator, random.Random)
 _FUNCTIONS = (type, partial, types.FunctionType, types.BuiltinFunctionType, types.MethodType, torch.nn.Module)
 _CACHE_NAME = re.compile(r"(?<![a-z])(caches?|memo)('\])?$", re.IGNORECASE)
-
-
-def items_of(container: Any) -> Iterable[Any]:
-    """The items of a container or object array, or a dict's values, without running a subclass's code."""
-    if isinstance(container, np.ndarray):
-        return container.flat
-    base: Any = next(kind for kind in walk.CONTAINERS if isinstance(container, kind))
-    items: Iterable[Any] = dict.values(container) if base is dict else base.__iter__(container)
-    return items
 
 
 def is_table(item: Any) -> bool:
@@ -62,7 +52,7 @@ def holds_transforms(sample: Sequence[Any], length: int) -> bool:
 
 def _has_rng(item: Any) -> bool:
     parts = walk.instance_dict(item).values() if callable(item) else ()
-    return any(isinstance(part, _STATEFUL) for part in (item, *parts))
+    return any(map(is_rng, (item, *parts)))
 
 
 def obstacle(node: ObjectNode, sample: Sequence[Any]) -> str | None:
@@ -74,9 +64,11 @@ def obstacle(node: ObjectNode, sample: Sequence[Any]) -> str | None:
         return FIXED
     if any(isinstance(item, Dataset | SharedContainer | np.memmap) or is_table(item) for item in sample):
         return "its items are datasets or large arrays, and each read would copy a whole one"
-    if any(map(_has_rng, sample)):
-        return "its items are or hold RNGs, which would start again with each read"
-    return None
+    return restarts_rngs(sample)
+
+
+def restarts_rngs(sample: Sequence[Any]) -> str | None:
+    return "its items are or hold RNGs, which would start again with each read" if any(map(_has_rng, sample)) else None
 
 
 def looks_like_cache(node: ObjectNode) -> bool:
@@ -84,8 +76,7 @@ def looks_like_cache(node: ObjectNode) -> bool:
     container = node.value
     if not isinstance(container, list | dict | np.ndarray):
         return False
-    length = container.size if isinstance(container, np.ndarray) else len(container)
-    items: Callable[[], Iterable[Any]] = partial(items_of, container)
+    length, items = walk.length_of(container), partial(walk.values_of, container)
     last = next(islice(items(), length - 1, None))
     marker = last if type(last) is object else None
     empty = sum(map(operator.is_, items(), repeat(marker)))
