@@ -4,10 +4,12 @@ import ctypes
 import multiprocessing
 import os
 
+import numpy as np
+
 from flatload.memory.segment import SUPPORTED
 from flatload.memory.usage import memory_totals
 
-_ALWAYS_REUSED = 4 << 20
+_ALWAYS_REUSED = 4_000_000  # From 4 MiB on, numpy would ask for huge pages.
 LARGEST_REUSED = 32 << 20
 """From this size on, glibc maps each allocation afresh, whatever its settings."""
 
@@ -24,7 +26,7 @@ def reuse_freed_memory() -> None:
     Once it has freed a mapped allocation, it serves that size from its heap, and keeps up to twice as much. Unlike
     `mallopt`, that leaves it free to adapt to larger samples, and gives way to the user's own settings.
     """
-    bytes(_ALWAYS_REUSED)
+    np.empty(_ALWAYS_REUSED, np.uint8)  # Nothing writes to it.
 
 
 def is_shared(at_least: int) -> bool:
