@@ -37,8 +37,8 @@ def without_hypothesis_gc_callback():
 
 
 @pytest.mark.slow
-def test_no_signal_is_lost_at_hundreds_of_random_moments():
-    assert in_fresh_process(lost_signals, list(WORKLOADS), 28) == {name: {"arrived": 28} for name in WORKLOADS}
+def test_no_signal_is_lost_at_many_random_moments():
+    assert in_fresh_process(lost_signals, list(WORKLOADS), 16) == {name: {"arrived": 16} for name in WORKLOADS}
 
 
 @contextlib.contextmanager

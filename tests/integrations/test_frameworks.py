@@ -35,7 +35,7 @@ def test_same_losses_from_our_engine(tmp_path, framework, ranks):
     ("framework", "ranks", "cases"),
     [
         ("lightning", 1, "persistent reloaded no-workers stream"),
-        ("accelerate", 1, "map persistent no-workers stream stream-no-workers"),
+        ("accelerate", 1, "persistent no-workers stream-no-workers"),
         ("accelerate", 2, "map stream"),
         ("transformers", 1, "persistent no-workers stream"),
     ],

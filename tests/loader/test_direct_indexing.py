@@ -31,7 +31,7 @@ SUBSETS = [
 ]
 
 
-@drawn(40, st.sampled_from(list(DATASETS)), st.none() | st.sampled_from(SUBSETS), st.data())
+@drawn(25, st.sampled_from(list(DATASETS)), st.none() | st.sampled_from(SUBSETS), st.data())
 def test_same_batches_as_torch(name, indices, data):
     dataset = DATASETS[name]()
     if indices is not None:

@@ -24,7 +24,7 @@ from flatload.loader.workers import locks, supervisor
 
 
 @pytest.mark.parametrize(
-    ("stream", "workers", "stride"), [(False, 0, 1), (True, 0, 9), pytest.param(False, 1, 5, marks=pytest.mark.slow)]
+    ("stream", "workers", "stride"), [(False, 0, 1), (True, 0, 9), pytest.param(False, 1, 11, marks=pytest.mark.slow)]
 )
 def test_a_state_saved_after_ctrl_c_leads_to_the_batch_that_was_not_returned(stream, workers, stride):
     def make():

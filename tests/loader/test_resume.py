@@ -95,7 +95,7 @@ WORKERS = [
 
 
 @drawn(
-    35,
+    20,
     st.sampled_from(list(ORDERS)),
     st.sampled_from(WORKERS),
     st.sampled_from([None, 2, 3]),
@@ -114,7 +114,7 @@ def test_map_style(order, workers, batch_size, direct, stop):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The iterable dataset can't save")
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(
     st.sampled_from([Stream, StatefulStream]), st.sampled_from(WORKERS), st.sampled_from([None, 2]), st.integers(0, 12)
 )

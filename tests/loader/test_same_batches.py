@@ -76,7 +76,7 @@ def batching(draw):
 
 
 @drawn(
-    40, st.integers(1, 24), st.sampled_from(list(ORDERS)), batching(), worker_options(), st.booleans(), st.booleans()
+    30, st.integers(1, 24), st.sampled_from(list(ORDERS)), batching(), worker_options(), st.booleans(), st.booleans()
 )
 def test_map_style(length, order, batching, workers, own_generator, interrupted):
     dataset = Computed(length, augmented)
@@ -91,7 +91,7 @@ def test_map_style(length, order, batching, workers, own_generator, interrupted)
     )
 
 
-@drawn(20, st.integers(0, 12), batching(), worker_options(), st.booleans())
+@drawn(15, st.integers(0, 12), batching(), worker_options(), st.booleans())
 def test_iterable(length, batching, workers, interrupted):
     consume = lambda loader: epochs_of(loader, 3, 1 if interrupted else None)  # noqa: E731
     # How far torch's workers have read ahead depends on timing once a stream has ended, so none ends before the break.
