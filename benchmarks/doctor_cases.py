@@ -23,16 +23,26 @@ EXPECTED = {
     "tissue_patches": ("open-files", "places"),
     "sports_clips": ("stalled", "lock", "__getitem__"),
     "crop_calendar": ("slow-samples", "readings"),
+    "mushroom_photos": ("repeated-augmentations", "augment"),
+    "kitchen_demos": ("stale-dataset", "epoch"),
+    "ferry_logs": ("repeated-samples", "Crossings"),
+    "drone_tracks": ("epoch-start", "connect"),
+    "river_flows": ("oversubscription", "OpenBLAS"),
+    "cloud_masks": ("main-growth", "figures"),
+    "gripper_videos": ("native-growth", "READERS.by_path"),  # It needs PyAV.
+    "recipe_language": ("main-growth", "all_preds"),
+    "road_signs": ("shared-memory-full", "/dev/shm"),
 }
+SMALL_SHM = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"]
 SECONDS = "60"  # One of the scripts never ends.
 
 
-def diagnosis(script):
+def diagnosis(script, launcher):
     """The cause and the culprit of the top finding, or the verdict if there is none."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "report.json")
         command = [sys.executable, "-m", "flatload", "doctor", "--seconds", SECONDS, "--json", file, script]
-        result = subprocess.run(command, capture_output=True, text=True)
+        result = subprocess.run([*launcher, *command], capture_output=True, text=True)
         if not file.exists():
             raise SystemExit(f"The doctor gave no report on {script}:\n{result.stderr}")
         report = json.loads(file.read_text())
@@ -46,7 +56,7 @@ def causes():
     if not CASES.is_dir():
         raise SystemExit(f"This benchmark needs the scripts in {CASES}.")
     for name, (right_cause, *right_culprits) in EXPECTED.items():
-        cause, culprit = diagnosis(CASES / f"{name}.py")
+        cause, culprit = diagnosis(CASES / f"{name}.py", SMALL_SHM * (right_cause == "shared-memory-full"))
         met = cause == right_cause and all(right in culprit for right in right_culprits)
         yield name, "", f"{cause} {culprit}", " ".join([right_cause, *right_culprits]), met
 

@@ -4,11 +4,11 @@ import re
 import shlex
 import textwrap
 
-_EDIT = re.compile(r"(Before|After|Replace|In) (.+?):(\d+)(?:-(\d+))?(?:, add| with|, replace `(.*)` with):")
+_REPLACE = re.compile(r"Replace .+?:(\d+) with:")
 
 
 def alternatives(fix):
-    """Split a fix at each "Or", and keep the parts that have something to paste."""
+    """Split a fix at each "Or", and keep the parts that have code."""
     return [part for part in re.split(r"\n(?=Or\b)", fix) if "\n    " in part]
 
 
@@ -20,28 +20,20 @@ def steps(fix):
     ]
 
 
+def is_complete(fix):
+    """Whether a fix can be followed to the letter, and isn't a pattern to adapt."""
+    return bool(re.search(r"^Replace |change the import|top of the script|^    (flatload run|export) ", fix, re.M))
+
+
 def edited(text, fix):
-    """The text of a script after the changes that a fix gives."""
+    """The text of a script after the changes that a fix gives in full. Patterns are left to the caller."""
     lines = text.splitlines(keepends=True)
-    before, after = [""] * len(lines), [""] * len(lines)
     for sentence, code in steps(fix):
-        if edit := _EDIT.fullmatch(sentence):
-            first, last = int(edit[3]) - 1, int(edit[4] or edit[3])
-            indented = textwrap.indent(code, re.match(" *", text.splitlines()[first])[0])
-            if edit[1] == "Before":
-                before[first] += indented
-            elif edit[1] == "After":
-                after[last - 1] += indented
-            else:
-                old = "".join(lines[first:last])
-                assert edit[1] == "Replace" or edit[5] in old
-                new = indented if edit[1] == "Replace" else old.replace(edit[5], code.strip(), 1)
-                lines[first:last] = [new] + [""] * (last - first - 1)
+        if place := _REPLACE.fullmatch(sentence):
+            lines[int(place[1]) - 1] = re.match(" *", lines[int(place[1]) - 1])[0] + code
         elif "change the import" in sentence or "top of the script" in sentence:
-            after[max(i for i, line in enumerate(lines) if line.startswith(("import ", "from ")))] += code
-        else:
-            assert code.startswith(("flatload run", "export")), f"This step says nowhere to paste: {sentence}"
-    return "".join(map("".join, zip(before, lines, after, strict=True)))
+            lines[max(i for i, line in enumerate(lines) if line.startswith(("import ", "from ")))] += code
+    return "".join(lines)
 
 
 def follow(fix, script, words):

@@ -1,35 +1,21 @@
 """The doctor on real jobs. suites/doctor has one for every cause, and follows every fix."""
 
+import shutil
 import subprocess
 import sys
 
 import pytest
-from doctor_command import assert_top, copy_of, doctor, examine, examine_stall, script
-from doctor_fixes import alternatives, follow
+from doctor_command import DOCTOR, assert_top, copy_of, doctor, examine, examine_stall, script
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("name", "cause", "culprits", "way"),
-    [
-        ("globals_copied", "copy-on-write", ["PATHS", "LABELS"], 2),
-        ("loop_views", "kept-views", ["results"], 0),
-        ("worker_leak", "native-growth", ["2 workers"], 0),
-    ],
-)
-def test_the_cause_is_named_and_its_printed_fix_works(tmp_path, name, cause, culprits, way):
-    job, words = copy_of(tmp_path, name)
-    before, peak_before = examine(tmp_path, words)
-    top = assert_top(before, cause, *culprits)
-    after, peak_after = examine(tmp_path, *follow(alternatives(top["fix"])[way], job, words))
-    assert after["exit_status"] == 0 and cause not in [finding["cause"] for finding in after["findings"]]
-    assert peak_after < peak_before - top["bytes"] / 3
-
-
-@pytest.mark.parametrize(
     ("name", "cause", "culprits"),
     [
+        ("globals_copied", "copy-on-write", ["PATHS", "LABELS"]),
+        ("loop_views", "kept-views", ["results"]),
+        ("worker_leak", "native-growth", ["2 workers"]),
         ("written_back", "worker-growth", ["dataset.records"]),
         ("worker_cycles", "uncollected-cycles", ["Document"]),
         ("cycled", "kept-batches", ["itertools.cycle"]),
@@ -48,14 +34,12 @@ def test_slow_samples_are_placed_by_line_and_index(tmp_path):
     assert "577 (" in top["details"][-1]
 
 
-def test_a_stall_is_reported_while_it_lasts_and_its_printed_fix_works(tmp_path):
-    job, words = copy_of(tmp_path, "forked_lock")
-    early, last = examine_stall(tmp_path, words)
+def test_a_stall_is_reported_while_it_lasts(tmp_path):
+    early, last = examine_stall(tmp_path, copy_of(tmp_path, "forked_lock")[1])
     assert_top(last, "stalled", "self.guard")
     top = assert_top(early, "stalled", "self.guard", "inherited through fork")
     frames = {stack["role"]: stack["frames"] for stack in top["stacks"]}
     assert frames["worker"][-1].endswith("with self.guard:") and frames["trainer"][0].endswith("train(batches)")
-    subprocess.run([sys.executable, *follow(top["fix"], job, words)[0]], check=True, timeout=120)
 
 
 @pytest.mark.parametrize("name", ["shared_array", "filling_flatload_cache"])
@@ -91,3 +75,35 @@ for batch in torch.utils.data.DataLoader([torch.ones(2**18)] * 1000, num_workers
     assert_top(report, "kept-batches", "kept")
     assert report["findings"][1]["cause"] == "open-files"
     assert any("of its 256 open files" in warning for warning in report["warnings"])
+
+
+SLOW_START = """
+import time, torch
+class Rows(list):
+    def connect(self):
+        self.is_open = time.sleep(0.7) is None
+    def __getitem__(self, index):
+        return hasattr(self, "is_open") or self.connect() or True
+for epoch in range(4):
+    list(torch.utils.data.DataLoader(Rows(range(20)), num_workers=1, multiprocessing_context="fork"))
+"""
+
+
+def test_a_slow_start_of_each_epoch_is_placed(tmp_path):
+    top = assert_top(doctor(tmp_path, script(tmp_path, SLOW_START))[1], "epoch-start", "Rows.connect() at job.py:5")
+    assert "persistent_workers=True" in top["fix"]
+
+
+def test_a_full_dev_shm_is_read_from_an_error_that_the_script_catches(tmp_path):
+    job = """
+import sys, torch
+try:
+    list(torch.utils.data.DataLoader([torch.ones(2**20)] * 4, 2, num_workers=1, timeout=20))
+except RuntimeError:
+    sys.exit(1)
+"""
+    small = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*small, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    result = subprocess.run([*small, *DOCTOR, script(tmp_path, job)], capture_output=True, text=True, timeout=120)
+    assert "1. shared-memory-full" in result.stderr and "/dev/shm, which has 1 MiB" in result.stderr, result.stderr

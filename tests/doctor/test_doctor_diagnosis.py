@@ -75,13 +75,42 @@ def test_an_object_that_changes_its_name_has_not_grown():
     assert causes(job(climbing, holdings=holdings)) == ["native-growth"]
 
 
-def test_unaccounted_growth_is_a_guess_from_the_loaded_libraries():
-    record = job(worker=climbing)
-    for process in record.processes.values():
-        process.libraries = ("h5py", "numpy", "torch")
-    (finding,) = diagnose(record).findings
+def test_unaccounted_growth_names_no_library():
+    (finding,) = diagnose(job(worker=climbing)).findings
     assert (finding.cause, finding.guess) == ("native-growth", True)
-    assert "HDF5 (a guess)" in finding.culprit
+    assert finding.culprit == "native memory in 2 workers, such as process 101"
+
+
+@pytest.mark.parametrize(
+    ("native", "count", "cause", "advice"),
+    [
+        ("av.InputContainer", int, "native-growth", ".close()"),
+        ("matplotlib.Figure", int, "main-growth", "plt.close(fig)"),
+        ("av.InputContainer", lambda time: min(int(time * 4), 8), "native-growth", "native profiler"),
+    ],
+)
+def test_native_growth_is_tied_to_objects_only_while_their_number_grows(native, count, cause, advice):
+    def holdings(time):
+        return [held("opened", 0, kind="dict", length=count(time), natives=count(time), native=native)]
+
+    (finding,) = diagnose(job(climbing, holdings=holdings)).findings
+    assert finding.cause == cause and advice in finding.fix and ("opened" in finding.culprit) is (count is int)
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        ("DataLoader worker (pid 7) is killed by signal: Killed. ", ["worker-killed"]),
+        ("DataLoader worker (pid(s) 7) exited unexpectedly", ["worker-killed"]),
+        ("unable to write to file </torch_7_1_0>: No space left on device (28)", ["shared-memory-full"]),
+        ("received 0 items of ancdata", ["open-files"]),
+        ("No space left on device: 'checkpoint.pt'", []),
+    ],
+)
+def test_the_error_that_ended_a_short_job_is_its_diagnosis(error, expected):
+    record = replace(job(), status=1, error="RuntimeError")
+    record.processes[0].looped, record.processes[0].waited, record.processes[0].failure = 0.5, 0, error
+    assert causes(record) == expected and "Let it run" not in diagnose(record).summary
 
 
 def test_fragmentation_is_a_cause_only_where_nothing_named_explains_it():
@@ -263,7 +292,7 @@ def test_workers_may_grow_as_long_as_a_budget_holds(budget, expected):
 @pytest.mark.parametrize(("shape", "verdict"), [(climbing, "growing"), (warming, "wasteful")])
 def test_a_native_cache_is_named_by_what_holds_its_files(shape, verdict):
     record = job(worker=shape)
-    readers = {"readers": 4, "reader": "openslide"}
+    readers = {"readers": 4, "native": "openslide.OpenSlide"}
     found = (held("dataset", 0, kind="Slides", **readers), held("dataset.open", 0, parent=0, length=4, **readers))
     for worker in record.with_role("worker"):
         worker.snapshots = [HeapSnapshot(10, BASE + shape(10), found)]

@@ -1,4 +1,4 @@
-"""Fixes as they are printed: each is applied to a small program, which is then run."""
+"""Fixes as they are printed. A corrected line is put into a small program, which is then run."""
 
 import ast
 import subprocess
@@ -10,7 +10,6 @@ import torch
 from doctor_fixes import alternatives, edited, steps
 from doctor_records import MIB, SECONDS, TIMES, climbing, held, job
 
-import flatload
 from flatload.doctor.diagnosis import diagnose
 
 MAIN = "main() in train.py"
@@ -34,43 +33,7 @@ def run(source):
     return names
 
 
-def arrays(value):
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return [value]
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return [array for part in parts for array in arrays(part)]
-
-
-def kept_bytes(array):
-    return (
-        array.untyped_storage().nbytes()
-        if isinstance(array, torch.Tensor)
-        else (array if array.base is None else array.base).nbytes
-    )
-
-
-@pytest.mark.parametrize(
-    ("empty", "line", "where"),
-    [
-        ("[]", "kept.append(big[0])", [("", "clone")]),
-        ("[]", "kept.append(big.numpy()[0] if step else big.numpy()[1])", [("", "copy")]),
-        ("[]", "kept += [big[0], big[1]]", [("", "clone")]),
-        ("[]", "kept.extend(big[:2])", [("", "clone")]),
-        ("[]", "kept.append(('é', big[0]))", [("#1", "clone")]),
-        ("[]", "pair = step, big[0]; kept.append(pair)", [("#1", "clone")]),
-        ("[]", "kept.extend(big[:2] if step else big[:1])", [("", "clone")]),
-        ("[]", "if step: kept.append(big[0])", [("", "clone")]),
-        (
-            "[]",
-            "kept.append(\n            {'step': step,\n             'row': big[0]}\n        )",
-            [("'row'", "clone")],
-        ),
-        ("{}", "kept[step] = big[0]", [("", "clone")]),
-        ("{}", "kept.setdefault('rows', []).append(big[0])", [("", "clone")]),
-    ],
-)
-def test_a_kept_view_is_copied_where_it_is_stored(empty, line, where):
-    source = f"""
+VIEWS = """
 def main():
     kept = {empty}
     for step in range(3):
@@ -82,26 +45,54 @@ def other():
     kept = []
     kept.append(1)
 """
-    fix = fix_for(source, "kept", backing=lambda size: size, viewed=lambda size: size // 99, arrays=tuple(where))
-    fixed = run(edited(source, fix))
+
+
+def view_fix(source, item):
+    return fix_for(source, "kept", backing=lambda size: size, viewed=lambda size: size // 99, item=item)
+
+
+@pytest.mark.parametrize(
+    ("empty", "line", "item"),
+    [
+        ("[]", "kept.append(big[0])", "torch.Tensor"),
+        ("[]", "if 'é': kept.append(big.numpy()[0])  # One row.", "numpy.ndarray"),
+        ("{}", "kept[step] = big[0]", "torch.Tensor"),
+    ],
+)
+def test_a_kept_view_is_copied_where_it_is_stored(empty, line, item):
+    source = VIEWS.format(empty=empty, line=line)
+    fixed = run(edited(source, view_fix(source, item)))
     fixed["other"]()
-    before, after = arrays(run(source)["main"]()), arrays(fixed["main"]())
-    assert [array.tolist() for array in after] == [array.tolist() for array in before]
-    assert max(map(kept_bytes, after)) <= 16 < min(map(kept_bytes, before))
+    for names, size in ((run(source), 99 * 16), (fixed, 16)):
+        kept = names["main"]()[2]
+        base = kept.untyped_storage().nbytes() if torch.is_tensor(kept) else (kept if kept.base is None else kept.base)
+        assert kept.tolist() == [1] * 4 and getattr(base, "nbytes", base) == size
 
 
-def test_a_list_is_bounded_where_a_one_line_clause_adds_to_it():
-    source = """
-def main():
-    kept = []
-    for step in range(100):
-        if step < 1: pass
-        elif step < 2: pass
-        else: kept.append(step)
-    return kept
-"""
-    kept = run(edited(source, fix_for(source, "kept")))["main"]()
-    assert kept == list(range(100))[-len(kept) :] and len(kept) < 20
+@pytest.mark.parametrize(
+    ("line", "item"),
+    [
+        ("kept.append((step, big[0]))", "tuple"),
+        ("kept.extend([big[0]])", "torch.Tensor"),
+        ("kept += list(big[:1])", "torch.Tensor"),
+        ("kept.append(big[0] if step else big[1])", "torch.Tensor"),
+    ],
+)
+def test_any_other_line_is_placed_and_not_rewritten(line, item):
+    fix = view_fix(VIEWS.format(empty="[]", line=line), item)
+    assert "at train.py:6:" in fix and "Replace" not in fix
+
+
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        ({"library": "transformers", "owner": "EvalLoopContainer"}, "preprocess_logits_for_metrics"),
+        ({"library": "other", "owner": "Store"}, "This belongs to other"),
+    ],
+)
+def test_a_library_is_given_its_setting_and_never_edited(fields, advice):
+    fix = fix_for("", "preds.tensors", **fields)
+    assert advice in fix and "tensors" not in fix
 
 
 @pytest.mark.parametrize("line", ["total += loss", "total = total + loss"])
@@ -116,21 +107,13 @@ def main():
 """
 
     def holdings(time):
-        return [held("total", 400, scope=MAIN, kind="torch.Tensor", graph_nodes=30 + int(time * 100))]
+        return [
+            held("total", 400, scope=MAIN, kind="torch.Tensor", item="torch.Tensor", graph_nodes=30 + int(time * 100))
+        ]
 
     (finding,) = diagnose(replace(job(climbing, holdings=holdings), sources={"/job/train.py": source})).findings
     total = run(edited(source, finding.fix))["main"]()
     assert (total.item(), total.grad_fn) == (6, None)
-
-
-@pytest.mark.parametrize("arguments", ["num_workers=2, prefetch_factor=16", "**deep", "**deep, **{'batch_size': 2}"])
-def test_a_loader_s_option_is_set_however_it_was_given(arguments):
-    source = "deep = {'num_workers': 2, 'prefetch_factor': 16}" + "\n" * 6
-    source += f"loader = torch.utils.data.DataLoader([0], {arguments})\n"
-    record = job(shared=lambda _: 640 * MIB, depth=16, batch_bytes=20 * MIB)
-    (finding,) = diagnose(replace(record, sources={"/job/train.py": source})).findings
-    before, after = (run(text)["loader"] for text in (source, edited(source, alternatives(finding.fix)[-1])))
-    assert (after.prefetch_factor, after.num_workers, after.batch_size) == (1, 2, before.batch_size)
 
 
 def copying_job(source, *holders, command=("train.py",)):
@@ -143,29 +126,23 @@ def copying_job(source, *holders, command=("train.py",)):
 
 
 def test_a_fix_covers_every_culprit_after_offering_flatload_run():
-    source = '''"""A job."""
-from __future__ import annotations
-A, B = list(range(9)), {}
-for i in A:
-    B[i] = i
-C, D = [1], [2,
-             3]
-loader = torch.utils.data.DataLoader(Rows := [0])
-'''
-    sizes = {"A": 400, "B": 200, "C": 90, "D": 50}
     holders = [
-        held(n, size * MIB, scope="module __main__", kind="dict" if n == "B" else "list") for n, size in sizes.items()
+        held(name, 400 * MIB, scope="module __main__", kind=kind) for name, kind in (("A", "list"), ("B", "dict"))
     ]
-    (finding,) = diagnose(copying_job(source, *holders)).findings
+    (finding,) = diagnose(copying_job("", *holders)).findings
     first, _, last = alternatives(finding.fix)
     assert steps(first)[0][1] == "flatload run train.py\n"
-    names = run(edited(source, last))
-    assert [type(names[name]) for name in "ABCD"] == [
-        flatload.SharedList,
-        flatload.SharedDict,
-        *[flatload.SharedList] * 2,
-    ]
-    assert len(names["B"]) == 9 and names["__doc__"] == "A job."
+    names = run("A, B = [1], {2: 3}\n" + steps(last)[0][1])
+    assert [type(names[name]).__name__ for name in "AB"] == ["SharedList", "SharedDict"]
+
+
+@pytest.mark.parametrize(("free", "has_end"), [(6000, True), (100, False)])
+def test_copying_has_a_time_left_only_if_it_can_fill_the_memory(free, has_end):
+    record = replace(copying_job("", held("dataset.rows", 400 * MIB)), available=free * MIB)
+    for worker in record.with_role("worker"):
+        worker.copied = {0: 200 * MIB}
+    report = diagnose(record)
+    assert report.verdict == "growing" and (report.seconds_to_limit is None) is has_end
 
 
 def test_a_command_gives_the_shell_its_arguments_exactly():

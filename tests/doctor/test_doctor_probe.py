@@ -1,11 +1,14 @@
 """What the probe measures, against known sizes, and what it must leave alone."""
 
+import datetime
 import functools
 import gc
 import itertools
 import json
+import lzma
 import os
 import socket
+import subprocess
 import sys
 import time
 import tracemalloc
@@ -16,17 +19,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from support.processes import eventually
 from torch.utils.data import DataLoader, Dataset, Subset
 
 import flatload
 from flatload.doctor.probe.garbage import find_garbage
-from flatload.doctor.probe.heap.batch_tracker import BatchTracker
+from flatload.doctor.probe.heap.buffers import BatchTracker
 from flatload.doctor.probe.heap.handles import open_count
 from flatload.doctor.probe.heap.snapshot import HeapSnapshotBuilder
 from flatload.doctor.probe.hooks import ProbeHooks
 from flatload.doctor.probe.indices import index_lists
 from flatload.doctor.probe.sample_timer import SampleTimer
 from flatload.doctor.recording.note_socket import NoteSocket
+from flatload.doctor.recording.threads import native_pools
 from flatload.memory.usage import private_bytes
 
 MIB = 2**20
@@ -106,7 +111,7 @@ def test_views_have_the_size_that_they_keep_and_the_size_that_they_use():
     for name, rows in (("tensors", 1), ("arrays", 1), ("converted", 1), ("whole", 100)):
         assert found[name]["backing"] == pytest.approx(200 * 100 * 2**10, rel=0.1)
         assert found[name]["viewed"] == pytest.approx(200 * rows * 2**10, rel=0.1)
-    assert (found["tensors"]["arrays"], found["arrays"]["arrays"]) == ([("#1", "clone")], [("", "copy")])
+    assert (found["tensors"]["item"], found["arrays"]["item"]) == ("tuple", "numpy.ndarray")
 
 
 def test_descriptors_are_counted_where_they_are_held(no_collector):
@@ -122,6 +127,26 @@ def test_descriptors_are_counted_where_they_are_held(no_collector):
     assert [found[name]["descriptors"] for name in holders] == [40, 20, 50]
     assert [found[name]["tensor_descriptors"] for name in holders] == [0, 0, 50]
     assert not any(holder["descriptors"] for holder in snapshot(closed=holders["files"]).values())
+
+
+def test_native_objects_are_counted_and_plain_ones_are_not():
+    found = snapshot(
+        decoders={i: SimpleNamespace(inner=lzma.LZMADecompressor()) for i in range(100)},
+        dates=[(datetime.date.fromordinal(i + 1), np.float32(i)) for i in range(100)],
+    )
+    assert list(found) == ["decoders"]
+    assert (found["decoders"]["natives"], found["decoders"]["native"]) == (100, "_lzma.LZMADecompressor")
+
+
+def test_a_busy_native_thread_is_traced_to_its_library():
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("OpenBLAS starts no thread on one core")
+    code = "import numpy\nsquare = numpy.ones((300, 300))\nwhile True: square @ square"
+    with subprocess.Popen([sys.executable, "-c", code], env=os.environ | {"OPENBLAS_NUM_THREADS": "2"}) as job:
+        try:
+            assert eventually(lambda: any("openblas" in file for file in native_pools(job.pid)), 30)
+        finally:
+            job.kill()
 
 
 def test_samples_are_timed_through_a_subset_and_the_class_is_put_back(probe):

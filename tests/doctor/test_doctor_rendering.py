@@ -74,6 +74,8 @@ def test_the_page_has_its_chart_and_needs_nothing_else():
     links = [value for _, attributes in html.tags for name, value in attributes.items() if name.endswith("href")]
     assert all(link.startswith("#") for link in links)
     assert "training process" in html.text and "workers, allocated" in html.text
+    lower, upper = (attributes["points"].split() for tag, attributes in html.tags if tag == "polygon")
+    assert upper[len(upper) // 2 :] == lower[: len(lower) // 2][::-1] and upper[len(upper) // 2 - 1] == "100.00,0.00"
 
 
 def test_the_timeline_adds_up_to_the_footprint():

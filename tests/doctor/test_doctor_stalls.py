@@ -102,18 +102,17 @@ def test_a_stall_is_reported_without_stacks():
 @pytest.mark.parametrize(
     ("other", "expected"),
     [
-        (state((STEP,), "sleep", batches=40, epoch_batches=40, between_epochs=True), ["unequal"]),
-        (state((STEP,), "running", busy=1, batches=40, epoch_batches=40), []),
-        (state((STEP,), "sleep", batches=90, epoch_batches=49, between_epochs=True), []),
+        (state((STEP,), "sleep", batches=40, between_epochs=True), ["unequal"]),
+        (state((STEP,), "running", busy=1, batches=40), []),
+        (state((STEP,), "sleep", batches=90, between_epochs=True), []),
     ],
 )
 def test_ranks_are_unequal_only_if_the_one_that_is_behind_has_left_its_loop(other, expected):
-    record = paused(state(BARRIER, "lock", batches=41, epoch_batches=41), state(IDLE))
+    record = paused(state(BARRIER, "lock", batches=41), state(IDLE))
     record.processes[3] = replace(record.processes[0], pid=103)
     record.pause.states[3] = other
     findings = diagnose(record).findings
     assert [finding.culprit.split()[2] for finding in findings] == expected
-    assert all("itertools.islice(loader, 40)" in finding.fix for finding in findings)
 
 
 def waiting_job(share=0.9, running=100, cores=2, used=2.0, idle=0):
@@ -141,3 +140,10 @@ def test_more_workers_are_advised_only_if_they_wait_or_cores_are_free(settings, 
 @pytest.mark.parametrize("settings", [{"share": 0.4}, {"idle": 2000}])
 def test_samples_are_not_slow_if_the_loop_seldom_waits_or_the_workers_are_idle(settings):
     assert culprits(waiting_job(**settings)) == []
+
+
+@pytest.mark.parametrize(("cores", "share", "is_crowded"), [(2, 0.9, True), (4, 0.9, False), (2, 0.1, False)])
+def test_threads_are_too_many_only_if_they_outnumber_the_cores_and_the_loop_waits(cores, share, is_crowded):
+    record = waiting_job(share, cores=cores)
+    record.processes[1].pools = {"/env/numpy.libs/libscipy_openblas64_.so": (1, 0.5)}
+    assert any("OPENBLAS_NUM_THREADS=1" in finding.fix for finding in diagnose(record).findings[:1]) is is_crowded

@@ -1,5 +1,6 @@
 """What is known about a run, as plain data. Sizes are in bytes, and times in seconds since the recording began."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -8,21 +9,16 @@ from flatload.doctor.stacks import Stack
 Role = Literal["trainer", "worker", "other"]
 Ending = Literal["exited", "stopped", "interrupted", "out-of-memory", "nearly-full", "gone", "left", "running"]
 """How a recording ended. With "left", the doctor stopped watching a job that is still running."""
-Wait = Literal[
-    "running",
-    "disk",
-    "sleep",
-    "lock",
-    "timed lock",
-    "file lock",
-    "pipe write",
-    "pipe read",
-    "child",
-    "stopped",
-    "other",
-    "unknown",
-]
+Wait = (
+    Literal["lock", "file lock", "pipe write", "pipe read", "child", "stopped"]  # These have no timeout.
+    | Literal["running", "disk", "sleep", "timed lock", "other", "unknown"]
+)
 
+WHOLE_ROWS = "whole rows"
+"""In place of a field's name: all of a batch's fields together."""
+
+# The second is what torch raises when there is no room for a descriptor that a worker has sent.
+OUT_OF_FILES = ("Too many open files", "received 0 items of ancdata")
 _TITLES = {"trainer": "the training process", "worker": "worker", "other": "process"}
 
 
@@ -44,8 +40,10 @@ class MemoryHolder:
     length: int | None = None
     capacity: int | None = None
     """The most items that it will hold, for a deque or a cached function that has a limit."""
-    arrays: tuple[tuple[str, str], ...] = ()
-    """Where its newest item has tensors or arrays, and the method that copies each. "" is the item itself."""
+    item: str = ""
+    """The kind of its newest item, or its own if it is no container."""
+    library: str = ""
+    """The installed package whose variable or attribute it is."""
     size: int = 0
     """Its own resident bytes, without those of its children."""
     total: int = 0
@@ -67,10 +65,11 @@ class MemoryHolder:
     descriptors: int = 0
     tensor_descriptors: int = 0
     """The part of `descriptors` that belongs to tensors in shared memory."""
+    natives: int = 0
+    """Objects whose memory Python can't see. `native` is the class of one, and of one of the `readers` if any."""
     readers: int = 0
-    """Open files of a library that keeps a native cache for each."""
-    reader: str = ""
-    """That library's package."""
+    """The part of `natives` that is known to be large: figures, and open files that each have a cache."""
+    native: str = ""
     fingerprint: int = 0
 
     @property
@@ -90,6 +89,9 @@ class HeapSnapshot:
     """The bytes of delivered batches that are still alive, whatever holds them."""
     idle_heap: int = 0
     """The bytes that have been freed, but that the C allocator still holds."""
+
+    def total(self, measure: Callable[[MemoryHolder], int]) -> int:
+        return sum(measure(holder) for holder in self.holdings if holder.parent is None)
 
 
 @dataclass(frozen=True)
@@ -131,21 +133,74 @@ class IteratorRecord:
 
 
 @dataclass
+class Epoch:
+    """One pass over a loader, as the training process saw it."""
+
+    number: int
+    time: float
+    site: str
+    dataset: int
+    """The dataset's id. `name` is its class's."""
+    name: str
+    workers: int
+    persistent: bool = False
+    iterable: bool = False
+    batch_size: int = 0
+    rank: int = 0
+    ranks: int = 1
+    pids: list[int] = field(default_factory=list)
+    """The processes that make its batches."""
+    batches: int = 0
+    first_wait: float = 0.0
+    """The time spent in `iter()` and in waiting for the first batch."""
+    later_seconds: float = 0.0
+    """The time from the first batch to the latest."""
+    trains: bool = False
+    """`backward` was called between its batches."""
+    may_train: bool = False
+    """It began with gradients enabled, and doesn't read a map-style dataset in sequence."""
+    shuffler: str = ""
+    """The class of a sampler or dataset whose samples should follow `set_epoch`. `setting` is what that sets."""
+    setting: str = ""
+    is_by_index: bool = False
+    """That is a map-style dataset, which reads the epoch's number for each sample."""
+    is_one_replica: bool = False
+    """Its sampler has been told that each rank is to read everything."""
+    knows_workers: bool = True
+    """False for a stream whose code can't be taking a worker's part. The next says the same of a rank's."""
+    knows_ranks: bool = True
+    stale: dict[str, list[str]] = field(default_factory=dict)
+    """What has changed since persistent workers started, by path, with its two values if they are plain."""
+
+
+@dataclass
+class Reading:
+    """What one process read in one epoch. The dicts of hashes have the names of a batch's fields as keys."""
+
+    time: float
+    worker: int
+    dataset: int = 0
+    order: int = 0
+    """A hash of the first batch's indices."""
+    rows: int = 0
+    ended: bool = False
+    """It saw a whole stream."""
+    starts: dict[str, int] = field(default_factory=dict)
+    """A hash of the first batch."""
+    hashes: dict[str, list[int]] = field(default_factory=dict)
+    """The lowest hashes of the rows, sorted. `distinct` is their share of the rows that had them."""
+    distinct: dict[str, float] = field(default_factory=dict)
+    rngs: dict[str, tuple[list[int], list[int]]] = field(default_factory=dict)
+    """For each RNG that the second batch used, by path: landmarks of what it would draw before and after that."""
+
+
+@dataclass
 class ResourceGauge:
     """The use of something that can run out."""
 
     limit: int = 0
     peak: int = 0
     curve: list[tuple[float, int]] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class OpenFiles:
-    """A process's descriptors of one kind."""
-
-    kind: str
-    count: int
-    example: str = ""
 
 
 @dataclass(frozen=True)
@@ -184,7 +239,7 @@ class ProcessRecord:
     """The bytes that it has copied of each of its iterator's `holdings`, by position."""
     copying: list[tuple[float, int]] = field(default_factory=list)
     """The sum of `copied` over time."""
-    libraries: tuple[str, ...] = ()
+    uses_cuda: bool = False
     batches: int = 0
     waited: float = 0.0
     looped: float = 0.0
@@ -192,10 +247,12 @@ class ProcessRecord:
     longest_wait: float = 0.0
     """The longest that it usually waits for one batch."""
     files: ResourceGauge = field(default_factory=ResourceGauge)
-    open_files: tuple[OpenFiles, ...] = ()
+    open_files: tuple[tuple[str, int], ...] = ()
     """Its descriptors by kind, commonest first, when it had about the most."""
-    out_of_files: bool = False
-    """It ended with an error about too many open files."""
+    failure: str = ""
+    """The text of the last errors that ended it, or that came out of a loader or a queue in it."""
+    pools: dict[str, tuple[int, float]] = field(default_factory=dict)
+    """For each file of native code that has started threads in a worker: their number, and share of its CPU time."""
     cache_limit: int = 0
     """The sum of the explicit limits of flatload's caches in it."""
     sample_times: SampleTimes | None = None
@@ -205,6 +262,10 @@ class ProcessRecord:
     @property
     def title(self) -> str:
         return f"{_TITLES[self.role]} {self.pid}"
+
+    @property
+    def out_of_files(self) -> bool:
+        return any(words in self.failure for words in OUT_OF_FILES)
 
 
 @dataclass(frozen=True)
@@ -254,8 +315,7 @@ class ProcessState:
     moved: bool = False
     """Its main thread has run since then."""
     batches: int = 0
-    """The exact number of batches that its loaders have delivered. The next two are about the latest epoch."""
-    epoch_batches: int = 0
+    """The exact number of batches that its loaders have delivered."""
     between_epochs: bool = False
 
 
@@ -283,6 +343,8 @@ class WorkerProfile:
     """The samples in which a worker had no batch to make."""
     cores_used: list[float] = field(default_factory=list)
     """The cores that the whole job used during each round of sampling."""
+    starting: dict[str, list[tuple[bool, Stack]]] = field(default_factory=dict)
+    """By loader's site: stacks from the waits for epochs' first batches, each with whether it is a worker's."""
 
 
 @dataclass
@@ -306,6 +368,10 @@ class RunRecord:
     samples: list[MemorySample] = field(default_factory=list)
     processes: dict[int, ProcessRecord] = field(default_factory=dict)
     iterators: dict[int, IteratorRecord] = field(default_factory=dict)
+    epochs: dict[tuple[int, int], Epoch] = field(default_factory=dict)
+    """By the trainer's pid and their number."""
+    readings: dict[tuple[int, float], Reading] = field(default_factory=dict)
+    """By the reader's pid and their time."""
     shm: ResourceGauge = field(default_factory=ResourceGauge)
     cores: int = 1
     pause: Pause | None = None

@@ -8,23 +8,29 @@ from flatload._stable import stable
 
 FORMAT = 1
 
-Verdict = Literal["growing", "wasteful", "healthy", "inconclusive"]
+Verdict = Literal["wrong-data", "growing", "wasteful", "healthy", "inconclusive"]
+WrongData = Literal["stale-dataset", "repeated-samples", "repeated-augmentations"]
 Cause = Literal[
-    "copy-on-write",
-    "worker-growth",
-    "uncollected-cycles",
-    "prefetch",
-    "kept-batches",
-    "autograd-graph",
-    "main-growth",
-    "sampler",
-    "pickled-dataset",
-    "rank-copies",
-    "worker-pileup",
-    "native-growth",
-    "kept-views",
+    WrongData,
+    "shared-memory-full",
+    "worker-killed",
     "open-files",
     "stalled",
+    "copy-on-write",
+    "pickled-dataset",
+    "rank-copies",
+    "prefetch",
+    "sampler",
+    "worker-pileup",
+    "worker-growth",
+    "main-growth",
+    "native-growth",
+    "uncollected-cycles",
+    "kept-batches",
+    "kept-views",
+    "autograd-graph",
+    "oversubscription",
+    "epoch-start",
     "slow-samples",
 ]
 
@@ -45,17 +51,17 @@ class ThreadStack:
 @stable
 @dataclass(frozen=True)
 class Finding:
-    """One cause of growing memory, or of wasted memory or time, as listed in the `findings` of a `watch()` report.
+    """One cause of wrong data, growing memory or waste, as listed in the `findings` of a `watch()` report.
 
     Attributes:
         cause: The kind of problem, such as "copy-on-write" or "kept-batches".
         culprit: What is to blame, such as a variable, an attribute of the dataset or a line of code.
         bytes: The estimated memory that this cause accounts for.
-        fix: What to do. Lines of code to paste are indented by four spaces.
+        fix: What to do. Lines of code are indented by four spaces.
         evidence: The measurements behind the finding, as text.
         growing: Whether the memory was still rising.
         guess: True if the growth was measured, but the culprit is only the likeliest one.
-        seconds: The time lost, for "stalled" and "slow-samples".
+        seconds: The time lost, for the causes that cost time.
         stacks: For "stalled", where each process was. Each has `role`, `pids`, `thread`, `activity` and `frames`.
         details: Further lines of evidence, such as where the workers' time goes.
 

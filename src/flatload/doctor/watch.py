@@ -40,7 +40,7 @@ class WatchReport:
 
     @property
     def verdict(self) -> Verdict:
-        """One of "growing", "wasteful", "healthy" and "inconclusive"."""
+        """One of "wrong-data", "growing", "wasteful", "healthy" and "inconclusive"."""
         return self._finished().verdict
 
     @property

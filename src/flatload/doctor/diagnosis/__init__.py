@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from flatload.doctor.diagnosis import growth, remarks
-from flatload.doctor.diagnosis.causes import copies, files, loaders, slow, stalls, training, workers
+from flatload.doctor.diagnosis.causes import copies, limits, loaders, slow, stalls, training, workers, wrong_data
 from flatload.doctor.diagnosis.timeline import timeline
 from flatload.doctor.diagnosis.verdict import judge
 from flatload.doctor.diagnosis.view import RecordView
@@ -20,6 +20,7 @@ def diagnose(record: RunRecord) -> Report:
     findings = _ranked(view)
     verdict, summary = judge(view, findings)
     rate = growth.rate(view, findings)
+    runs_out = verdict != "healthy" and not growth.must_end(view, findings)
     stuck = stalls.seconds_in_loaders(record)
     waited = sum(process.waited for process in view.trainers.values()) + stuck
     looped = sum(process.looped for process in view.trainers.values()) + stuck
@@ -35,20 +36,24 @@ def diagnose(record: RunRecord) -> Report:
         peak_bytes=view.peak,
         limit_bytes=record.limit,
         growth_bytes_per_minute=None if rate is None else int(rate * 60),
-        seconds_to_limit=round(record.available / rate) if verdict != "healthy" and rate and rate > 0 else None,
+        seconds_to_limit=round(record.available / rate) if runs_out and rate and rate > 0 else None,
         waiting_share=round(waited / looped, 3) if looped else None,
         timeline=timeline(record),
     )
 
 
 def _ranked(view: RecordView) -> tuple[Finding, ...]:
-    """Put what stopped the job first, then memory by size, and then what only costs time."""
-    memory, descriptors = _memory(view) if view.trainers else [], list(files.findings(view))
+    """Put wrong data first, then what stopped the job, then memory by size, and then what only costs time."""
+    memory, descriptors = _memory(view) if view.trainers else [], list(limits.open_files(view))
     stalled = list(stalls.findings(view.record))
-    fatal = descriptors if any(map(files.is_exhausted, view.record.processes.values())) else []
+    fatal = descriptors if any(map(limits.is_exhausted, view.record.processes.values())) else []
     if any(finding.cause == "worker-pileup" for finding in memory):  # Each worker has its pipes.
         descriptors = []
-    ranked = [*fatal, *(stalled if stalls.is_unresolved(view.record) else ()), *memory, *descriptors]
+    died = list(limits.deaths(view))
+    # Growth explains why a worker was killed for lack of memory.
+    fatal = [*fatal, *([] if memory and view.record.ending == "out-of-memory" else died)]
+    stopped = [*fatal, *(stalled if stalls.is_unresolved(view.record) else ())]
+    ranked = [*wrong_data.findings(view), *stopped, *memory, *died, *descriptors]
     return tuple(dict.fromkeys([*ranked, *slow.findings(view), *stalled]))
 
 

@@ -110,6 +110,19 @@ def rate(view: RecordView, findings: Sequence[Finding]) -> float | None:
     return measured if measured > 0 else sum(growing) / (view.end - view.start)
 
 
+def must_end(view: RecordView, findings: Sequence[Finding]) -> bool:
+    """Whether all that grows is copying, and there is room for the workers to copy all that they still can."""
+    if {finding.cause for finding in findings if finding.growing} != {"copy-on-write"}:
+        return False
+    for iterator, workers in view.worker_groups:
+        holdings = iterator.holdings if iterator and iterator.holdings else ()
+        copied = [item for worker in workers.values() for item in worker.copied.items() if holdings]
+        left = [holdings[position].size - size for position, size in copied if size]
+        if sum(left or [worker.curve[0][1] for worker in workers.values()]) > view.record.available:
+            return False
+    return True
+
+
 def lasting_rate(points: Points) -> float:
     """Return the bytes gained each second up to the end of the run, or 0 if its last three fifths show no climb."""
     if len(points) < 3:

@@ -28,12 +28,8 @@ def growers(
     if len(snapshots) < 2:
         return []
     by_name = [{(holding.scope, holding.path): holding for holding in snapshot.holdings} for snapshot in snapshots]
-    by_identity = [
-        {(holding.identity, holding.kind): holding for holding in snapshot.holdings} for snapshot in snapshots
-    ]
-    fullest = max(
-        reversed(snapshots), key=lambda snapshot: sum(measure(h) for h in snapshot.holdings if h.parent is None)
-    )
+    by_identity = [{(h.identity, h.kind): h for h in snapshot.holdings} for snapshot in snapshots]
+    fullest = max(reversed(snapshots), key=lambda snapshot: snapshot.total(measure))
     children: dict[int | None, list[int]] = defaultdict(list)
     for position, holding in enumerate(fullest.holdings):
         children[holding.parent].append(position)

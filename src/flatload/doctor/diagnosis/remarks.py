@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 
 import humanize
 
-from flatload.doctor.diagnosis import gauges, growth
+from flatload.doctor.diagnosis import growth
 from flatload.doctor.diagnosis.causes import slow, stalls
 from flatload.doctor.diagnosis.causes.native import idle_gain
-from flatload.doctor.diagnosis.trend import Trend, smoothed, trend
+from flatload.doctor.diagnosis.trend import Trend, is_nearly_full, seconds_left, smoothed, trend
 from flatload.doctor.diagnosis.view import RecordView
 from flatload.doctor.diagnosis.waits import WaitingProcess
 from flatload.doctor.record import ProcessRecord, ResourceGauge, RunRecord
@@ -24,9 +24,9 @@ def duration(seconds: float) -> str:
 
 def outlook(view: RecordView, gauge: ResourceGauge) -> str | None:
     """Return None unless something is running out, and then perhaps the words that say when it will."""
-    if gauges.is_nearly_full(gauge):
+    if is_nearly_full(gauge):
         return ""
-    left = gauges.seconds_left(gauge, view.start, view.end)
+    left = seconds_left(gauge, view.start, view.end)
     if left is not None and left < _SOON_SECONDS and gauge.peak >= gauge.limit / 20:
         return f", and will run out in about {duration(left)}"
     return None
@@ -91,7 +91,7 @@ def open_pause(view: RecordView) -> str | None:
     record, pause = view.record, view.record.pause
     if pause is None or not stalls.is_unresolved(record) or (not record.probed and record.ending == "gone"):
         return None
-    trainers = (WaitingProcess(record, key, state, view.program) for key, state in pause.states.items())
+    trainers = (WaitingProcess(record, key, state) for key, state in pause.states.items())
     where = next((f" {one.title.capitalize()} was {one.activity} in {one.place}." for one in trainers if one.stack), "")
     missing = "No batch came" if record.probed else "The job did next to nothing"
     return f"{missing} in the last {duration(record.seconds - pause.began)}, which may be a stall.{where}"
@@ -142,8 +142,3 @@ def look_alikes(view: RecordView) -> Iterator[str]:
         yield f"The time spent waiting for data is unknown, as stacks couldn't be read: {view.record.stack_error}."
     for part in growth.bounded(view):
         yield part.note
-    if _waits_mostly(view) and slow.starved(view) is None and not stalls.is_unresolved(view.record):
-        yield (
-            "The loop mostly waits for data, but the samples aren't slow. The steps take next to no time, or the time "
-            "goes into starting workers, which persistent_workers=True saves."
-        )

@@ -31,9 +31,8 @@ def timeline(record: RunRecord) -> Timeline:
                 parts["workers, copied"][position] += own - allocated
                 parts["workers, allocated" if record.probed else "workers, private"][position] += allocated
             else:
-                parts[band(key) if process.role == "trainer" or process.forked else "other processes"][position] += (
-                    usage.proportional
-                )
+                is_trainers = process.role == "trainer" or process.forked
+                parts[band(key) if is_trainers else "other processes"][position] += usage.proportional
         parts["shared memory"][position] = sample.shared
     order = ("training", "other", "workers", "shared")
     names = sorted(parts, key=lambda name: (next(i for i, start in enumerate(order) if name.startswith(start)), name))

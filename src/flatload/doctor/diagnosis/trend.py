@@ -5,11 +5,14 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from flatload.doctor.record import ResourceGauge
+
 Points = Sequence[tuple[float, float]]
 
 _NOTICEABLE = 0.02
 _NEARLY_ALL = 0.94
 _BINS = 10
+_NEARLY_FULL = 0.8
 
 
 @dataclass(frozen=True)
@@ -80,3 +83,16 @@ def slope(points: Points) -> float:
     pairs = zip(points, points[half:], strict=False)
     slopes = [(later - earlier) / (then - now) for (now, earlier), (then, later) in pairs if then > now]
     return statistics.median(slopes) if slopes else 0.0
+
+
+def is_nearly_full(gauge: ResourceGauge) -> bool:
+    return gauge.peak >= gauge.limit * _NEARLY_FULL > 0
+
+
+def seconds_left(gauge: ResourceGauge, start: float, end: float, *, least_rise: float = 0) -> float | None:
+    """Return when it will run out, if it kept rising between those two times."""
+    curve = [point for point in gauge.curve if start <= point[0] <= end]
+    rising, rate = trend(smoothed(curve)), slope(curve)
+    if not rising.growing or rate <= 0 or rising.rise < least_rise:
+        return None
+    return max(gauge.limit - gauge.peak, 0) / rate

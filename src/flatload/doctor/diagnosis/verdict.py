@@ -1,7 +1,7 @@
 """The verdict, and the sentence that explains it. A job is healthy only if nothing speaks against that."""
 
 from flatload.doctor.diagnosis import growth, remarks
-from flatload.doctor.diagnosis.causes import slow
+from flatload.doctor.diagnosis.causes import slow, wrong_data
 from flatload.doctor.diagnosis.trend import smoothed, trend
 from flatload.doctor.diagnosis.view import MIB, RecordView
 from flatload.doctor.report import Finding, Verdict
@@ -10,9 +10,19 @@ from flatload.memory.sizes import format_size
 _LEAST_SECONDS = 2.0
 _LEAST_BATCHES = 5
 _MOST_HEALTHY_RATE = 20 * MIB / 60
+_TROUBLES = {
+    "stalled": "The job stalled",
+    "slow-samples": "The training loop mostly waits for data",
+    "epoch-start": "The training loop waits at the start of each epoch",
+    "oversubscription": "The workers' threads compete for the cores",
+    "shared-memory-full": "The job ran out of shared memory",
+    "worker-killed": "The job lost a worker",
+}
 
 
 def judge(view: RecordView, findings: tuple[Finding, ...]) -> tuple[Verdict, str]:
+    if findings and findings[0].cause in wrong_data.CAUSES:
+        return "wrong-data", f"The batches are wrong. The cause is {findings[0].cause}: {findings[0].culprit}."
     if findings:
         rate = growth.lasting_rate(growth.unbounded(view))
         is_rising = view.matters(rate * (view.end - view.start), growing=False)
@@ -23,14 +33,12 @@ def judge(view: RecordView, findings: tuple[Finding, ...]) -> tuple[Verdict, str
         return "growing" if is_growing else "wasteful", summary
     if doubt := _doubt(view):
         return "inconclusive", doubt
-    return "healthy", "Nothing is leaking or stalled, and nothing large is held twice."
+    return "healthy", "Nothing is leaking, stalled or repeated, and nothing large is held twice."
 
 
 def _summary(top: Finding, *, is_growing: bool) -> str:
-    if top.cause == "stalled":
-        return f"The job stalled. The cause is {top.culprit}."
-    if top.cause == "slow-samples":
-        return f"The training loop mostly waits for data. The time goes to {top.culprit}."
+    if top.cause in _TROUBLES:
+        return f"{_TROUBLES[top.cause]}. The cause is {top.culprit}."
     if top.cause == "open-files":
         return f"Open files are {'piling up' if top.growing else 'near their limit'}. The cause is {top.culprit}."
     state = "growing" if is_growing else "higher than it needs to be"
@@ -43,6 +51,11 @@ def _doubt(view: RecordView) -> str | None:
     if not view.trainers:
         nothing = "No DataLoader delivered a batch, so there was no data loading to examine."
         return remarks.open_pause(view) or f"{nothing} The footprint peaked at {format_size(view.peak)}."
+    if record.ending == "out-of-memory":
+        return "No steady growth came before the kill. One large allocation, or another job, may be why."
+    was_stopped = record.ending in ("stopped", "interrupted")
+    if (record.status and not was_stopped) or record.error not in ("", "KeyboardInterrupt", "SystemExit"):
+        return remarks.open_pause(view) or "No cause was found in its memory or its loading, but the job didn't finish."
     batches = sum(process.batches for process in view.trainers.values())
     seconds = view.end - view.start
     if seconds < _LEAST_SECONDS or not view.samples or (record.probed and batches < _LEAST_BATCHES):
@@ -52,8 +65,6 @@ def _doubt(view: RecordView) -> str | None:
         return "No cause was found, but this kernel can't show whether workers are copying pages."
     if doubt := _unexplained_growth(view) or remarks.open_pause(view):
         return doubt
-    if record.ending == "out-of-memory":
-        return "No steady growth came before the kill. One large allocation, or another job, may be why."
     if record.ending == "nearly-full":
         return "No steady growth has been seen yet."
     if remarks.outlook(view, record.shm) is not None:
@@ -64,9 +75,6 @@ def _doubt(view: RecordView) -> str | None:
         return "The training loop mostly waits for data, but too little was seen of where that time goes."
     if record.ending == "gone" and record.status is None:
         return "No cause was found, but this kernel doesn't tell whether the job finished or died."
-    was_stopped = record.ending in ("stopped", "interrupted")
-    if (record.status and not was_stopped) or record.error not in ("", "KeyboardInterrupt", "SystemExit"):
-        return "Nothing was found wrong with its memory or its loading, but the job didn't finish."
     return None
 
 
@@ -76,9 +84,8 @@ def _unexplained_growth(view: RecordView) -> str | None:
     longer = "but no one cause stands out. Let it run longer, to see whether it levels off."
     if overall.growing and view.matters(rise := overall.rise - remarks.freed(view), growing=False):
         return f"The footprint rose by {format_size(rise)}, {longer}"
-    if (rate := growth.lasting_rate(points)) >= _MOST_HEALTHY_RATE or (
-        rate and overall.growing and view.matters(overall.rise, growing=True)
-    ):
+    rate = growth.lasting_rate(points)
+    if rate >= _MOST_HEALTHY_RATE or (rate and overall.growing and view.matters(overall.rise, growing=True)):
         return f"The footprint is rising by {format_size(rate * 60)} a minute, {longer}"
     if (later := remarks.afterwards(view)).steady and view.matters(later.rise, growing=False):
         return "Nothing grew while batches were being loaded, but memory kept growing afterwards."

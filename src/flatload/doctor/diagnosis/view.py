@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 
-from flatload.doctor.diagnosis.fixes.program import Program
 from flatload.doctor.diagnosis.trend import Trend, smoothed, trend
 from flatload.doctor.record import IteratorRecord, MemorySample, ProcessRecord, ProcessUsage, RunRecord
 
@@ -14,7 +13,6 @@ MIB = 1 << 20
 class RecordView:
     def __init__(self, record: RunRecord) -> None:
         self.record = record
-        self.program = Program(record.sources)
         self.peak = max((sample.footprint for sample in record.samples), default=0)
         # A healthy job's allocator and caches vary by a few tens of MiB, and a large job's by more.
         self.least_growth = max(32 * MIB, self.peak // 100)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from flatload.doctor.diagnosis.fixes.program import Program
+from flatload.doctor.diagnosis.program import source_line
 from flatload.doctor.record import IteratorRecord, ProcessRecord, ProcessState, RunRecord, ThreadState, Wait
 from flatload.doctor.report import ThreadStack
 from flatload.doctor.stacks import Stack, StackFrame, inside_loader, is_fetching, is_in_loader, responsible
@@ -29,17 +29,11 @@ _PLUMBING = ("Queue._feed", "_ResourceSharer._serve", "_pin_memory_loop", "TMoni
 _MOST_FRAMES = 12
 
 
-def source_line(record: RunRecord, frame: StackFrame) -> str:
-    lines = record.sources.get(frame.file, "").split("\n")
-    return lines[frame.line - 1].strip()[:160] if 0 < frame.line <= len(lines) else ""
-
-
 @dataclass(eq=False)
 class WaitingProcess:
     run: RunRecord
     key: int
     state: ProcessState
-    program: Program
 
     @property
     def record(self) -> ProcessRecord:
@@ -100,10 +94,6 @@ class WaitingProcess:
     def activity(self) -> str:
         return "computing" if self.state.busy >= 0.5 else _ACTIVITIES[self.thread.wait]
 
-    @property
-    def uses_cuda(self) -> bool:
-        return "libcuda" in self.record.libraries
-
     def works_for(self, trainer: "WaitingProcess") -> bool:
         if self.iterator is not None:
             # A fork server is listed with the iterator's processes too, but runs no loader's worker.
@@ -141,9 +131,7 @@ def _shown(process: WaitingProcess, stack: Stack) -> tuple[str, ...]:
         forked = (position for position, frame in enumerate(frames) if frame.function.endswith("._bootstrap"))
         frames = frames[: next(forked, len(frames))]
     kept = [frame for position, frame in enumerate(frames) if position < _MOST_FRAMES or frame.origin == "program"]
-    return tuple(
-        f"{frame}: {line}" if (line := source_line(process.run, frame)) else str(frame) for frame in kept[::-1]
-    )
+    return tuple(f"{frame}: {source_line(process.run, frame)}".removesuffix(": ") for frame in reversed(kept))
 
 
 def describe_stacks(processes: Iterable[WaitingProcess]) -> tuple[ThreadStack, ...]:
@@ -155,15 +143,9 @@ def describe_stacks(processes: Iterable[WaitingProcess]) -> tuple[ThreadStack, .
             is_loading = process.record.role != "other" or (process.iterator and process.is_starting)
             if (is_loading and thread is process.thread) or is_own or thread.wait == "pipe write":
                 doing = _ACTIVITIES[thread.wait]
-                if (
-                    is_in_loader(thread.stack)
-                    and not is_fetching(thread.stack)
-                    and thread.wait in ("other", "timed lock", "unknown")
-                ):
+                is_between_batches = is_in_loader(thread.stack) and not is_fetching(thread.stack)
+                if is_between_batches and thread.wait in ("other", "timed lock", "unknown"):
                     doing = "waiting for a batch" if process.record.role == "trainer" else "waiting for a request"
                 key = process.record.role, thread.name, doing, _shown(process, thread.stack)
                 pids.setdefault(key, []).append(process.record.pid)
-    return tuple(
-        ThreadStack(role, tuple(sorted(found)), name, doing, frames)
-        for (role, name, doing, frames), found in pids.items()
-    )
+    return tuple(ThreadStack(key[0], tuple(sorted(found)), *key[1:]) for key, found in pids.items())

@@ -10,6 +10,8 @@ from typing import Any
 
 from flatload._signals import ordinary
 
+COMPARED_EPOCHS = 4
+"""What is read is compared in so many epochs of each dataset."""
 # The probe's share of the process's lifetime. With the recorder's, it keeps the doctor well under a tenth of the run.
 _TIME_SHARE = 0.02
 _MOST_SAVED_SECONDS = 1.0
@@ -19,6 +21,8 @@ class RecorderClient:
     def __init__(self, address: str) -> None:
         self._address = "\0" + address
         self.open = True
+        self.has_stepped = False
+        """`backward` has been called since the last batch."""
         self.restart()
 
     def restart(self) -> None:

@@ -1,9 +1,11 @@
-"""Finding unreachable cycles that the garbage collector hasn't freed yet, without collecting them.
+"""Sending heap snapshots, and looking among the uncollected garbage for the growth that they don't explain.
 
 It uses the collector's rule: a group of objects is garbage if all the references to its members come from members.
 """
 
+import ctypes
 import gc
+import os
 import sys
 from collections import Counter
 from typing import Any
@@ -13,6 +15,7 @@ from flatload.doctor.probe.client import RecorderClient
 from flatload.doctor.probe.heap.sizes import SizeEstimator
 from flatload.doctor.probe.heap.snapshot import kind_name
 from flatload.memory import heap
+from flatload.memory.usage import anonymous_bytes
 from flatload.objects.sizes import spread
 
 _MOST_OBJECTS = 20_000
@@ -24,13 +27,31 @@ _BYTES_PER_BLOCK = 64
 _PLUMBING = frozenset({"dict", "list", "tuple", "cell", "set"})
 
 
-class GarbageFinder:
+class _MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (("_before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("_after", ctypes.c_size_t))
+
+
+if _mallinfo2 := getattr(ctypes.CDLL(None), "mallinfo2", None):
+    _mallinfo2.restype = _MallocInfo
+
+
+class SnapshotSender:
     def __init__(self, client: RecorderClient) -> None:
         self._client = client
         self._deep_at = _WORTH_A_DEEP_LOOK
+        self._baseline: int | None = None
 
-    def explain(self, growth: int, *, thorough: bool) -> None:
-        """Look for garbage that accounts for `growth`, the bytes that heap snapshots don't explain."""
+    def send(self, holdings: list[dict[str, Any]], *, grown: int = 0, thorough: bool = True, **fields: int) -> None:
+        """`grown` is what the process has gained so far. Before the first snapshot, that may be garbage too."""
+        anonymous, idle = anonymous_bytes(os.getpid()), _mallinfo2().free if _mallinfo2 else 0
+        fields |= {"anonymous": anonymous, "blocks": sys.getallocatedblocks(), "idle_heap": idle}
+        self._client.send("snapshot", holdings=holdings, **fields)
+        held = sum(holding["total"] * (holding["parent"] is None) - holding["shared"] for holding in holdings)
+        if self._baseline is None:
+            self._baseline = anonymous - idle - held - grown
+        growth = anonymous - idle - held - self._baseline
         if growth < _WORTH_A_LOOK:
             return
         size, types = find_garbage(old=False)

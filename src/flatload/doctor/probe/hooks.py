@@ -12,20 +12,22 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from flatload._lifetime import WeakKeys
+from flatload._signals import ordinary
 from flatload._startup import when_imported
-from flatload.doctor.probe.client import RecorderClient
+from flatload.doctor.probe.client import COMPARED_EPOCHS, RecorderClient
 from flatload.loader import events
 
 if TYPE_CHECKING:
+    from flatload.doctor.probe.reading import ReadingWitness
     from flatload.doctor.probe.trainer import TrainerProbe
     from flatload.doctor.probe.worker import WorkerProbe
 
 ENTRY = f"{__name__}:start"
 """The function for `_startup.environment` to call, with the recorder's address and pid."""
 
+_FETCHER = "flatload.loader.fetch.fetcher"
 _PR_SET_PTRACER = 0x59616D61
-# The second is what torch raises when there is no room for a descriptor that a worker has sent.
-_OUT_OF_FILES = ("Too many open files", "received 0 items of ancdata")
 
 Method = Callable[..., Any]
 
@@ -50,6 +52,8 @@ class ProbeHooks:
         self._trainer: TrainerProbe | None = None
         self._worker: WorkerProbe | None = None
         self._inherited = 0
+        self._witnesses = WeakKeys["ReadingWitness"]()
+        self._epochs_to_witness = COMPARED_EPOCHS
         self._undo: list[Callable[[], object]] = [lambda: atexit.unregister(self._finish)]
         atexit.register(self._finish)
         events.listeners.append(self)
@@ -58,6 +62,9 @@ class ProbeHooks:
         # `_torch` may itself be what imports torch, so wait until it has finished loading before using it.
         self._await("flatload._torch", self._wrap_torch)
         self._await("torch", lambda _: importlib.import_module("flatload._torch"))
+        self._await(_FETCHER, lambda module: self._around(module.BatchFetcher, "fetch", self._fetch_ours))
+        # A worker of torch's only prints an error that comes as it sends a batch.
+        self._await("multiprocessing.queues", lambda m: self._around(m.Queue, "_on_queue_feeder_error", self._feed))
 
     def remove(self, error: BaseException | None = None) -> None:
         """Take the hooks off. `error` is the exception that ended the watched block, if one did."""
@@ -72,7 +79,11 @@ class ProbeHooks:
     def _await(self, name: str, callback: Callable[[Any], Any]) -> None:
         self._undo.append(when_imported(name, callback))
 
-    def _wrap(self, kind: type, name: str, wrapper: Callable[[Method], Method]) -> None:
+    def _around(self, kind: Any, name: str, hook: Method) -> None:
+        """Have a method's calls go to a hook, which is given the method and then the arguments."""
+        self._wrap(kind, name, lambda original: lambda *args, **kwargs: hook(original, *args, **kwargs))
+
+    def _wrap(self, kind: Any, name: str, wrapper: Callable[[Method], Method]) -> None:
         original = vars(kind)[name]
         wrapped = functools.wraps(original)(wrapper(original))
         setattr(kind, name, wrapped)
@@ -86,12 +97,23 @@ class ProbeHooks:
 
     def _wrap_torch(self, names: Any) -> None:
         _allow_reading(self._recorder_pid)
-        self._wrap(names.DataLoader, "__init__", self._creating)
+        self._around(names.DataLoader, "__init__", self._create)
+        self._around(names.DataLoader, "__iter__", functools.partial(self._restart, names))
+        self._around(names.torch.autograd, "backward", self._backward)
         self._wrap(names.BaseIterator, "__next__", self._delivering)
         for kind in names.ITERATORS:
-            self._wrap(kind, "__init__", self._starting)
+            self._around(kind, "__init__", self._start)
         for kind in names.FETCHERS:
             self._wrap(kind, "fetch", functools.partial(self._fetching, names.fetcher_parts))
+
+    def _witness(self, fetcher: Any, *, is_new: bool = False) -> "ReadingWitness | None":
+        """Return the witness of a fetcher's epoch, as long as that wants to see its batches."""
+        if is_new or (witness := self._witnesses.get(fetcher)) is None:
+            from flatload.doctor.probe.reading import ReadingWitness
+
+            self._epochs_to_witness -= 1
+            self._witnesses[fetcher] = witness = ReadingWitness(self.client, is_wanted=self._epochs_to_witness >= 0)
+        return None if witness.is_done else witness
 
     def _forked(self) -> None:
         self._trainer = self._worker = None
@@ -102,16 +124,27 @@ class ProbeHooks:
     def _finish(self) -> None:
         self._report_end(getattr(sys, "last_value", None))
 
+    def _report_error(self, error: BaseException | None) -> str:
+        """Send the end of what an error and its causes say, where a worker's own traceback ends too."""
+        texts: list[str] = []
+        while error is not None and len(texts) < 8:
+            texts.append(" ".join(part[-600:] for part in error.args if type(part) is str))
+            error = error.__cause__ or error.__context__
+        if text := "\n".join(texts):
+            self.client.send("failure", text=text)
+        return text
+
     def _report_end(self, error: BaseException | None) -> None:
-        texts = [part for part in error.args if isinstance(part, str)] if error else []
-        out_of_files = any(words in text for words in _OUT_OF_FILES for text in texts)
+        text = self._report_error(error)
         if self._trainer:
+            from flatload.doctor.record import OUT_OF_FILES
+
             self._trainer.report_progress(patience=0.5)
-            if out_of_files and error and (trace := error.__traceback__):
+            if error and (trace := error.__traceback__) and any(words in text for words in OUT_OF_FILES):
                 while trace.tb_next:
                     trace = trace.tb_next
                 self._trainer.take_snapshot(raised_in=trace.tb_frame)
-        self.client.send("finished", error=type(error).__name__ if error else "", out_of_files=out_of_files)
+        self.client.send("finished", error=type(error).__name__ if error else "")
 
     def trainer(self) -> "TrainerProbe":
         if self._trainer is None:
@@ -125,7 +158,7 @@ class ProbeHooks:
             return lambda iterator: None
         trainer = self.trainer()
         start = trainer.starting(loader)
-        self._inherited = start.anonymous
+        self._inherited, self._epochs_to_witness = start.anonymous, COMPARED_EPOCHS * trainer.epochs.is_compared
         return lambda iterator: trainer.started(iterator, start)
 
     def fetch_starting(self, collate_fn: Any, stream: Any) -> None:
@@ -140,21 +173,38 @@ class ProbeHooks:
         if self.client.open and not self._worker:
             self.trainer().delivered(iterator, batch, asked_at)
 
-    def _creating(self, original: Method) -> Method:
-        def create(loader: Any, *args: Any, **kwargs: Any) -> None:
-            original(loader, *args, **kwargs)
-            if self.client.open:
-                self.trainer().created(loader)
+    def _create(self, original: Method, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(loader, *args, **kwargs)
+        if self.client.open:
+            self.trainer().created(loader)
 
-        return create
+    def _start(self, original: Method, iterator: Any, /, loader: Any, *args: Any, **kwargs: Any) -> None:
+        started = self.iterator_starting(loader)
+        original(iterator, loader, *args, **kwargs)
+        started(iterator)
 
-    def _starting(self, original: Method) -> Method:
-        def start(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-            started = self.iterator_starting(loader)
-            original(iterator, loader, *args, **kwargs)
-            started(iterator)
+    def _restart(self, names: Any, original: Method, loader: Any) -> Any:
+        """Persistent workers begin an epoch without a new iterator."""
+        if not isinstance(names.kept_iterator(loader), names.BaseIterator):
+            return original(loader)
+        started = self.iterator_starting(loader)
+        started(iterator := original(loader))
+        return iterator
 
-        return start
+    def _backward(self, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+        self.client.has_stepped = True
+        return original(*args, **kwargs)
+
+    def _feed(self, original: Method, *args: Any) -> None:
+        self._report_error(args[-2])
+        original(*args[-2:])  # It is a static method, which wrapping has made an ordinary one.
+
+    def _fetch_ours(self, original: Method, fetcher: Any, index: Any, *plan: Any) -> Any:
+        batch = original(fetcher, index, *plan)
+        has_ended = batch is sys.modules[_FETCHER].ENDED
+        if witness := self._witness(fetcher, is_new=fetcher.batches_of_pass == 1 and not has_ended):
+            witness.ended() if has_ended else witness.made(fetcher._spec, index, batch)
+        return batch
 
     def _delivering(self, original: Method) -> Method:
         def deliver(iterator: Any) -> Any:
@@ -170,6 +220,9 @@ class ProbeHooks:
                 if self._trainer:
                     self._trainer.epoch_changed()
                 raise
+            except ordinary(Exception) as error:  # The program may catch it, and exit with only a status.
+                self._report_error(error)
+                raise
             finally:
                 del iterator  # A traceback keeps this frame, and must not keep the workers alive through it.
 
@@ -179,6 +232,15 @@ class ProbeHooks:
         def fetch(fetcher: Any, possibly_batched_index: Any) -> Any:
             if self._worker or not (self._trainer and self._trainer.loading):
                 self.fetch_starting(*parts_of(fetcher))
-            return original(fetcher, possibly_batched_index)
+            witness = self._witness(fetcher)
+            try:
+                batch = original(fetcher, possibly_batched_index)
+            except StopIteration:
+                if witness:
+                    witness.ended()
+                raise
+            if witness:
+                witness.made(fetcher, possibly_batched_index, batch)
+            return batch
 
         return fetch

@@ -16,15 +16,16 @@ from torch.utils.data import BatchSampler, IterableDataset
 from flatload import _torch
 from flatload._lifetime import WeakKeys
 from flatload._signals import ordinary
-from flatload.doctor.probe import totals
 from flatload.doctor.probe.client import RecorderClient
-from flatload.doctor.probe.garbage import GarbageFinder
+from flatload.doctor.probe.epochs import EpochWatcher
+from flatload.doctor.probe.garbage import SnapshotSender
 from flatload.doctor.probe.heap import handles, roots
-from flatload.doctor.probe.heap.batch_tracker import BatchTracker
+from flatload.doctor.probe.heap.buffers import BatchTracker
 from flatload.doctor.probe.heap.snapshot import HeapSnapshotBuilder
 from flatload.doctor.probe.indices import index_lists
 from flatload.doctor.probe.sample_timer import SampleTimer
-from flatload.doctor.probe.worker import loader_roots
+from flatload.doctor.probe.worker import loader_snapshot
+from flatload.doctor.record import Epoch
 from flatload.memory.usage import anonymous_bytes, kernel_fields, memory_totals
 from flatload.objects.walk import instance_dict
 
@@ -34,7 +35,7 @@ _SECONDS_BETWEEN_MARKS = 0.002
 _MOST_DATASETS = 8
 _LEAST_SNAPSHOTS = 4
 _SPARE_SECONDS = 0.2
-_LEAST_CHANGE = 3 << 20
+_LEAST_CHANGE, _LARGE_CHANGE = 3 << 20, 64 << 20
 _MOST_BORROWED_SECONDS = 0.5
 _MOST_FILES = 200
 # An epoch's first batch includes starting the workers, so it says what is usual only until there are this many.
@@ -45,6 +46,7 @@ _USUAL_BATCHES = 20
 class IteratorStart:
     number: int
     loader: "weakref.ref[Any] | None" = None
+    epoch: Epoch | None = None
     fields: dict[str, Any] | None = None
     children: frozenset[int | None] = frozenset()
     time: float = 0.0
@@ -67,22 +69,6 @@ def _start_method(loader: Any) -> str:
     return multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
 
 
-def _reads_a_part(loader: Any) -> bool:
-    """Whether the loader's sampler divides the dataset between ranks, which shows that each rank has all of it."""
-    replicas = instance_dict(_sampler(loader)).get("num_replicas")
-    return isinstance(replicas, int) and replicas > 1
-
-
-def _budget(iterator: Any) -> int:
-    pipeline = getattr(iterator, "pipeline", None)
-    return (pipeline and pipeline.settings.options.budget_bytes()) or 0
-
-
-def _cache_limit() -> int:
-    pools = sys.modules.get("flatload.cache.pool")
-    return int(pools.explicit_limits()) if pools else 0
-
-
 class TrainerProbe:
     def __init__(self, client: RecorderClient) -> None:
         self._client = client
@@ -92,25 +78,23 @@ class TrainerProbe:
         self._dataset_holdings = WeakKeys[list[dict[str, Any]]]()
         self._numbers = itertools.count()
         self._tracker = BatchTracker()
-        self._garbage = GarbageFinder(client)
+        self._snapshots = SnapshotSender(client)
         self._private: int | None = None
-        self._baseline: int | None = None
         self._mark_due = self._report_due = self._snapshot_due = 0.0
         self._sizes, self._snapshot_age, self._taken = (0, 0), 0.0, 0
         self._first = self._latest = self._waited = 0.0
         self._longest_wait = self._longest_first_wait = 0.0
         self._next_files = self._known_files = 0
-        self._timer = SampleTimer(client)
+        self._timer, self.epochs = SampleTimer(client), EpochWatcher(client)
         # Progress notes are too far apart to count a rank's last batches, so the recorder reads these from outside:
-        # the batches delivered, that number when an epoch last began or ended, and the length of the epoch before.
-        self._counts = array.array("q", [0, 0, 0])
+        # the batches delivered, and that number when an epoch last began or ended.
+        self._counts = array.array("q", [0, 0])
 
     def close(self) -> None:
         self._timer.stop()
 
     def epoch_changed(self) -> None:
-        delivered, before, length = self._counts
-        self._counts[1], self._counts[2] = delivered, delivered - before or length
+        self._counts[1] = self._counts[0]
 
     def created(self, loader: Any) -> None:
         with self._client.inspecting():
@@ -123,13 +107,16 @@ class TrainerProbe:
         self._timer.stop()  # Workers must inherit the dataset's class as it was.
         now = monotonic()
         start = IteratorStart(next(self._numbers), time=now, ready=now)
+        with self._client.inspecting():
+            start.loader, site = weakref.ref(loader), self._sites.get(loader) or roots.call_site()
+            start.children = frozenset(child.pid for child in multiprocessing.active_children())
+            start.epoch = self.epochs.starting(loader, site)
+        start.ready = monotonic()
         # Skip the inspection if iter() is called too often to afford it. Without workers there is little to miss.
         may_skip = not loader.num_workers and self._first and self._client.credit() < 0
-        if may_skip and loader.dataset in self._dataset_holdings:
+        if (may_skip and loader.dataset in self._dataset_holdings) or _torch.kept_iterator(loader) in self._starts:
             return start
         with self._client.inspecting():
-            start.loader = weakref.ref(loader)
-            start.children = frozenset(child.pid for child in multiprocessing.active_children())
             if self._private is None:
                 self._private = memory_totals(os.getpid()).get("Private_Dirty", 0)
                 self._client.send("starting", counts=self._counts.buffer_info()[0])
@@ -138,13 +125,13 @@ class TrainerProbe:
                 self._known_files = len(files)
                 self._client.send("sources", files=files)
             start.fields = {
-                "site": self._sites.get(loader) or roots.call_site(),
+                "site": site,
                 "workers": int(loader.num_workers),
                 "depth": loader.prefetch_factor or 0,
                 "start_method": _start_method(loader),
                 "pinned": bool(loader.pin_memory),
                 "iterable": isinstance(loader.dataset, IterableDataset),
-                "partial": _reads_a_part(loader),
+                "partial": instance_dict(_sampler(loader)).get("num_replicas") not in (None, 1),
                 "private": self._private,
                 "holdings": self._holdings_of(loader),
             }
@@ -155,9 +142,7 @@ class TrainerProbe:
     def _holdings_of(self, loader: Any) -> list[dict[str, Any]] | None:
         # Reuse an earlier snapshot when epochs are short. Inspect a new dataset even if that overdraws the budget.
         if self._client.credit() > (_SPARE_SECONDS if loader.dataset in self._dataset_holdings else -1):
-            builder = HeapSnapshotBuilder()
-            builder.add(loader_roots(loader.dataset, loader.collate_fn))
-            builder.add_globals()
+            builder = loader_snapshot(loader.dataset, loader.collate_fn)
             holdings = builder.holdings()
             builder.add_addresses(holdings)
             self._dataset_holdings.set_any(loader.dataset, holdings)
@@ -165,29 +150,26 @@ class TrainerProbe:
         return self._dataset_holdings.get(loader.dataset)
 
     def started(self, iterator: Any, start: IteratorStart) -> None:
-        if self._first:
-            self._waited += monotonic() - start.ready
-        if start.fields is None:
-            return
+        waited = monotonic() - start.ready
+        self._waited += waited if self._first else 0
         with self._client.inspecting():
-            if iterator in self._starts:  # Persistent workers, in another epoch.
+            pids = [child.pid or 0 for child in multiprocessing.active_children() if child.pid not in start.children]
+            if start.epoch:
+                start.epoch.first_wait = waited
+            self.epochs.started(start.epoch, start.loader and start.loader(), iterator, pids)
+            if start.fields is None or iterator in self._starts:  # Persistent workers, in another epoch.
                 return
             self._starts[iterator] = start
-            children = [child for child in multiprocessing.active_children() if child.pid not in start.children]
-            self._client.send(
-                "iterator",
-                number=start.number,
-                time=start.time,
-                pids=[child.pid for child in children],
-                engine="torch" if isinstance(iterator, _torch.BaseIterator) else "flatload",
-                budget=_budget(iterator),
-                **start.fields,
-            )
+            pipeline = getattr(iterator, "pipeline", None)
+            start.fields["engine"] = "torch" if isinstance(iterator, _torch.BaseIterator) else "flatload"
+            start.fields["budget"] = (pipeline and pipeline.settings.options.budget_bytes()) or 0
+            self._client.send("iterator", number=start.number, time=start.time, pids=pids, **start.fields)
             start.fields = None
 
     def delivered(self, iterator: Any, batch: Any, asked: float) -> None:
         self._latest = now = monotonic()
         wait = now - asked
+        self.epochs.delivered(iterator, asked, now)
         if wait > self._longest_wait:
             if self._counts[0] == self._counts[1]:
                 self._longest_first_wait = max(self._longest_first_wait, wait)
@@ -240,6 +222,8 @@ class TrainerProbe:
         # A short run that is growing needs several well-spaced snapshots, so let it overdraw the time budget.
         on_credit = change >= 4 * _LEAST_CHANGE and age >= self._snapshot_age * 1.7 + 0.5
         allowed = self._client.credit() > (-_MOST_BORROWED_SECONDS if on_credit else 0)
+        # Growth that starts late gets its snapshots too. Each such rise is a fifth of the process, so they are few.
+        allowed |= sizes[0] - self._sizes[0] >= max(self._sizes[0] / 5, _LARGE_CHANGE)
         if allowed or self._taken < (_LEAST_SNAPSHOTS if on_credit else 1):
             self._sizes, self._snapshot_age, self._taken = sizes, age, self._taken + 1
             self.take_snapshot()
@@ -253,8 +237,9 @@ class TrainerProbe:
         self._client.send("batches", number=start.number, **fields)
 
     def report_progress(self, patience: float = 0) -> None:
+        self.epochs.report()
         if self._first:
-            batches = self._tracker.delivered
+            batches, pools = self._tracker.delivered, sys.modules.get("flatload.cache.pool")
             self._client.send(
                 "progress",
                 patience=patience,
@@ -262,23 +247,18 @@ class TrainerProbe:
                 waited=self._waited,
                 looped=self._latest - self._first,
                 longest_wait=max(self._longest_wait, self._longest_first_wait * (batches < _USUAL_BATCHES)),
-                cache_limit=_cache_limit(),
+                cache_limit=int(pools.explicit_limits()) if pools else 0,
             )
 
     def take_snapshot(self, raised_in: types.FrameType | None = None) -> None:
         with self._client.inspecting():
-            unexplained = self._send_snapshot(raised_in)
-            if self._baseline is None:
-                self._baseline = unexplained
-            self._garbage.explain(unexplained - self._baseline, thorough=True)
+            self._snapshots.send(self._holdings(raised_in), kept=self._tracker.kept())
 
-    def _send_snapshot(self, raised_in: types.FrameType | None) -> int:
+    def _holdings(self, raised_in: types.FrameType | None) -> list[dict[str, Any]]:
         roots.MODULES.refresh()
         own, others = roots.variables(raised_in)
         builder = HeapSnapshotBuilder()
         builder.add(roots.MODULES.own_globals() | own)
         builder.add(others)
         builder.add_globals()
-        holdings, figures = builder.holdings(self._tracker), totals.process_figures()
-        self._client.send("snapshot", holdings=holdings, kept=self._tracker.kept(), **figures)
-        return totals.unexplained(holdings, figures)
+        return builder.holdings(self._tracker)

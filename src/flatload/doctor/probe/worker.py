@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from flatload.doctor.probe import totals
 from flatload.doctor.probe.client import RecorderClient
-from flatload.doctor.probe.garbage import GarbageFinder
+from flatload.doctor.probe.garbage import SnapshotSender
 from flatload.doctor.probe.heap import handles
-from flatload.doctor.probe.heap.roots import MODULES, Roots
+from flatload.doctor.probe.heap.roots import MODULES
 from flatload.doctor.probe.heap.snapshot import HeapSnapshotBuilder
 from flatload.doctor.probe.sample_timer import SampleTimer
 from flatload.memory.usage import anonymous_bytes
@@ -19,8 +18,11 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 _LEAST_STEP = 12 << 20
 
 
-def loader_roots(dataset: Any, collate_fn: Any) -> Roots:
-    return {("", "dataset"): dataset, ("", "collate_fn"): collate_fn}
+def loader_snapshot(dataset: Any, collate_fn: Any) -> HeapSnapshotBuilder:
+    builder = HeapSnapshotBuilder()
+    builder.add({("", "dataset"): dataset, ("", "collate_fn"): collate_fn})
+    builder.add_globals()
+    return builder
 
 
 class WorkerProbe:
@@ -28,12 +30,9 @@ class WorkerProbe:
         """`inherited` is the anonymous memory of the process that it was forked from, or 0 if it was spawned."""
         self._inherited = inherited
         self._client = client
-        self._garbage = GarbageFinder(client)
+        self._snapshots = SnapshotSender(client)
         self._due = 0.0
-        self._first = self._next = 0
-        self._baseline: int | None = None
-        self._next_files = 0
-        self._batches = 0
+        self._first = self._next = self._next_files = self._batches = 0
         self._timer = SampleTimer(client)
 
     def fetching(self, collate_fn: Any, stream: Any) -> None:
@@ -58,19 +57,13 @@ class WorkerProbe:
         self._next_files = handles.next_notable(files)
         self._next = anonymous + max(_LEAST_STEP, (anonymous - self._first) // 5)
         with self._client.inspecting():
-            unexplained = self._take_snapshot(info.dataset, collate_fn, stream)
-            if self._baseline is None:
-                # Its growth before this first snapshot may be garbage too.
-                self._baseline = unexplained - (anonymous - self._first)
-            self._garbage.explain(unexplained - self._baseline, thorough=info.id == 0)
+            holdings = _holdings(info.dataset, collate_fn, stream)
+            self._snapshots.send(holdings, grown=anonymous - self._first, thorough=info.id == 0)
 
-    def _take_snapshot(self, dataset: Any, collate_fn: Any, stream: Any) -> int:
-        if not MODULES.listed:
-            MODULES.refresh()
-        builder = HeapSnapshotBuilder()
-        builder.add(loader_roots(dataset, collate_fn))
-        builder.add_globals()
-        builder.add({("", "iter(dataset)"): stream})
-        holdings, figures = builder.holdings(), totals.process_figures()
-        self._client.send("snapshot", holdings=holdings, **figures)
-        return totals.unexplained(holdings, figures)
+
+def _holdings(dataset: Any, collate_fn: Any, stream: Any) -> list[dict[str, Any]]:
+    if not MODULES.listed:
+        MODULES.refresh()
+    builder = loader_snapshot(dataset, collate_fn)
+    builder.add({("", "iter(dataset)"): stream})
+    return builder.holdings()

@@ -43,7 +43,7 @@ def prune(record: RunRecord, alive: Container[int]) -> None:
             del processes[key]
         elif key not in detailed:
             process = processes[key]
-            process.curve, process.snapshots, process.copying, process.copied, process.libraries = [], [], [], {}, ()
+            process.curve, process.snapshots, process.copying, process.copied = [], [], [], {}
             process.files.curve, process.open_files, process.sample_times = [], (), None
     latest = set(list(record.iterators)[-_ITERATORS_IN_DETAIL:])
     named = {process.iterator for process in processes.values()}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from flatload.doctor.record import OpenFiles, ProcessUsage
+from flatload.doctor.record import ProcessUsage
 from flatload.memory.limits import core_quota
 from flatload.memory.usage import anonymous_bytes, kernel_fields, kernel_text, memory_totals, private_bytes, stat_fields
 
@@ -27,15 +27,13 @@ _DESCRIPTOR_KINDS = {
     "socket:": "sockets",
     "pipe:": "pipes",
     "/": "files",
+    "": "other descriptors",
 }
 # `struct pidfd_info` as of Linux 6.15, of which we use the mask and the exit code.
 _PIDFD_INFO = struct.Struct("Q52xi")
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
 _GENERATED_CODE = re.compile(r"^(\w+)-(\w+) ..xp \w+ 00:00 0 *$", re.MULTILINE)
 _SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s \w+ \S+ \d+ +(?:/memfd:|/dev/shm/)", re.MULTILINE)
-_EXTENSION = re.compile(
-    r"-packages/([^/.\n]+)[^\n]*\.so|/(libhdf5|libnetcdf|libgdal|libavcodec|libcuda(?=\.))[^/\n]*$", re.MULTILINE
-)
 
 
 @dataclass(frozen=True)
@@ -88,11 +86,6 @@ def _length(pattern: re.Pattern[str], maps: str) -> int:
     return sum(int(stop, 16) - int(start, 16) for start, stop in pattern.findall(maps))
 
 
-def libraries(maps: str) -> tuple[str, ...]:
-    """The packages and system libraries whose native code is mapped."""
-    return tuple(sorted({package or library for package, library in _EXTENSION.findall(maps)}))
-
-
 def open_files(pid: int) -> tuple[int, int]:
     """Return a process's number of open files, and its limit."""
     with contextlib.suppress(OSError, psutil.Error):
@@ -111,16 +104,11 @@ def _descriptors(pid: int) -> dict[str, str]:
     return targets
 
 
-def open_files_by_kind(pid: int) -> tuple[OpenFiles, ...]:
-    counts: Counter[str] = Counter()
-    examples = {}
-    for target in _descriptors(pid).values():
-        kind = next(
-            (kind for start, kind in _DESCRIPTOR_KINDS.items() if target.startswith(start)), "other descriptors"
-        )
-        counts[kind] += 1
-        examples[kind] = target[:200] if kind == "files" else ""
-    return tuple(OpenFiles(kind, count, examples[kind]) for kind, count in counts.most_common())
+def open_files_by_kind(pid: int) -> tuple[tuple[str, int], ...]:
+    targets = _descriptors(pid).values()
+    kinds = {one: next(kind for start, kind in _DESCRIPTOR_KINDS.items() if one.startswith(start)) for one in targets}
+    example = "".join([f" such as {one[:200]}" for one, kind in kinds.items() if kind == "files"][-1:])
+    return tuple(Counter(kinds[one] + example * (kinds[one] == "files") for one in targets).most_common())
 
 
 def cache_bytes(pids: Iterable[int]) -> int:

@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from flatload.doctor.record import (
+    Epoch,
     HeapSnapshot,
     IteratorRecord,
     MemoryHolder,
+    Reading,
     RunRecord,
     SampleTimes,
     UncollectedGarbage,
@@ -17,14 +19,10 @@ from flatload.doctor.record import (
 from flatload.doctor.recording import bounds, sources
 
 _MOST_FAULTS = 5
+_MOST_EPOCHS, _MOST_READINGS = 2000, 500
 
 SampledAddresses = dict[int, tuple[int, list[int]]]
 """For some holders, by position: the bytes that reading could copy, and sampled addresses within them."""
-
-
-def _holder(fields: dict[str, Any]) -> MemoryHolder:
-    fields["arrays"] = tuple(map(tuple, fields.get("arrays", ())))
-    return MemoryHolder(**fields)
 
 
 class NoteReader:
@@ -59,6 +57,14 @@ class NoteReader:
         elif subject == "iterator":
             process.role = "trainer"
             self._add_iterator(key, time, note)
+        elif subject == "epoch":
+            if len(record.epochs) < _MOST_EPOCHS or (pid, note["number"]) in record.epochs:
+                record.epochs[pid, note["number"]] = Epoch(time=time, **note)
+        elif subject == "reading":
+            if len(record.readings) < _MOST_READINGS or (pid, time) in record.readings:
+                record.readings[pid, time] = Reading(time, **note)
+        elif subject == "failure":
+            process.failure = f"{process.failure}\n{note['text']}"[-4000:]
         elif subject == "batches":
             if (iterator := record.iterators.get(self._iterators.get((key, note.pop("number")), -1))) is not None:
                 vars(iterator).update(note)
@@ -73,7 +79,7 @@ class NoteReader:
             slowest = tuple((float(seconds), str(index)) for seconds, index in note.pop("slowest"))
             process.sample_times, process.fetched = SampleTimes(slowest=slowest, **note), time
         elif subject == "snapshot":
-            holdings = tuple(map(_holder, note.pop("holdings")))
+            holdings = tuple(MemoryHolder(**fields) for fields in note.pop("holdings"))
             bounds.add_snapshot(process.snapshots, HeapSnapshot(time, holdings=holdings, **note))
         elif subject == "unchanged" and process.snapshots:
             last = process.snapshots[-1]
@@ -85,7 +91,7 @@ class NoteReader:
             if process.garbage is None or note["size"] > process.garbage.size:
                 process.garbage = UncollectedGarbage(note["size"], tuple(note["types"]), note["share"])
         elif subject == "finished":
-            process.finished, process.out_of_files = time, note["out_of_files"]
+            process.finished = time
             if pid == record.root or process.role == "trainer":  # A script may expect another program to fail.
                 record.error = record.error or note["error"]
         elif subject == "fault":
@@ -102,7 +108,7 @@ class NoteReader:
         for pid in note.pop("pids"):
             if (child := self._find(pid)) is not None:
                 self._record.processes[child].iterator = key
-        known = None if holdings is None else tuple(map(_holder, holdings))
+        known = None if holdings is None else tuple(MemoryHolder(**fields) for fields in holdings)
         self._record.iterators[key] = IteratorRecord(time, trainer, holdings=known, **note)
 
     def prune(self) -> None:

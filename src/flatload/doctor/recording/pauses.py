@@ -63,9 +63,8 @@ class PauseWatcher:
         if self._record.probed and self._times and trainers.keys() <= before.keys():
             # A trainer that gives up sends one last count, of batches that came before the pause.
             latest = (self._record.processes[key] for key in trainers)
-            return not trainers or any(
-                (one.began or 0) + one.looped > self._since + _BASELINE_SECONDS / 2 for one in latest
-            )
+            after = self._since + _BASELINE_SECONDS / 2
+            return not trainers or any((one.began or 0) + one.looped > after for one in latest)
         least = 1 if self._record.probed else _STEP_NANOSECONDS
         return not trainers or any(key not in before or n - before[key] >= least for key, n in self._progress.items())
 
@@ -102,15 +101,9 @@ class PauseWatcher:
         then, cpu, ran = self._times.get(key) or (process.born, 0.0, 0)
         self._times[key] = _, cpu_now, ran_now = _times_of(pid, now)
         counts = threads.batch_counts(pid, self._counters[key]) if key in self._counters else None
-        batches, at_change, earlier_epoch = counts or (process.batches, 0, 0)
-        return ProcessState(
-            states,
-            busy=(cpu_now - cpu) / max(now - then, 0.1),
-            moved=ran_now != ran,
-            batches=batches,
-            epoch_batches=(batches - at_change or earlier_epoch) if counts else 0,
-            between_epochs=self._record.probed and batches == at_change,
-        )
+        batches, at_change = counts or (process.batches, 0)
+        busy, is_between = (cpu_now - cpu) / max(now - then, 0.1), self._record.probed and batches == at_change
+        return ProcessState(states, busy, moved=ran_now != ran, batches=batches, between_epochs=is_between)
 
 
 def _times_of(pid: int, now: float) -> tuple[float, float, int]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from flatload.doctor.record import RunRecord
-from flatload.doctor.recording import kernel, sources, threads
+from flatload.doctor.recording import kernel, py_spy, sources, threads
 from flatload.doctor.recording.py_spy import SAMPLES_PER_SECOND, StackError, StackSampler
 from flatload.doctor.stacks import Stack, inside_loader, is_fetching, is_in_loader
 
@@ -21,6 +21,8 @@ _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 1.5, 300.0
 _MOST_STACKS = 500
 _MOST_ROUNDS_KEPT = 32
 _INNER_FRAMES = 24
+_SLOW_START_SECONDS, _MOST_START_STACKS = 0.15, 12
+_SECONDS_BETWEEN_POOLS = 1.0
 
 
 @dataclass
@@ -40,7 +42,7 @@ class WorkerProfiler:
         self._due, self._rest = 0.0, _FIRST_REST_SECONDS
         self._before: dict[int, tuple[int, float, float]] = {}
         self._timing: tuple[int, StackSampler] | None = None
-        self._timing_due = _WINDOW_SECONDS
+        self._timing_due = self._pools_due = _WINDOW_SECONDS
         self._ran: dict[int, int] = {}
 
     def look(self, now: float, alive: Mapping[int, int]) -> None:
@@ -50,12 +52,12 @@ class WorkerProfiler:
         try:
             if not self._record.probed:
                 self._time_a_trainer(now, alive)
+            self._look_at_pools(now, alive)
+            self._look_at_a_start(now, alive)
             trainer = self._waiting_trainer(alive)
             if trainer is not None and self._round is None and now >= self._due:
                 makers = self._makers(trainer, alive)
                 key = makers[next(self._turns) % len(makers)]
-                loading = (pid for one, pid in alive.items() if self._record.processes[one].role != "other")
-                self._record.cores = kernel.allowed_cores(loading)
                 samplers = [StackSampler(alive[key], _ROUND_SECONDS, only_running=only) for only in (False, True)]
                 self._round = _Round(key, now, {pid: threads.cpu_seconds(pid) for pid in alive.values()}, *samplers)
         except StackError as error:
@@ -67,6 +69,34 @@ class WorkerProfiler:
         if self._timing:
             with contextlib.suppress(StackError):
                 self._timing[1].finish()
+
+    def _look_at_pools(self, now: float, alive: Mapping[int, int]) -> None:
+        processes = self._record.processes
+        waiting = [key for key in alive if processes[key].waited > processes[key].looped / 4]
+        if waiting and now >= self._pools_due:
+            self._pools_due = now + max(_SECONDS_BETWEEN_POOLS, now / 10)
+            self._record.cores = kernel.allowed_cores(alive[key] for key in alive if processes[key].role != "other")
+            if processes[key := self._makers(waiting[0], alive)[0]].role == "worker":
+                processes[key].pools = threads.native_pools(alive[key]) or processes[key].pools
+
+    def _look_at_a_start(self, now: float, alive: Mapping[int, int]) -> None:
+        """See what runs while a loader that has had an epoch already is slow to give the next one's first batch."""
+        record = self._record
+        (pid, _), epoch = next(reversed(record.epochs.items()), ((0, 0), None))
+        if epoch is None or epoch.batches or now - epoch.time < _SLOW_START_SECONDS or record.stack_error:
+            return
+        stacks = record.profile.starting.setdefault(epoch.site, [])
+        is_again = any(other.site == epoch.site and other.batches for other in record.epochs.values())
+        if not is_again or len(stacks) >= _MOST_START_STACKS or pid not in alive.values():
+            return
+        # Until `iter()` has returned, the workers are known only as the newest processes.
+        workers = epoch.pids or [alive[key] for key in alive if record.processes[key].born > epoch.time] or [pid]
+        with contextlib.suppress(StackError, KeyError):  # A worker may not have started Python yet.
+            if not is_in_loader(stack := py_spy.dump(pid)[pid][1]):
+                epoch.batches = 1  # The program made the iterator ahead of time, and isn't waiting for it.
+                return
+            in_worker = not is_fetching(stack) and workers[0] != pid
+            stacks.append((in_worker, _shortened(py_spy.dump(workers[0])[workers[0]][1] if in_worker else stack)))
 
     def _time_a_trainer(self, now: float, alive: Mapping[int, int]) -> None:
         """Without the probe, the time that a trainer waits for data is estimated from samples of its stack."""
@@ -95,11 +125,9 @@ class WorkerProfiler:
                 batches, waited, looped = self._before.setdefault(key, (0, 0.0, 0.0))
                 if process.looped - looped >= _WINDOW_SECONDS:
                     self._before[key] = process.batches, process.waited, process.looped
-                    least = (
-                        (process.looped - looped) * _LEAST_WAITING,
-                        (process.batches - batches) * _LEAST_WAIT_PER_BATCH,
-                    )
-                    found = key if process.waited - waited >= max(least) else found
+                    least = (process.looped - looped) * _LEAST_WAITING
+                    least = max(least, (process.batches - batches) * _LEAST_WAIT_PER_BATCH)
+                    found = key if process.waited - waited >= least else found
         self._before = {key: figures for key, figures in self._before.items() if key in alive}
         return found
 

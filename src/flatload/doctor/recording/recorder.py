@@ -123,9 +123,8 @@ class Recorder:
             # A reading also delays the process's own allocations, so take fewer as the run goes on.
             least = _SECONDS_BETWEEN_EARLY_READINGS
             if began:
-                least = min(
-                    max(_SECONDS_BETWEEN_READINGS, (self.now() - min(began)) / 5), _MOST_SECONDS_BETWEEN_READINGS
-                )
+                least = max(_SECONDS_BETWEEN_READINGS, (self.now() - min(began)) / 5)
+                least = min(least, _MOST_SECONDS_BETWEEN_READINGS)
             self._reading_due = self._paced(self._read, least, _READING_SHARE)
             if self._on_reading:
                 self._on_reading(self._so_far())
@@ -187,7 +186,7 @@ class Recorder:
             count, limit = kernel.open_files(pid)
             if count:
                 _note(process.files, now, count, limit)
-            if count >= max(_MANY_FILES, 1.25 * sum(files.count for files in process.open_files)):
+            if count >= max(_MANY_FILES, 1.25 * sum(count for _, count in process.open_files)):
                 process.open_files = kernel.open_files_by_kind(pid) or process.open_files
         _note(record.shm, now, *kernel.shm_space(self.record.root))
 
@@ -206,8 +205,7 @@ class Recorder:
                 with_caches += [pid] * (kernel.CACHE_FILE in maps)
                 file_cache += fields.get("Pss_File", 0)
                 summed_rss += fields.get("Rss", fields.get("VmRSS", 0))
-                if process.role != "other" and (not process.libraries or len(record.samples) % 8 == 0):
-                    process.libraries = kernel.libraries(maps)
+                process.uses_cuda = "/libcuda.so" in maps
         shared = sum(shared_segments(pids).values())
         caches = min(kernel.cache_bytes(with_caches), shared)
         sample = MemorySample(now, usages, shared, file_cache, summed_rss, caches)

@@ -1,4 +1,4 @@
-"""Keeping the text of the program's own files as they were run, so that a report can quote and correct their lines."""
+"""Keeping the text of the program's own files as they were run, so that a report can quote their lines."""
 
 import contextlib
 import os
@@ -16,11 +16,8 @@ def add_files(record: RunRecord, files: Iterable[str]) -> None:
     room = _MOST_TEXT - sum(map(len, record.sources.values()))
     for file in files:
         with contextlib.suppress(OSError, SyntaxError, ValueError):
-            if (
-                file not in record.sources
-                and os.path.isfile(file)
-                and os.path.getsize(file) <= min(_LARGEST_FILE, room)
-            ):
+            is_new = file not in record.sources and os.path.isfile(file)
+            if is_new and os.path.getsize(file) <= min(_LARGEST_FILE, room):
                 with tokenize.open(file) as text:
                     record.sources[file] = text.read()
                 room -= len(record.sources[file])

@@ -1,7 +1,9 @@
 """What the kernel says that a thread is doing, and whom it waits for."""
 
 import contextlib
+import ctypes
 import os
+import re
 import struct
 from collections.abc import Iterable
 
@@ -20,7 +22,9 @@ _WAITS: dict[str, Wait] = {
     "flock": "file lock",
 }
 _STATES: dict[str, Wait] = {"R": "running", "D": "disk", "T": "stopped", "t": "stopped"}
-_COUNTS = struct.Struct("3q")
+_COUNTS = struct.Struct("2q")
+_GET_ROBUST_LIST = {"x86_64": 274, "aarch64": 100}
+_FILE_MAPPING = re.compile(r"^(\w+)-(\w+) ..(.). \w+ \S+ \d+ +(/.*)$", re.MULTILINE)
 
 
 def wait_of(pid: int, thread: int, job: Iterable[int]) -> tuple[Wait, tuple[int, ...]]:
@@ -61,6 +65,36 @@ def main_thread_nanoseconds(pid: int) -> int:
     """Return the CPU time of the main thread, finely enough to show one wake-up where the kernel keeps it."""
     fields = kernel_text(pid, "schedstat").split()
     return int(fields[0]) if fields else int(cpu_seconds(pid) * 1e9)
+
+
+def native_pools(pid: int) -> dict[str, tuple[int, float]]:
+    """Return the value for `ProcessRecord.pools`. Threads that have hardly run are left out."""
+    ticks, pools = {}, dict[str, tuple[int, float]]()
+    with contextlib.suppress(OSError):
+        for thread in map(int, os.listdir(f"/proc/{pid}/task")):
+            fields = kernel_text(pid, f"task/{thread}/stat").rpartition(") ")[2].split()
+            ticks[thread] = sum(map(int, fields[11:13]))
+    busy = [thread for thread, count in ticks.items() if thread != pid and count >= max(ticks.get(pid, 0) / 20, 5)]
+    mappings = _FILE_MAPPING.findall(kernel_text(pid, "maps")) if busy else []
+    for thread in busy:
+        if (file := _started_by(pid, thread, mappings)) and not re.search(r"/(lib)?python[^/]*$", file):
+            count, share = pools.get(file, (0, 0.0))
+            pools[file] = count + 1, share + ticks[thread] / sum(ticks.values())
+    return pools
+
+
+def _started_by(pid: int, thread: int, mappings: list[tuple[str, ...]]) -> str:
+    """Return the file that has a thread's first function, or "" if that can't be read.
+
+    glibc keeps that function's address in the thread's descriptor, as the first code address after the robust list.
+    """
+    head, size = ctypes.c_ulong(), ctypes.c_size_t()
+    with contextlib.suppress(OSError, KeyError, struct.error), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        ctypes.CDLL(None).syscall(_GET_ROBUST_LIST[os.uname().machine], thread, ctypes.byref(head), ctypes.byref(size))
+        code = [(int(start, 16), int(stop, 16), file) for start, stop, mode, file in mappings if mode == "x"]
+        words = struct.unpack("128Q", os.pread(memory.fileno(), 1024, head.value))
+        return next((file for word in words for start, stop, file in code if start <= word < stop), "")
+    return ""
 
 
 def batch_counts(pid: int, address: int) -> tuple[int, ...] | None:

@@ -1,9 +1,8 @@
 """The view of a running job that a terminal shows while the doctor watches it."""
 
-from dataclasses import dataclass
 from typing import IO, Self
 
-from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
@@ -36,22 +35,12 @@ class LiveView:
         self._live.stop()
 
     def update(self, record: RunRecord) -> None:
-        if record.samples:
-            self._live.update(_Screen(record), refresh=True)
+        if record.samples and self._live.console.is_terminal:
+            self._live.update(_screen(record, self._live.console.width), refresh=True)
 
     def clear(self) -> None:
         """Make room for other output. The next update draws the view below it."""
         self._live.update("", refresh=True)
-
-
-@dataclass
-class _Screen:
-    """It is worked out only when it is drawn."""
-
-    record: RunRecord
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        yield _screen(self.record, options.max_width)
 
 
 def _signed(size: float) -> str:
@@ -69,14 +58,9 @@ def _screen(record: RunRecord, width: int) -> RenderableType:
     table.caption = f"and {len(keys) - _MOST_ROWS} smaller processes" if len(keys) > _MOST_ROWS else None
     rate = growth.lasting_rate(growth.unbounded(view))
     left = f"about {duration(record.available / rate)}" if rate > 0 else "no end in sight"
-    heading = Text.assemble(
-        ("Footprint ", "dim"),
-        f"{format_size(latest.footprint)} of {format_size(record.limit)}",
-        ("   Trend ", "dim"),
-        f"{_signed(rate * 60)} a minute" if rate else "level",
-        ("   Time left ", "dim"),
-        left,
-    )
+    used = f"{format_size(latest.footprint)} of {format_size(record.limit)}"
+    trend = f"{_signed(rate * 60)} a minute" if rate else "level"
+    heading = Text.assemble(("Footprint ", "dim"), used, ("   Trend ", "dim"), trend, ("   Time left ", "dim"), left)
     curve = Curve([sample.time for sample in record.samples], [sample.footprint for sample in record.samples])
     return Group(heading, table, chart([curve], "by second", min(width, 80), 9) if view.peak else "")
 

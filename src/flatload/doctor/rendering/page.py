@@ -1,22 +1,18 @@
 """The report as HTML: one file, with no script and nothing to fetch."""
 
-from xml.etree import ElementTree
-
 import jinja2
-import leather
-from markupsafe import Markup
 
 from flatload._errors import printable
 from flatload.doctor.rendering.words import figures, fix_parts, stack_title, title
 from flatload.doctor.report import Report, Timeline
+from flatload.memory.sizes import format_size
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
 )
 _TEMPLATES.filters.update(printable=printable, fix_parts=fix_parts, heading=title, stack_title=stack_title)
-_CHART_SIZE = 860, 360
+_TEMPLATES.filters.update(size=format_size)
 _COLOURS = {
-    "footprint": "#1c2128",
     "other processes": "#bab0ac",
     "workers, allocated": "#f58518",
     "workers, private": "#f58518",
@@ -36,18 +32,17 @@ def fragment(report: Report) -> str:
 
 
 def _render(template: str, report: Report) -> str:
-    chart = _chart(report.timeline) if len(report.timeline.seconds) > 1 and report.timeline.parts else None
-    return _TEMPLATES.get_template(template).render(
-        report=report, figures=figures(report), chart=chart, size=_CHART_SIZE
-    )
+    bands = _bands(report.timeline) if len(set(report.timeline.seconds)) > 1 else []
+    return _TEMPLATES.get_template(template).render(report=report, figures=figures(report), bands=bands)
 
 
-def _chart(timeline: Timeline) -> Markup:
-    chart = leather.Chart()
-    chart.add_x_axis(name="seconds")
-    chart.add_y_scale(0, max(*timeline.totals(), 1) / 2**20)
-    chart.add_y_axis(name="MiB")
-    for position, (name, sizes) in enumerate({**timeline.parts, "footprint": timeline.totals()}.items()):
-        points = [(second, size / 2**20) for second, size in zip(timeline.seconds, sizes, strict=True)]
-        chart.add_line(points, name=name, stroke_color=_COLOURS.get(name, _TRAINER_COLOURS[position % 4]))
-    return Markup(ElementTree.tostring(chart.to_svg_group(*_CHART_SIZE), "unicode"))
+def _bands(timeline: Timeline) -> list[tuple[str, str, str]]:
+    """Return each part's name, colour and outline, in percent of the chart. Each lies on top of those before it."""
+    times, peak = [100 * second / timeline.seconds[-1] for second in timeline.seconds], max([*timeline.totals(), 1])
+    bands, below = [], [100.0] * len(times)
+    for position, (name, sizes) in enumerate(timeline.parts.items()):
+        above = [y - 100 * size / peak for y, size in zip(below, sizes, strict=True)]
+        outline = " ".join(f"{x:.2f},{y:.2f}" for x, y in zip(times + times[::-1], above + below[::-1], strict=True))
+        bands.append((name, _COLOURS.get(name, _TRAINER_COLOURS[position % 4]), outline))
+        below = above
+    return bands

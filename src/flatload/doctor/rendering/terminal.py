@@ -13,7 +13,7 @@ from flatload.doctor.rendering.chart import Curve, chart
 from flatload.doctor.rendering.words import figures, fix_parts, stack_title, title
 from flatload.doctor.report import Finding, Report
 
-_COLOURS = {"growing": "red", "wasteful": "yellow", "healthy": "green", "inconclusive": "cyan"}
+_COLOURS = {"wrong-data": "red", "growing": "red", "wasteful": "yellow", "healthy": "green", "inconclusive": "cyan"}
 
 
 def console_for(file: IO[str]) -> Console:

@@ -18,7 +18,7 @@ def fix_parts(fix: str) -> list[tuple[bool, str]]:
 
 
 def title(finding: Finding) -> str:
-    if finding.cause == "open-files":
+    if finding.cause == "open-files" or not (finding.seconds or finding.bytes):
         return finding.cause
     return f"{finding.cause}, {duration(finding.seconds) if finding.seconds else format_size(finding.bytes)}"
 

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from flatload.doctor.diagnosis.fixes import loading
-from flatload.doctor.diagnosis.fixes.text import join, say
-from flatload.doctor.diagnosis.holders import largest, names
+from flatload.doctor.diagnosis import fixes
+from flatload.doctor.diagnosis.fixes import join, say
+from flatload.doctor.diagnosis.holders import attribute, largest, names
 from flatload.doctor.diagnosis.trend import trend
 from flatload.doctor.diagnosis.view import MIB, RecordView
 from flatload.doctor.record import IteratorRecord, MemoryHolder, ProcessRecord
@@ -20,10 +20,9 @@ def findings(view: RecordView) -> Iterator[Finding]:
     for iterator, workers in view.worker_groups:
         if iterator and iterator.start_method != "fork":
             yield from _pickled(view, iterator, workers)
-        elif finding := (iterator and _named_copying(view, iterator, workers)) or _unnamed_copying(
-            view, iterator, workers
-        ):
-            yield finding
+        else:
+            named = iterator and _named_copying(view, iterator, workers)
+            yield from filter(None, [named or _unnamed_copying(view, iterator, workers)])
     yield from _ranks(view)
 
 
@@ -38,22 +37,21 @@ def _named_copying(view: RecordView, iterator: IteratorRecord, workers: dict[int
     lead = max(workers.values(), key=lambda worker: sum(worker.copied.values()))
     growing = not trend([(lead.born, 0), *lead.copying]).levelled
     # Copying stops once every worker has copied everything, so a small dataset is harmless.
-    if not view.matters(size, growing=growing and not view.is_renewed(iterator)) or not view.matters(
-        exposed * len(workers), growing=False
-    ):
+    is_large = view.matters(exposed * len(workers), growing=False)
+    if not is_large or not view.matters(size, growing=growing and not view.is_renewed(iterator)):
         return None
     holders = largest(shares)
     evidence = (
         f"Of about {format_size(exposed)} that each of {len(workers)} forked workers inherited, pages holding "
         f"{min(size / len(workers) / exposed, 1):.0%} are now its own copies."
     )
-    written = [
-        h for h, amount in shares if h in holders and amount > 1.5 * (h.size - h.buffers) * len(workers) and h.buffers
-    ]
-    fix = loading.written_buffers(view, written) if written else ""
+    written = [h for h, n in shares if h in holders and h.buffers and n > 1.5 * (h.size - h.buffers) * len(workers)]
+    lines = [f"row = {attribute(h)}[index].{'clone' if h.kind == 'torch.Tensor' else 'copy'}()" for h in written]
+    writing = "Reading an array copies nothing, so the workers write to it, as `x -= mean` does. Work on a copy:"
+    fix = say(writing, *lines) if written else ""
     if read := [holder for holder in holders if holder not in written]:
         evidence += " Reading an object writes its reference count."
-        fix = join(fix, loading.copy_on_write(view, iterator, read))
+        fix = join(fix, fixes.share(view, iterator, read))
     return Finding("copy-on-write", names(holders), size, fix, evidence, growing)
 
 
@@ -82,8 +80,8 @@ def _unnamed_copying(
         return None
     evidence = f"The private memory of {len(curves)} forked workers is {format_size(size)} more than they allocated."
     freeze = "Or, if it is the garbage collector that touches them, call this before the loader starts:"
-    last = say(freeze, "import gc", "gc.freeze()") if view.record.probed else loading.LOOK_INSIDE
-    fix = join(loading.copy_on_write(view, iterator, []), last)
+    last = say(freeze, "import gc", "gc.freeze()") if view.record.probed else fixes.LOOK_INSIDE
+    fix = join(fixes.share(view, iterator, []), last)
     return Finding("copy-on-write", "objects that the workers inherit", size, fix, evidence, growing, True)
 
 
@@ -101,15 +99,16 @@ def _pickled(view: RecordView, iterator: IteratorRecord, workers: dict[int, Proc
             f"Under {iterator.start_method}, each of {len(firsts)} workers started with its own copy, of about "
             f"{format_size(size / len(firsts))}."
         )
-        yield Finding(
-            "pickled-dataset", names(holders), size, loading.pickled_dataset(view, iterator, holders), evidence
-        )
+        held = [holder for holder in holders if not holder.scope]
+        fix = fixes.share(view, iterator, held) if held else ""
+        if built := [holder for holder in holders if holder.scope]:
+            again = f"Each worker imports the module again, and so builds {names(built)} again."
+            fix = join(fix, say(f"{again} Build that in the dataset's __init__, where flatload's loader shares it."))
+        yield Finding("pickled-dataset", names(holders), size, fix, evidence)
 
 
 def _ranks(view: RecordView) -> Iterator[Finding]:
-    moment = max(
-        (sample.usage.keys() for sample in view.samples), key=lambda keys: len(view.trainers.keys() & keys), default=()
-    )
+    moment = max((one.usage for one in view.samples), key=lambda usage: len(view.trainers.keys() & usage), default={})
     copies: dict[tuple[str, str, int | None, int], dict[int, MemoryHolder]] = defaultdict(dict)
     for iterator in view.record.iterators.values():
         for holding in (iterator.holdings or ()) if iterator.trainer in moment else ():
@@ -123,6 +122,6 @@ def _ranks(view: RecordView) -> Iterator[Finding]:
     if view.matters(size, growing=False):
         ranks = max(map(len, repeated))
         evidence = f"Each of {ranks} training processes holds its own copy, of about {format_size(size / (ranks - 1))}."
-        holders = largest(shares)
-        iterator = next(one for one in view.record.iterators.values() if holders[0] in (one.holdings or ()))
-        yield Finding("rank-copies", names(holders), size, loading.rank_copies(view, holders, iterator), evidence)
+        once = "dataset = flatload.once_per_node(build_dataset)"
+        fix = say("Build the data in one rank of each machine, and share it with the others:", once)
+        yield Finding("rank-copies", names(largest(shares)), size, fix, evidence)

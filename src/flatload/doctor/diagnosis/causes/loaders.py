@@ -4,12 +4,12 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
+from flatload.doctor.diagnosis import fixes
 from flatload.doctor.diagnosis.causes.workers import growth
-from flatload.doctor.diagnosis.fixes import loading
-from flatload.doctor.diagnosis.fixes.text import join
+from flatload.doctor.diagnosis.fixes import join, say
 from flatload.doctor.diagnosis.holders import growers, name
 from flatload.doctor.diagnosis.trend import trend
-from flatload.doctor.diagnosis.view import RecordView
+from flatload.doctor.diagnosis.view import MIB, RecordView
 from flatload.doctor.record import IteratorRecord, ProcessRecord, ProcessUsage
 from flatload.doctor.report import Finding
 from flatload.memory.sizes import format_size
@@ -23,7 +23,11 @@ def findings(view: RecordView) -> Iterator[Finding]:
         if view.matters(iterator.index_bytes, growing=False):
             culprit = f"{iterator.sampler}, with {iterator.indices:,} indices"
             evidence = f"The loader made at {iterator.site} keeps them as a list of Python ints through each epoch."
-            yield Finding("sampler", culprit, iterator.index_bytes, loading.sampler(view, iterator), evidence)
+            sentence = "Shuffle without a list, in another order. Give the loader this in place of its own shuffle:"
+            fix = say(sentence, "sampler=flatload.ShuffleSampler(dataset)")
+            if iterator.engine == "torch" and iterator.sampler in ("RandomSampler", "DistributedSampler"):
+                fix = fixes.either(fixes.use_flatload(view, "which keeps the same order in 4 bytes a row"), fix)
+            yield Finding("sampler", culprit, iterator.index_bytes, fix, evidence)
     for known, workers in view.worker_groups:
         if known and not known.budget:
             yield from _prefetch(view, known, workers)
@@ -40,32 +44,31 @@ def _prefetch(view: RecordView, iterator: IteratorRecord, workers: dict[int, Pro
         # The training process maps a batch only as it takes it from the queue.
         shared = [max(sample.shared - sample.caches - _mapped_by_trainers(view, sample.usage), 0) for sample in during]
     else:
-        shared = [
-            max(sample.shared - sample.caches - sum(h.total for h in iterator.holdings or ()), 0) for sample in during
-        ]
+        held = sum(holder.total for holder in iterator.holdings or ())
+        shared = [max(sample.shared - sample.caches - held, 0) for sample in during]
     seen = sorted(shared)[len(shared) * 3 // 4]
     if iterator.pinned:
         waiting = view.trainers.get(iterator.trainer)
         seen = max(seen, most if waiting and waiting.waited < waiting.looped / 20 else 0)
     elif seen < iterator.batch_bytes and not any(view.trend(worker).growing for worker in workers.values()):
         # Batches that aren't tensors wait inside the workers.
-        seen = sum(
-            max(growth(view, worker) - _held(worker) - 2 * iterator.batch_bytes, 0) for worker in workers.values()
-        )
+        seen = sum(max(growth(view, one) - _held(one) - 2 * iterator.batch_bytes, 0) for one in workers.values())
     size = min(most, seen)
     # Each worker needs a batch to work on, so only the rest is avoidable.
-    if view.matters(
-        size - max(_NEEDED_BATCHES, size / most * iterator.workers if most else 0) * iterator.batch_bytes, growing=False
-    ):
+    needed = max(_NEEDED_BATCHES, size / most * iterator.workers if most else 0) * iterator.batch_bytes
+    if view.matters(size - needed, growing=False):
         culprit = f"{iterator.workers} workers x {iterator.depth} batches x {format_size(iterator.batch_bytes)}"
-        evidence = (
-            f"About {size / iterator.batch_bytes:.0f} batches were waiting in the loader made at {iterator.site}."
+        evidence = f"About {size / iterator.batch_bytes:.0f} batches were waiting in {fixes.loader_at(iterator)}."
+        budget = fixes.rounded(iterator.batch_bytes * 3 + iterator.workers * 32 * MIB)
+        fix = join(
+            fixes.use_flatload(view, "which bounds the queue in bytes", memory_budget=budget),
+            say("Or make the queue shorter, by giving the loader:", "prefetch_factor=1") * (iterator.depth > 1),
         )
-        yield Finding("prefetch", culprit, size, loading.prefetch(view, iterator), evidence)
+        yield Finding("prefetch", culprit, size, fix, evidence)
 
 
 def _held(worker: ProcessRecord) -> int:
-    kept = sum(h.total for snapshot in worker.snapshots[-1:] for h in snapshot.holdings if h.parent is None)
+    kept = sum(snapshot.total(lambda holder: holder.total) for snapshot in worker.snapshots[-1:])
     return kept + (worker.garbage.size if worker.garbage else 0)
 
 
@@ -85,10 +88,8 @@ def _pileups(view: RecordView) -> Iterator[Finding]:
         lives: dict[float, tuple[float, float]] = {}
         for worker in workers.values():
             group = worker.born if worker.iterator is None else worker.iterator
-            lives[group] = (
-                min(lives.get(group, (worker.born,))[0], worker.born),
-                max(lives.get(group, (0, 0))[1], worker.seen),
-            )
+            born, seen = lives.get(group, (worker.born, worker.seen))
+            lives[group] = min(born, worker.born), max(seen, worker.seen)
         moments = sorted(born for born, _ in lives.values())
         counts = [(moment, sum(born <= moment < seen for born, seen in lives.values())) for moment in moments]
         busiest, most = max(reversed(counts), key=lambda count: count[1])
@@ -99,20 +100,22 @@ def _pileups(view: RecordView) -> Iterator[Finding]:
         sizes = {key: s.usage[key].private for s in view.samples for key in idle if key in s.usage}
         size = int(statistics.mean(sizes.values()) * len(idle)) if sizes else 0
         if view.matters(size, growing=not pile.levelled):
-            yield _pileup(
-                view, trainer, site, size, f"{most} sets of workers ({len(idle)} older processes)", not pile.levelled
-            )
+            amount = f"{most} sets of workers ({len(idle)} older processes)"
+            yield _pileup(view, trainer, site, size, amount, not pile.levelled)
 
 
 def _pileup(view: RecordView, trainer: int | None, site: str, size: int, amount: str, growing: bool) -> Finding:
     evidence = f"{amount} were alive at once, and their number rose as the run went on."
     process = view.trainers.get(-1 if trainer is None else trainer)
+    fix = (
+        "Make the loader once and use it again, and keep no unfinished iterator over it. If each round needs a new "
+        "loader, give it persistent_workers=False."
+    )
     if not site or process is None:
-        fix = join(loading.worker_pileup(view, None), "" if view.record.probed else loading.LOOK_INSIDE)
+        fix = join(fix, "" if view.record.probed else fixes.LOOK_INSIDE)
         culprit = f"the workers of process {process.pid}" if process else "workers"
         return Finding("worker-pileup", culprit, size, fix, evidence, growing)
     culprit = f"the loaders made at {site}"
     if holders := growers(process.snapshots, lambda holding: holding.loaders, lambda trend: trend.rise >= 3):
         culprit += f", kept by {name(max(holders, key=lambda holder: holder.trend.rise).last)}"
-    iterator = next(one for one in view.record.iterators.values() if one.site == site)
-    return Finding("worker-pileup", culprit, size, loading.worker_pileup(view, iterator), evidence, growing)
+    return Finding("worker-pileup", culprit, size, fix, evidence, growing)

@@ -1,16 +1,18 @@
-"""Diagnosing a training loop that mostly waits for its samples."""
+"""Diagnosing a training loop that waits for its data: at each epoch's start, or all along."""
 
 import math
+import os
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from flatload.doctor.diagnosis import fixes
 from flatload.doctor.diagnosis.causes import stalls
-from flatload.doctor.diagnosis.fixes import loading
-from flatload.doctor.diagnosis.fixes.text import join, say, set_option
+from flatload.doctor.diagnosis.fixes import join, say
+from flatload.doctor.diagnosis.program import source_line
 from flatload.doctor.diagnosis.view import RecordView
-from flatload.doctor.diagnosis.waits import source_line
-from flatload.doctor.record import IteratorRecord, ProcessRecord
+from flatload.doctor.record import Epoch, IteratorRecord, ProcessRecord
 from flatload.doctor.report import Finding
 from flatload.doctor.stacks import Stack, StackFrame, responsible
 
@@ -22,6 +24,19 @@ _MOST_LINES = 5
 _MOST_WORKERS = 32
 # Indices are worth a look only if they take this many times as long as the mean.
 _OUTLIER = 8
+# By a part of its file's path: a library that starts threads, and how to keep it to one.
+_THREAD_SETTINGS = {
+    "openblas": ("OpenBLAS", "export OPENBLAS_NUM_THREADS=1"),
+    r"lib[gi]?omp": ("OpenMP, as in torch and MKL", "export OMP_NUM_THREADS=1 MKL_NUM_THREADS=1"),
+    "cv2|opencv": ("OpenCV", "cv2.setNumThreads(0)"),
+    "tokenizers": ("tokenizers", "export TOKENIZERS_PARALLELISM=false"),
+    "polars": ("Polars", "export POLARS_MAX_THREADS=1"),
+    "numexpr": ("NumExpr", "export NUMEXPR_NUM_THREADS=1"),
+    "numba|libtbb": ("Numba or TBB", "export NUMBA_NUM_THREADS=1"),
+    "blosc": ("Blosc", "export BLOSC_NTHREADS=1"),
+    "onnxruntime": ("ONNX Runtime", "options.intra_op_num_threads = 1"),
+    "libav|libsw": ("FFmpeg", "stream.thread_count = 1"),
+}
 
 
 def starved(view: RecordView) -> int | None:
@@ -43,6 +58,72 @@ def _seconds_lost(view: RecordView, trainer: ProcessRecord) -> float:
 
 
 def findings(view: RecordView) -> Iterator[Finding]:
+    yield from _oversubscription(view)
+    starts = list(_epoch_start(view))
+    yield from starts
+    # What is slow only at the start of each epoch would be named a second time.
+    waited = max((trainer.waited for trainer in view.trainers.values()), default=0)
+    if sum(finding.seconds for finding in starts) < waited * MOSTLY:
+        yield from _slow_samples(view)
+
+
+def _oversubscription(view: RecordView) -> Iterator[Finding]:
+    record = view.record
+    pools = [(share, count, file, w) for w in record.with_role("worker") for file, (count, share) in w.pools.items()]
+    if not pools or not view.trainers:
+        return
+    share, count, file, worker = max(pools, key=lambda pool: pool[0])
+    trainer, iterator = max(view.trainers.values(), key=lambda one: one.waited), record.iterator_of(worker)
+    workers = (iterator.workers if iterator else _worker_count(view)) * len(view.trainers)
+    is_crowded = workers > 1 and workers * (count + 1) > record.cores and share >= 0.2
+    if is_crowded and trainer.waited > trainer.looped / 4 and (lost := round(_seconds_lost(view, trainer), 1)) >= 1:
+        unknown = os.path.basename(file), "threadpoolctl.threadpool_limits(1)"
+        library, setting = next((one for part, one in _THREAD_SETTINGS.items() if re.search(part, file)), unknown)
+        evidence = (
+            f"Each of {workers} workers runs {count + 1} threads for it, on {record.cores} cores in all. The extra "
+            f"ones take {share:.0%} of its CPU time, and the loop waited for data for {lost} s."
+        )
+        where = "before starting the script" if setting.startswith("export") else "in each worker"
+        fix = say(f"Keep it to one thread, since the workers already share the cores. Set this {where}:", setting)
+        fix = join(fix, "Remove any torch.set_num_threads() that the workers run." * ("OpenMP" in library))
+        yield Finding("oversubscription", f"the threads of {library} in each worker", 0, fix, evidence, seconds=lost)
+
+
+def _lost_at_starts(epochs: list[Epoch]) -> float:
+    """Every job waits for its very first batch. Any batch may take a worker as long as the loop takes one from each."""
+    usual = (max(epoch.workers, 1) * epoch.later_seconds / max(epoch.batches - 1, 1) for epoch in epochs[1:])
+    return sum(max(epoch.first_wait - seconds, 0) for epoch, seconds in zip(epochs[1:], usual, strict=True))
+
+
+def _epoch_start(view: RecordView) -> Iterator[Finding]:
+    loaders: dict[tuple[int, str], list[Epoch]] = {}
+    for (pid, _), epoch in view.record.epochs.items():
+        loaders.setdefault((pid, epoch.site), []).append(epoch)
+    (_, site), epochs = max(loaders.items(), key=lambda item: _lost_at_starts(item[1]), default=((0, ""), []))
+    seconds, each = _lost_at_starts(epochs), _lost_at_starts(epochs) / max(len(epochs) - 1, 1)
+    # Only a loader's first epochs are recorded, and forking takes a few hundredths of a second in any job.
+    span = epochs[-1].time + epochs[-1].first_wait + epochs[-1].later_seconds - view.start if epochs else 0
+    if span <= 0 or seconds < max(1.5, span * (0.15 if each >= 0.25 else 0.4)):
+        return
+    stacks = view.record.profile.starting.get(site, [])
+    lines = _by_line(Counter(stack for _, stack in stacks)).most_common(1)
+    frame = next((frame for frame, _ in lines if frame.origin in ("program", "library")), None)
+    evidence = (
+        f"Each epoch of the loader made at {site} waits {_milliseconds(each)} longer for its first batch than for "
+        f"others. Over {len(epochs)} epochs, that was {min(seconds / span, 1):.0%} of the time."
+    )
+    fix = "Do that work once, in __init__ or beforehand, or make the epochs longer."
+    in_workers = epochs[-1].workers and sum(in_worker for in_worker, _ in stacks) * 2 >= len(stacks)
+    # Persistent workers would still call a stream's `__iter__` in each epoch.
+    if in_workers and not epochs[-1].persistent:
+        keep = "Make the loader once, and keep its workers. They will no longer see changes to the dataset. Give it:"
+        is_in_iter = any(frame.name.endswith("__iter__") for _, stack in stacks for frame in stack)
+        fix = join(say(keep, "persistent_workers=True"), "__iter__ must then keep what it has made." * is_in_iter)
+    culprit = f"{frame or 'starting the workers'}, in each epoch"
+    yield Finding("epoch-start", culprit, 0, fix, evidence, guess=not frame, seconds=round(seconds, 1))
+
+
+def _slow_samples(view: RecordView) -> Iterator[Finding]:
     # From outside, a wait that never ends can't be told from many short ones.
     if (key := starved(view)) is None or (not view.record.probed and any(stalls.findings(view.record))):
         return
@@ -56,18 +137,15 @@ def findings(view: RecordView) -> Iterator[Finding]:
     lines, running = _by_line(profile.sampled), _by_line(profile.running)
     computing = min(running.total() / sampled, 1) if sampled >= _LEAST_SAMPLES else None
     evidence = f"The training loop waited for data {share:.0%} of the time."
-    details = [
-        _line(view, frame, count, running[frame], sampled)
-        for frame, count in lines.most_common(_MOST_LINES)
-        if count >= sampled / 20
-    ]
-    outliers = False
+    common = [(frame, count) for frame, count in lines.most_common(_MOST_LINES) if count >= sampled / 20]
+    details = [_line(view, frame, count, running[frame], sampled) for frame, count in common]
     if times:
         mean = timed / sum(one.count for one in times)
         evidence += f" A sample takes {_milliseconds(mean)} on average."
         slowest = {index: seconds for seconds, index in sorted(pair for one in times for pair in one.slowest)}
         worst = sorted(slowest.items(), key=lambda pair: -pair[1])[:_MOST_LINES]
-        outliers = bool(worst) and worst[0][1] >= max(mean * _OUTLIER, 0.2)
+        if worst and worst[0][1] >= max(mean * _OUTLIER, 0.2):
+            evidence += " The slowest take far longer than the rest, so start with those."
         listed = ", ".join(f"{index} ({_milliseconds(seconds)})" for index, seconds in worst)
         details += [f"The slowest indices of {times[0].dataset}: {listed}."] if worst else []
     if computing is not None:
@@ -78,17 +156,9 @@ def findings(view: RecordView) -> Iterator[Finding]:
     if computing is not None:
         (frame, most), *others = lines.most_common(3)
         culprit = ", ".join([str(frame), *(str(other) for other, count in others if count >= most / 2)])
-    fix = _fix(view, iterator, wanted, computing, outliers=outliers, is_timed=timed >= trainer.waited / 4)
-    yield Finding(
-        "slow-samples",
-        culprit,
-        0,
-        fix,
-        f"{evidence} {verdict}".strip(),
-        guess=computing is None,
-        seconds=round(_seconds_lost(view, trainer), 1),
-        details=tuple(details),
-    )
+    fix = _fix(iterator, wanted, computing, is_timed=timed >= trainer.waited / 4)
+    evidence, lost = f"{evidence} {verdict}".strip(), round(_seconds_lost(view, trainer), 1)
+    yield Finding("slow-samples", culprit, 0, fix, evidence, False, computing is None, lost, details=tuple(details))
 
 
 def _milliseconds(seconds: float) -> str:
@@ -97,9 +167,8 @@ def _milliseconds(seconds: float) -> str:
 
 def _busiest(view: RecordView, trainer: int) -> IteratorRecord | None:
     """Return the iterator whose workers spent longest on samples, or the trainer's latest."""
-    timed = [
-        (p.sample_times.seconds, view.record.iterator_of(p)) for p in view.record.with_role("worker") if p.sample_times
-    ]
+    workers = view.record.with_role("worker")
+    timed = [(one.sample_times.seconds, view.record.iterator_of(one)) for one in workers if one.sample_times]
     own = [(seconds, iterator) for seconds, iterator in timed if iterator and iterator.trainer == trainer]
     latest = [iterator for iterator in view.record.iterators.values() if iterator.trainer == trainer][-1:]
     return max(own, key=lambda pair: pair[0])[1] if own else next(iter(latest), None)
@@ -143,34 +212,14 @@ def _workers_wanted(view: RecordView, trainer: ProcessRecord, workers: int, comp
     return wanted, f"More workers would help: the job uses {used:.1f} of its {cores} cores."
 
 
-def _fix(
-    view: RecordView,
-    iterator: IteratorRecord | None,
-    wanted: int,
-    computing: float | None,
-    *,
-    outliers: bool,
-    is_timed: bool,
-) -> str:
+def _fix(iterator: IteratorRecord | None, wanted: int, computing: float | None, *, is_timed: bool) -> str:
+    fix = "Do that line's work once, in __init__ or beforehand. For example, index a table instead of scanning it."
     if computing is not None and computing < 0.5:
-        advice = "move the data to a faster or local disk, or read several samples in each request."
-    else:
-        advice = (
-            "do that line's work once, in __init__ or beforehand. For example, index a table instead of scanning it."
-        )
-    advice += " Start with the slowest indices, which take far longer than the rest." * outliers
-    parts = [say(advice[0].upper() + advice[1:])]
+        fix = "Move the data to a faster or local disk, or read several samples in each request."
+    is_stream = iterator is not None and iterator.iterable
     if wanted:
-        change = set_option(view.program, iterator, "num_workers", str(wanted))
-        parts = [
-            say("Use more workers." if change else f"Give the loader num_workers={wanted}."),
-            change,
-            say(f"Or {advice}"),
-        ]
-    if iterator and iterator.iterable:
-        shards = "With more workers, see that each picks its own share of the stream, with get_worker_info()."
-        return join(*parts, say(shards) if wanted else "")
-    if not is_timed:  # The time goes into collating, or the dataset is unknown.
-        return join(*parts)
-    cache = "Or, if a sample is the same in every epoch, cache it, so that only the first epoch is slow"
-    return join(*parts, loading.cache_dataset(view, iterator, cache))
+        shards = ", each of which takes its own part of the stream" * is_stream
+        fix = fixes.either(say(f"Give {fixes.loader_at(iterator)} more workers{shards}:", f"num_workers={wanted}"), fix)
+    # If the samples weren't timed, the time goes into collating, or the dataset is unknown.
+    cache = "Or, if a sample is the same in every epoch, cache it, so that only the first epoch is slow:"
+    return join(fix, say(cache, "dataset = flatload.CachedDataset(dataset)") * (is_timed and not is_stream))

@@ -1,12 +1,12 @@
 """Diagnosing a pause in the batches: whether it is a stall, and who waits for whom."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from flatload.doctor.diagnosis.fixes import waiting
-from flatload.doctor.diagnosis.fixes.program import Program
-from flatload.doctor.diagnosis.fixes.text import say
+from flatload.doctor.diagnosis.fixes import say
+from flatload.doctor.diagnosis.program import made_by
 from flatload.doctor.diagnosis.waits import WaitingProcess, describe_stacks
 from flatload.doctor.record import Pause, RunRecord
 from flatload.doctor.report import Finding
@@ -21,6 +21,17 @@ _FIRST_WAITING, _FIRST_COMPUTING = (15.0, 5), (60.0, 5)
 
 _COLLECTIVE = re.compile(r"/torch/(distributed/|nn/parallel/|autograd/|cuda/)")
 _POOL = re.compile(r"/(concurrent/futures/|multiprocessing/pool\.py)")
+_LOCKS = ("Lock", "RLock", "Condition", "Semaphore", "BoundedSemaphore")
+_POOLS = ("ThreadPoolExecutor", "ThreadPool", "Pool", "ProcessPoolExecutor")
+_LOST = say(
+    "Look for a worker's error above. torch only prints one that comes as a batch is sent, such as a batch that can't "
+    "be pickled, and then waits for ever. flatload's loader raises it:",
+    "from flatload import DataLoader",
+)
+_DRAIN = (
+    "Read the pipe while it is being filled, in a thread if need be. For a subprocess, communicate() and "
+    "subprocess.run() do that. Empty a multiprocessing queue before joining a process that writes to it."
+)
 
 
 @dataclass(frozen=True)
@@ -60,8 +71,7 @@ def findings(record: RunRecord) -> Iterator[Finding]:
 
 def explain(record: RunRecord, pause: Pause, *, is_last: bool) -> Finding | None:
     """Return the finding for a pause that is a stall. `is_last` says that the job won't be watched any longer."""
-    program = Program(record.sources)
-    processes = [WaitingProcess(record, key, state, program) for key, state in pause.states.items()]
+    processes = [WaitingProcess(record, key, state) for key, state in pause.states.items()]
     trainers = [process for process in processes if process.record.role == "trainer"]
     causes = [cause for trainer in trainers if (cause := _loader_stall(trainer, processes))]
     if not pause.over and not any(trainer.is_loading for trainer in trainers):
@@ -110,17 +120,8 @@ def _loader_stall(trainer: WaitingProcess, processes: list[WaitingProcess]) -> _
         return _Cause(culprit, evidence, fix, _FIRST_COMPUTING if is_computing else _FIRST_WAITING, True)
     if trainer.is_computing or not trainer.run.probed:
         return None
-    return _Cause(
-        f"a batch that {_listed(workers)} made, which never arrived",
-        f"{trainer.title.capitalize()} waits for a batch, while every worker waits for its next request.",
-        say(
-            "Look for a worker's error above. torch only prints one that comes as a batch is sent, such as a batch "
-            "that can't be pickled or too many open files, and then waits for ever. flatload's loader raises it:",
-            "from flatload import DataLoader",
-        ),
-        _SLOW,
-        True,
-    )
+    evidence = f"{trainer.title.capitalize()} waits for a batch, while every worker waits for its next request."
+    return _Cause(f"a batch that {_listed(workers)} made, which never arrived", evidence, _LOST, _SLOW, True)
 
 
 def _listed(workers: list[WaitingProcess]) -> str:
@@ -145,56 +146,47 @@ def _full_pipe(waiter: WaitingProcess, processes: list[WaitingProcess]) -> _Caus
             frame = writer.frame if thread is writer.thread else responsible(thread.stack)
             place = f" in {frame}" if frame else ""
             evidence = f"{writer.title.capitalize()} waits{place} to write to a full pipe. "
-            if reader is None:
-                evidence += "Nothing in the job reads it."
-            else:
-                evidence += (
-                    f"{reader.title.capitalize()} has the other end, but is in {reader.place} and isn't reading."
-                )
-            fix = waiting.drain_pipe(waiter.program, (reader or waiter).stack)
-            return _Cause(f"a full pipe, which holds up {waiter.place}", evidence, fix)
+            unread = reader and f"{reader.title.capitalize()} has the other end, but is in {reader.place}."
+            evidence += unread or "Nothing in the job reads it."
+            return _Cause(f"a full pipe, which holds up {waiter.place}", evidence, _DRAIN)
     return None
 
 
 def _inherited(worker: WaitingProcess, processes: list[WaitingProcess]) -> _Cause | None:
     """Recognise a forked worker that waits for a thread which exists only in its parent."""
-    if (
-        not worker.record.forked
-        or worker.record.role != "worker"
-        or worker.thread.wait not in ("lock", "timed lock", "unknown")
-    ):
+    is_forked = worker.record.forked and worker.record.role == "worker"
+    if not is_forked or worker.thread.wait not in ("lock", "timed lock", "unknown"):
         return None
     if worker.has_helpers(processes) or worker.is_computing:
         return None
-    program, iterator, frame, stack = worker.program, worker.iterator, worker.frame, worker.inner_stack
-    who = worker.title.capitalize()
+    frame, stack, who = worker.frame, worker.inner_stack, worker.title.capitalize()
     if frame and any(_POOL.search(inner.file) for inner in stack):
-        pools = waiting.pools_in(program, frame)
-        name = pools[0].file.code(pools[0].target) if pools else "a pool"
-        return _Cause(
-            f"{name}, a thread pool inherited through fork, in {worker.place}",
-            f"{who} waits there for {name} to finish a task. A fork copies a pool but none of its threads.",
-            waiting.renew_after_fork(program, iterator, "pool", pools),
-        )
+        name = made_by(worker.run, frame, _POOLS, lines=20) or "a pool"
+        evidence = f"{who} waits there for {name} to finish a task. A fork copies a pool but none of its threads."
+        fix = _renew(name, "concurrent.futures.ThreadPoolExecutor()")
+        return _Cause(f"{name}, a thread pool inherited through fork, in {worker.place}", evidence, fix)
     if worker.thread.wait == "timed lock" or (stack and "/multiprocessing/" in stack[0].file):
         return None
-    if frame and (locks := waiting.locks_at(program, frame)):
-        name = locks[0].file.code(locks[0].target)
-        return _Cause(
-            f"{name}, a lock inherited through fork, in {worker.place}",
-            f"{who} waits there for {name}, which another thread held when it was forked. A fork copies no other "
-            "thread, so nothing will release it.",
-            waiting.renew_after_fork(program, iterator, "lock", locks),
-        )
+    if frame and (name := made_by(worker.run, frame, _LOCKS)):
+        evidence = f"{who} waits there for {name}, which was held at the fork by a thread that the fork didn't copy."
+        fix = _renew(name, "threading.Lock()")
+        return _Cause(f"{name}, a lock inherited through fork, in {worker.place}", evidence, fix)
     if worker.thread.wait == "unknown":
         return None
     return _Cause(
         f"a lock or thread inherited through fork, in {worker.place}",
         f"{who} waits there for another thread, and has none that could answer. A fork copies a library's locks, "
         "queues and thread pools, such as OpenMP's, but none of its threads.",
-        waiting.spawn(program, iterator),
+        say("Start the workers afresh, by giving the loader:", 'multiprocessing_context="spawn"'),
         guess=True,
     )
+
+
+def _renew(name: str, new: str) -> str:
+    owner, _, last = name.removeprefix("a ").rpartition(".")
+    renewal = f'setattr({owner}, "{last}", {new})' if owner else f"globals().update({last}={new})"
+    sentence = "Give each worker a new one as it is forked. After the line that makes it, add one like this:"
+    return say(sentence, f"os.register_at_fork(after_in_child=lambda: {renewal})")
 
 
 def _stuck(maker: WaitingProcess, processes: list[WaitingProcess], *, is_first: bool) -> _Cause:
@@ -206,7 +198,11 @@ def _stuck(maker: WaitingProcess, processes: list[WaitingProcess], *, is_first: 
     if maker.thread.wait == "stopped":
         return _Cause(maker.title, evidence, say("Let it go on:", f"kill -CONT {maker.record.pid}"), least)
     usual = max(process.record.longest_wait for process in processes)
-    return _Cause(maker.place, evidence, waiting.stuck_sample(usual), least)
+    fix = "Give that call a timeout, or leave out the sample that it is stuck on."
+    if maker.iterator and maker.iterator.workers and not maker.iterator.iterable:
+        skip = f'flatload.install(sample_timeout={max(math.ceil(10 * usual), 2)}, on_error="skip")'
+        fix = say(f"{fix} flatload's loader does both, with this at the top of the script:", "import flatload", skip)
+    return _Cause(maker.place, evidence, fix, least)
 
 
 def _is_collective(frame: StackFrame) -> bool:
@@ -216,8 +212,8 @@ def _is_collective(frame: StackFrame) -> bool:
 def _waits_for_ranks(trainer: WaitingProcess) -> bool:
     """On a GPU a collective returns at once, and the wait comes at the next line that needs a result."""
     if trainer.stack and _is_collective(trainer.stack[0]):
-        return not trainer.is_computing or "/autograd/" not in trainer.stack[0].file or trainer.uses_cuda
-    is_synchronizing = trainer.uses_cuda and bool(re.search(r"\.(item|cpu|tolist)\(\)", trainer.line))
+        return not trainer.is_computing or "/autograd/" not in trainer.stack[0].file or trainer.record.uses_cuda
+    is_synchronizing = trainer.record.uses_cuda and bool(re.search(r"\.(item|cpu|tolist)\(\)", trainer.line))
     return is_synchronizing or (trainer.thread.wait in ("lock", "timed lock") and ".wait()" in trainer.line)
 
 
@@ -234,19 +230,13 @@ def _ranks(trainers: list[WaitingProcess]) -> _Cause | None:
             f"ranks with unequal numbers of batches ({counts}), in {ahead.place}",
             f"{ahead.title.capitalize()} has had {ahead.state.batches:,} batches, and waits there for the other ranks. "
             f"{behind.title.capitalize()} ran out after {behind.state.batches:,}, and is in {behind.place}.",
-            waiting.equal_batches(ahead.program, ahead.stack, behind.state.epoch_batches),
+            "Give every rank as many batches, with a DistributedSampler or with shards of equal size. With "
+            "DistributedDataParallel you can instead put the loop inside `with model.join():`.",
         )
     if len(waiters) == len(trainers) and len({trainer.place for trainer in trainers}) > 1:
         places = " ".join(f"{trainer.title.capitalize()} waits in {trainer.place}." for trainer in trainers[:4])
-        return _Cause(
-            f"ranks that wait for each other in different calls, such as {ahead.place}",
-            places,
-            say(
-                "Have every rank make the same collective calls in the same order. Look for ranks with unequal numbers "
-                "of batches, and for a step or a call that only some of them skip."
-            ),
-            _SLOW,
-        )
+        fix = "Have every rank make the same collective calls in the same order. Look for one that only some skip."
+        return _Cause(f"ranks that wait for each other in different calls, such as {ahead.place}", places, fix, _SLOW)
     return None
 
 
@@ -261,10 +251,6 @@ def _deadlock(trainer: WaitingProcess, processes: list[WaitingProcess]) -> _Caus
     # Without the probe any process counts as a trainer, and may have nothing to do with loading.
     if not trainer.run.probed or trainer.has_helpers(processes) or any(p.is_computing for p in processes):
         return None
-    return _Cause(
-        trainer.place,
-        f"{trainer.title.capitalize()} is {trainer.activity} there, and nothing else in the job is working.",
-        say("See in the stacks which thread or process should end that wait. If it died, look for its error above."),
-        _SLOW,
-        True,
-    )
+    evidence = f"{trainer.title.capitalize()} is {trainer.activity} there, and nothing else in the job is working."
+    fix = "See in the stacks which thread or process should end that wait. If it died, look for its error above."
+    return _Cause(trainer.place, evidence, fix, _SLOW, True)

@@ -1,16 +1,16 @@
-"""Diagnosing memory that accumulates in a training process."""
+"""Diagnosing memory that accumulates in a training process. Slices and cycles do so in workers too."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from flatload.doctor.diagnosis.causes import kept_views, native
-from flatload.doctor.diagnosis.fixes import keeping, loading
-from flatload.doctor.diagnosis.fixes.text import join
+from flatload.doctor.diagnosis import fixes
+from flatload.doctor.diagnosis.causes import native
+from flatload.doctor.diagnosis.fixes import join, say
 from flatload.doctor.diagnosis.growth import is_filling, size_when_full
-from flatload.doctor.diagnosis.holders import GrowingHolder, growers, name
+from flatload.doctor.diagnosis.holders import GrowingHolder, growers, main_holders, name
 from flatload.doctor.diagnosis.trend import smoothed, trend, value_at
 from flatload.doctor.diagnosis.view import RecordView
-from flatload.doctor.record import ProcessRecord
+from flatload.doctor.record import MemoryHolder, ProcessRecord
 from flatload.doctor.report import Finding
 from flatload.memory.sizes import format_size
 
@@ -24,9 +24,7 @@ def findings(view: RecordView) -> Iterator[Finding]:
             found = list(_trainer(view, key, process))
             yield from found
             if process.snapshots:
-                yield from kept_views.lasting(
-                    view, process.snapshots[-1].holdings, [finding.culprit for finding in found]
-                )
+                yield from _lasting_views(view, process.snapshots[-1].holdings, [one.culprit for one in found])
         # Another process, such as a Manager's server. Skip those that start late, whose growth is only imports.
         elif process.role == "other" and process.born <= view.start:
             helper = view.trend(process)
@@ -49,7 +47,7 @@ def _trainer(view: RecordView, key: int, process: ProcessRecord) -> Iterator[Fin
         garbage_bytes = max(min(process.garbage.size, real), process.garbage.share * left)
         left = max(left - garbage_bytes, 0)
         if view.matters(garbage_bytes, growing=anonymous.growing):
-            yield cycles(view, process, garbage_bytes, "the training process", growing=anonymous.growing)
+            yield cycles(process, garbage_bytes, "the training process", growing=anonymous.growing)
 
     graphs = growers(process.snapshots, lambda h: h.graph_nodes, lambda t: t.rise >= _LEAST_GRAPH_NODES)
     graphs = [graph for graph in graphs if _keeps_old_steps(graph)]
@@ -91,10 +89,8 @@ def _extrapolated(
     if not holders:
         return []
     curves = smoothed(view.curve(process)), view.series(key, lambda usage: usage.mapped)
-    first, last, end = (
-        sum(value_at(curve, time) for curve in curves)
-        for time in (process.snapshots[0].time, process.snapshots[-1].time, view.end)
-    )
+    times = process.snapshots[0].time, process.snapshots[-1].time, view.end
+    first, last, end = (sum(value_at(curve, time) for curve in curves) for time in times)
     factor = min(max((end - first) / (last - first), 1), _MOST_EXTENDED) if last > first else 1
     return [replace(h, trend=replace(h.trend, rise=h.trend.rise * factor)) if h.trend.growing else h for h in holders]
 
@@ -109,23 +105,25 @@ def _graph(view: RecordView, graph: GrowingHolder, size: float, *, growing: bool
         f"Its autograd graph grew by at least {graph.trend.rise:,.0f} nodes, and the process by {format_size(size)} "
         "that nothing else accounts for."
     )
-    return Finding(
-        "autograd-graph", name(graph.last), int(size), keeping.autograd_graph(view, graph.last), evidence, growing
-    )
+    sentence = "Detach each tensor as you keep it or add it to a sum, and evaluate under torch.no_grad()."
+    fix = fixes.call_on_each(view, graph.last, sentence, "detach")
+    return Finding("autograd-graph", name(graph.last), int(size), fix, evidence, growing)
 
 
 def _holder(view: RecordView, holder: GrowingHolder, size: float, *, settled: bool) -> Finding | None:
     last, growing = holder.last, holder.trend.growing and not settled and size_when_full(view, holder.last) is None
     if is_filling(holder) or not view.matters(size, growing=growing):
         return None
-    if kept_views.is_mostly_unused(last):
-        return kept_views.finding(view, last, size, "the training process", growing=growing)
+    if is_mostly_unused(last):
+        return kept_views(view, last, size, "the training process", growing=growing)
     evidence = f"It grew by about {format_size(size)}" + (f", to {last.length:,} items." if last.length else ".")
     if last.batches >= last.total / 2:
         evidence += " Its tensors are the very ones that the loader delivered."
-        return Finding("kept-batches", name(last), int(size), keeping.kept_batches(view, last), evidence, growing)
+        fix = fixes.keep_less(view, last, "Keep only the numbers that you need, with .item() or .tolist().")
+        return Finding("kept-batches", name(last), int(size), fix, evidence, growing)
     if growing or holder.trend.recurring:
-        return Finding("main-growth", name(last), int(size), keeping.main_growth(view, last), evidence, growing)
+        fix = fixes.keep_less(view, last, "Keep a running total in place of every value, or write the values to disk.")
+        return Finding("main-growth", name(last), int(size), fix, evidence, growing)
     return None
 
 
@@ -135,22 +133,41 @@ def _unnamed_batches(view: RecordView, process: ProcessRecord, size: float, *, g
         evidence = f"{format_size(size)} of delivered batches are still alive, though no variable leads to them."
     else:
         evidence = f"It has mapped {format_size(size)} more of shared memory, which is how workers send batches."
-        fix = join(fix, loading.LOOK_INSIDE)
+        fix = join(fix, fixes.LOOK_INSIDE)
     return Finding("kept-batches", f"something in {process.title}", int(size), fix, evidence, growing, True)
 
 
-def cycles(view: RecordView, process: ProcessRecord, size: float, where: str, *, growing: bool) -> Finding:
+def cycles(process: ProcessRecord, size: float, where: str, *, growing: bool) -> Finding:
     assert process.garbage is not None
     evidence = (
         f"Unreachable objects that refer to each other held {format_size(size)} in {where}. The collector runs by "
         "counts of objects, not by bytes."
     )
-    culprit = ", ".join(process.garbage.types)
-    return Finding(
-        "uncollected-cycles",
-        culprit,
-        int(size),
-        keeping.uncollected_cycles(view, process.garbage.types),
-        evidence,
-        growing,
+    weak = "Make the reference that points back a weak one, so that each object is freed with its last user:"
+    collect = "Or, if the classes aren't yours, call gc.collect(1) at the start of each __getitem__ or step."
+    fix = join(say(weak, "self.owner = weakref.proxy(owner)"), collect)
+    return Finding("uncollected-cycles", ", ".join(process.garbage.types), int(size), fix, evidence, growing)
+
+
+def is_mostly_unused(holder: MemoryHolder) -> bool:
+    return holder.unused >= holder.total * 0.6 > 0
+
+
+def kept_views(view: RecordView, holder: MemoryHolder, size: float, where: str, *, growing: bool) -> Finding:
+    """`size` is what the holder keeps, which may be in several workers, or more than its last snapshot showed."""
+    used = size * holder.viewed / max(holder.total, 1)
+    evidence = (
+        f"It keeps {format_size(size)} alive in {where}, and uses {format_size(used)} of that. A slice keeps the whole "
+        "tensor or array that it was taken from."
     )
+    return Finding("kept-views", name(holder), int(size), fixes.kept_views(view, holder), evidence, growing)
+
+
+def _lasting_views(view: RecordView, holdings: Sequence[MemoryHolder], known: Sequence[str]) -> Iterator[Finding]:
+    """Yield the views that aren't growing, apart from the culprits that are `known` already."""
+    roots = [holder for holder in holdings if holder.parent is None]
+    # Slices in several places may cover one array between them, as the parts of a split do.
+    unused = sum(holder.backing - holder.viewed for holder in roots)
+    for holder in main_holders(holdings, lambda holder: holder.unused, least=view.least_waste):
+        if is_mostly_unused(holder) and view.matters(unused, growing=False) and name(holder) not in known:
+            yield kept_views(view, holder, holder.total, "the training process", growing=False)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from flatload.doctor.diagnosis.causes import kept_views, native
-from flatload.doctor.diagnosis.causes.training import cycles
-from flatload.doctor.diagnosis.fixes import keeping
+from flatload.doctor.diagnosis import fixes
+from flatload.doctor.diagnosis.causes import native
+from flatload.doctor.diagnosis.causes.training import cycles, is_mostly_unused, kept_views
 from flatload.doctor.diagnosis.growth import is_within_budget, size_when_full
 from flatload.doctor.diagnosis.holders import GrowingHolder, growers, name
 from flatload.doctor.diagnosis.view import MIB, RecordView
@@ -54,25 +54,24 @@ def _group(view: RecordView, iterator: IteratorRecord | None, workers: dict[int,
         size = share * total
         full = size_when_full(view, grower.last, count)
         rising = growing and full is None
-        if kept_views.is_mostly_unused(grower.last):
+        if is_mostly_unused(grower.last):
             if view.matters(size, growing=rising):
-                yield kept_views.finding(view, grower.last, size, where, growing=rising)
+                yield kept_views(view, grower.last, size, where, growing=rising)
         # A cache that has stopped growing, or soon will, is fine unless its copies are a large part of the footprint.
         elif view.matters(size if rising else (full or size) * (count - 1) / count / 1.5, growing=rising):
             evidence = f"It grew by about {format_size(size)} in {where}, each of which has its own."
-            fix = keeping.worker_growth(view, iterator, count, grower.last, grower.first)
+            fix = fixes.either(
+                fixes.worker_growth(view, grower.last, grower.first), fixes.recycle(view, count, iterator)
+            )
             yield Finding("worker-growth", name(grower.last), int(size), fix, evidence, rising)
 
-    with_garbage = [
-        (worker.garbage.size, worker.garbage.share, worker) for worker in workers.values() if worker.garbage
-    ]
-    if with_garbage:
+    if with_garbage := [(one.garbage.size, one.garbage.share, one) for one in workers.values() if one.garbage]:
         found, share, worker = max(with_garbage, key=lambda item: item[0])
         # Only one worker is searched thoroughly, and not until the end, so extrapolate from it.
         share = (1 - explained) * share if share >= 0.4 else min(found / max(growth(view, worker), 1), 1 - explained)
         explained += share
         if view.matters(share * total, growing=growing):
-            yield cycles(view, worker, share * total, where, growing=growing)
+            yield cycles(worker, share * total, where, growing=growing)
 
     # Batches that aren't tensors wait inside the worker that made them.
     queued = iterator.depth * iterator.batch_bytes if iterator else 0
@@ -85,7 +84,5 @@ def _group(view: RecordView, iterator: IteratorRecord | None, workers: dict[int,
     elif explained < 0.4:
         # Native caches may fill in a worker's first moments, and then stay as large.
         held = total * (1 - explained) - count * (queued + _USUAL_GROWTH) - sum(map(native.idle_gain, workers.values()))
-        if view.matters(held, growing=False) and (
-            finding := native.reader_caches(view, lead, held, workers=count, growing=growing)
-        ):
-            yield finding
+        if view.matters(held, growing=False):
+            yield from filter(None, [native.reader_caches(view, lead, held, workers=count, growing=growing)])

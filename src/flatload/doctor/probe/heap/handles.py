@@ -1,10 +1,13 @@
-"""Recognising the objects that keep a descriptor open, or a native cache."""
+"""Recognising the objects that keep a descriptor open, or memory that Python can't see."""
 
 import io
 import mmap
 import os
+import re
 import socket
-from typing import Any
+import sys
+import types
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,29 +16,17 @@ from flatload.objects.code import package_of
 
 _LEAST_STEP = 48
 # Objects of these classes open a file in native code. An h5py dataset keeps its file open too, but several share one.
-_NATIVE_FILES = {
-    ("h5py", "File"),
-    ("netCDF4", "Dataset"),
-    ("tables", "File"),
-    ("rasterio", "DatasetReader"),
-    ("sqlite3", "Connection"),
-    ("cv2", "VideoCapture"),
-    ("av", "InputContainer"),
-    ("decord", "VideoReader"),
-    ("soundfile", "SoundFile"),
-    ("multiprocessing", "Connection"),
-}
-_READERS = {
-    ("h5py", "File"),
-    ("h5py", "Group"),
-    ("h5py", "Dataset"),
-    ("netCDF4", "Dataset"),
-    ("netCDF4", "Variable"),
-    ("tables", "File"),
-    ("openslide", "OpenSlide"),
-    ("cucim", "CuImage"),
-    ("rasterio", "DatasetReader"),
-}
+_NATIVE_FILES = re.compile(
+    r"h5py.File|netCDF4.Dataset|tables.File|rasterio.DatasetReader|sqlite3.Connection|cv2.VideoCapture"
+    r"|av.InputContainer|decord.VideoReader|soundfile.SoundFile|multiprocessing.Connection"
+)
+# Each of these stands for all that it holds: a cache of what has been read, or a figure's pixels.
+_WRAPPERS = re.compile(
+    r"h5py.(File|Group|Dataset)|netCDF4.(Dataset|Variable)|tables.File|openslide.OpenSlide|cucim.CuImage"
+    r"|rasterio.DatasetReader|matplotlib.Figure(ManagerBase)?"
+)
+# The compiled classes of these packages are small, or are measured.
+_MEASURED = (sys.stdlib_module_names - {"_lzma", "_bz2", "_ctypes"}) | {"numpy", "torch", "pandas", "PIL", "flatload"}
 
 
 def open_count() -> int:
@@ -50,21 +41,25 @@ def next_notable(count: int) -> int:
     return count + max(_LEAST_STEP, count // 2)
 
 
-_known: dict[tuple[str, str], tuple[bool, str]] = {}
+class Traits(NamedTuple):
+    opens_a_file: bool
+    is_wrapper: bool
+    native: str
+    """If its instances may hold much memory that Python can't see, the name of the class or base that does."""
 
 
-def _traits(kind: type) -> tuple[bool, str]:
-    """Return whether a class opens a file natively, and its package if it is a reader with a cache."""
+_known: dict[tuple[str, str], Traits] = {}
+
+
+def traits(kind: type) -> Traits:
     key = str(kind.__module__), kind.__name__  # The class itself would be kept alive.
-    if (traits := _known.get(key)) is None:
-        names = [(package_of(base.__module__), base.__name__) for base in kind.__mro__]
-        package = next((name[0] for name in names if name in _READERS), "")
-        traits = _known[key] = not _NATIVE_FILES.isdisjoint(names), package
-    return traits
-
-
-def reader_package(kind: type) -> str:
-    return _traits(kind)[1]
+    if key not in _known:
+        names = [f"{package_of(base.__module__)}.{base.__name__}" for base in kind.__mro__]
+        file, wrapper = (next(filter(known.fullmatch, names), "") for known in (_NATIVE_FILES, _WRAPPERS))
+        compiled = next(base for base in kind.__mro__ if type(vars(base).get("__new__")) is types.BuiltinFunctionType)
+        is_opaque = _MEASURED.isdisjoint(map(package_of, (kind.__module__, compiled.__module__)))
+        _known[key] = Traits(bool(file), bool(wrapper), wrapper or file or names[0] * is_opaque)
+    return _known[key]
 
 
 def holds_descriptor(value: Any) -> bool:
@@ -75,4 +70,4 @@ def holds_descriptor(value: Any) -> bool:
         return not value.closed
     if issubclass(kind, socket.SocketType):
         return socket.SocketType.fileno(value) >= 0
-    return _traits(kind)[0]
+    return traits(kind).opens_a_file

@@ -7,7 +7,7 @@ import sys
 import sysconfig
 import threading
 import types
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
@@ -27,8 +27,9 @@ _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get
 _IGNORED = sys.stdlib_module_names | {"torch", "numpy", "sympy", "mpmath", "flatload", "typing_extensions", "psutil"}
 _SHELLS = frozenset({"IPython", "ipykernel", "_pytest", "pluggy", "tornado", "zmq", "traitlets"})
 _STORES = (list, dict, set, deque, CACHED_FUNCTION)
+_REGISTRIES = frozenset({list, dict, set, deque, OrderedDict, defaultdict})
 _SIZED: tuple[Any, ...] = (*CONTAINERS, deque)
-_MOST_LIBRARY_STORES = 20
+_MOST_LIBRARY_STORES = 40
 _OPTIMIZED = 1
 
 
@@ -69,7 +70,7 @@ def variables(raised_in: types.FrameType | None = None) -> tuple[Roots, Roots]:
             code, package = frame.f_code, package_of(frame.f_globals.get("__name__"))
             installed = is_installed(code.co_filename)
             if code.co_flags & _OPTIMIZED and not (installed and (package in _IGNORED or package in _SHELLS)):
-                scope = f"{_function(code)} in {os.path.basename(code.co_filename)}"
+                scope = f"{_function(code)} in {f'{package}/' * installed}{os.path.basename(code.co_filename)}"
                 (others if installed else own).update(((scope, name), value) for name, value in _locals(frame).items())
     return own, others
 
@@ -93,7 +94,7 @@ class ModuleGlobals:
         self._known = 0
         self._own: dict[str, dict[str, Any]] = {}
         self._seen: set[str] = set()
-        self._stores: dict[tuple[str, str], tuple[dict[str, Any], int]] = {}
+        self._stores: dict[tuple[str, str], tuple[Mapping[str, Any], int]] = {}
 
     @property
     def listed(self) -> bool:
@@ -117,7 +118,12 @@ class ModuleGlobals:
             else:
                 for key, value in list(namespace.items()):
                     if issubclass(type(value), _STORES) and not str(key).startswith("__"):
-                        self._stores[name, key] = namespace, length(value) or 0
+                        self._stores[name, str(key)] = namespace, length(value) or 0
+                    elif issubclass(type(value), type) and (members := vars(value)).get("__module__") == name:
+                        # A registry, such as pyplot's of its figures, may be an attribute of a class.
+                        for member, store in list(members.items()):
+                            if type(store) in _REGISTRIES and not str(member).startswith("__"):
+                                self._stores[name, f"{key}.{member}"] = members, len(store)
 
     def own_files(self) -> list[str]:
         files = (namespace.get("__file__") for namespace in self._own.values())
@@ -142,7 +148,7 @@ class ModuleGlobals:
         grown = [
             (now, module, name, store)
             for (module, name), (namespace, then) in self._stores.items()
-            if (now := length(store := namespace.get(name)) or 0) > 2 * then
+            if (now := length(store := namespace.get(name.rpartition(".")[2])) or 0) > 2 * then
         ]
         grown.sort(key=lambda entry: -entry[0])
         return {(f"module {module}", name): store for _, module, name, store in grown[:_MOST_LIBRARY_STORES]}

@@ -11,9 +11,8 @@ import torch
 from flatload import _torch
 from flatload._atoms import ATOMS
 from flatload._signals import ordinary
-from flatload.doctor.probe.heap.batch_tracker import BatchTracker
-from flatload.doctor.probe.heap.buffers import buffer_of, covered_bytes, fingerprint, storage_of
-from flatload.doctor.probe.heap.handles import holds_descriptor, reader_package
+from flatload.doctor.probe.heap.buffers import BatchTracker, buffer_of, covered_bytes, fingerprint, storage_of
+from flatload.doctor.probe.heap.handles import holds_descriptor, traits
 from flatload.memory.pages import PAGE
 from flatload.objects.sizes import Contents, Part, SampledWalk, contents
 
@@ -36,8 +35,9 @@ class SizeEstimate:
     viewed: float = 0.0
     descriptors: float = 0.0
     tensor_descriptors: float = 0.0
+    natives: float = 0.0
     readers: float = 0.0
-    reader: str = ""
+    native: str = ""
     fingerprint: int = 0
     graphs: list[tuple[Any, float]] = field(default_factory=list)
     """Autograd nodes, each with the number of tensors that it represents."""
@@ -115,8 +115,9 @@ class SizeEstimator(SampledWalk):
         elif holds_descriptor(value):
             result.descriptors += count
             result.tensor_descriptors += count * bool(buffer)
-        if package := reader_package(kind):
-            result.readers, result.reader = result.readers + count, package
+        if (known := traits(kind)).native:
+            result.natives, result.readers = result.natives + count, result.readers + count * known.is_wrapper
+            result.native = known.native if known.is_wrapper else result.native or known.native
         if self.detailed:
             result.fingerprint = (result.fingerprint + fingerprint(value)) % 2**32
             # Reading a long string or an array writes only to the page that its header is in.
@@ -146,4 +147,4 @@ def _parts(value: Any, samples: int, offset: float) -> Contents:
         return ([] if (storage := storage_of(value)) is None else [storage]), 1.0
     if issubclass(type(value), np.ndarray) and value.base is not None:
         return [value.base], 1.0
-    return contents(value, samples, offset)
+    return ((), 1.0) if traits(type(value)).is_wrapper else contents(value, samples, offset)

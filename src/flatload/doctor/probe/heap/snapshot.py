@@ -3,17 +3,18 @@
 import bisect
 import itertools
 import operator
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from flatload import _torch
-from flatload.doctor.probe.heap.batch_tracker import BatchTracker
-from flatload.doctor.probe.heap.items import arrays_in_newest, capacity
+from flatload.doctor.probe.heap.buffers import BatchTracker
+from flatload.doctor.probe.heap.handles import traits
 from flatload.doctor.probe.heap.roots import CACHED_FUNCTION, MODULES, Roots, class_attributes, length
 from flatload.doctor.probe.heap.sizes import SizeEstimate, SizeEstimator
 from flatload.objects import walk
-from flatload.objects.code import package_of
+from flatload.objects.code import is_foundation, is_the_programs, package_of
 from flatload.objects.sizes import spread
 from flatload.packing.proxies import ContainerProxy
 
@@ -26,7 +27,8 @@ _MOST_GRAPH_NODES = 20_000
 _ADDRESSES = 96
 _MOST_ADDRESSED = 32
 _WORTH_ADDRESSES = 1 << 20
-_SUMMED = ("reserved", "batches", "loaders", "backing", "viewed", "descriptors", "tensor_descriptors", "readers")
+_SUMMED: tuple[str, ...] = ("reserved", "batches", "loaders", "backing", "viewed", "descriptors", "tensor_descriptors")
+_SUMMED += ("natives", "readers")
 _TOTALS = ("total", "graph_nodes", *_SUMMED)
 _summed = operator.attrgetter(*_SUMMED)
 
@@ -41,7 +43,8 @@ class _HolderNode:
 
     def importance(self) -> float:
         totals = self.totals
-        counted = (totals["graph_nodes"] + totals["descriptors"]) / 16 + totals["loaders"] + totals["readers"]
+        counted = (totals["graph_nodes"] + totals["descriptors"] + totals["natives"] * 4) / 16
+        counted += totals["loaders"] + totals["readers"]
         return max(totals["total"], totals["viewed"]) + counted * _NOTABLE
 
 
@@ -74,14 +77,13 @@ class HeapSnapshotBuilder:
         if id(node.value) in self._places or not 0 < (length(node.value) or 0) <= _SMALL:
             return False
         self._entered += 1
-        return self._entered <= _MOST_ENTERED
+        return self._entered <= _MOST_ENTERED and not traits(type(_newest(node.value))).native
 
     def _estimator(self, **settings: Any) -> SizeEstimator:
         large = sum((length(place.node.value) or 0) > _SMALL for place in self._places.values())
         # A traceback or a generator may lead to a module's globals, and from there to everything.
-        return SizeEstimator(
-            self._places, min(max(2048 // (large or 1), 8), 128), counted=MODULES.namespace_ids(), **settings
-        )
+        samples = min(max(2048 // (large or 1), 8), 128)
+        return SizeEstimator(self._places, samples, counted=MODULES.namespace_ids(), **settings)
 
     def holdings(self, tracker: BatchTracker | None = None) -> list[dict[str, Any]]:
         """Return the fields of each `MemoryHolder`, with parents before their children."""
@@ -97,7 +99,8 @@ class HeapSnapshotBuilder:
             if place.parent and place.importance():
                 for name, amount in place.totals.items():
                     place.parent.totals[name] += amount
-                place.parent.estimate.reader = place.parent.estimate.reader or place.estimate.reader
+                if place.totals["readers"] or not place.parent.estimate.native:
+                    place.parent.estimate.native = place.estimate.native
         # The sort is stable and a parent is at least as important as its children, so it stays ahead of them.
         notable = sorted((p for p in places if p.importance() >= _NOTABLE), key=_HolderNode.importance, reverse=True)
         positions: dict[_HolderNode | None, int | None] = {None: None}
@@ -127,7 +130,7 @@ class HeapSnapshotBuilder:
 def _describe(place: _HolderNode, parent: int | None) -> dict[str, Any]:
     value, estimate = place.node.value, place.estimate
     scope, _, path = place.node.path.partition("\0")
-    is_proxy = issubclass(type(value), ContainerProxy)
+    is_proxy, is_cached = issubclass(type(value), ContainerProxy), type(value) is CACHED_FUNCTION
     holder = place.parent.node.value if place.parent else None
     return {
         "path": path[:200],
@@ -138,14 +141,37 @@ def _describe(place: _HolderNode, parent: int | None) -> dict[str, Any]:
         "owner": "" if holder is None or type(holder) in walk.CONTAINERS else type(holder).__name__,
         "alias": place.alias,
         "length": len(value) if is_proxy else length(value),
-        "capacity": capacity(value),
-        "arrays": arrays_in_newest(value),
-        "reader": estimate.reader,
+        "capacity": value.maxlen if type(value) is deque else value.cache_info().maxsize if is_cached else None,
+        "item": kind_name(type(_newest(value))),
+        "library": _library(place),
+        "native": estimate.native,
         "size": int(estimate.size),
         "shared": int(estimate.shared),
         "buffers": int(estimate.buffers),
         **{name: round(amount) for name, amount in place.totals.items()},
     }
+
+
+def _newest(container: Any) -> Any:
+    """Return the last item of a dict, list or deque. Anything else is returned as it is."""
+    kind = type(container)
+    if not issubclass(kind, dict | list | deque) or not length(container):
+        return container
+    if issubclass(kind, dict):
+        return next(reversed(dict.values(container)))
+    return list.__getitem__(container, -1) if issubclass(kind, list) else deque.__getitem__(container, -1)
+
+
+def _library(place: _HolderNode) -> str:
+    """Return the installed package whose object or variable holds this, or "" if it is the program's."""
+    while place.parent:
+        place = place.parent
+        if not is_foundation(module := type(place.node.value).__module__):
+            return "" if is_the_programs(module) else package_of(module)
+    scope = place.node.path.partition("\0")[0]
+    if scope.startswith("module "):
+        return "" if is_the_programs(module := scope.removeprefix("module ")) else package_of(module)
+    return scope.rpartition(" ")[2].rpartition("/")[0]
 
 
 def kind_name(kind: type) -> str:
