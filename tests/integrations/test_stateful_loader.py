@@ -108,11 +108,12 @@ def test_the_same_batches_and_states_which_either_engine_loads(case, persistent)
     ours, our_states = run(loader := make(case, **options))
     assert_same(ours, theirs)
     assert flatload.stats(loader).batches == len(ours)
-    if not isinstance(loader.dataset, IterableDataset):  # For a stream, torchdata's count of draws depends on timing.
-        assert_same(list(map(in_key_order, our_states)), list(map(in_key_order, their_states)))
     assert_same([resumed(case, their_states[place], **options) for place in places], expected)
-    flatload.uninstall()
-    assert_same([resumed(case, our_states[place], **options) for place in places], expected)
+    if isinstance(loader.dataset, IterableDataset):  # For a stream, torchdata's count of draws depends on timing.
+        flatload.uninstall()
+        assert_same([resumed(case, our_states[place], **options) for place in places], expected)
+    else:
+        assert_same(list(map(in_key_order, our_states)), list(map(in_key_order, their_states)))
 
 
 def test_a_worker_that_dies_after_a_resume_is_replaced(tmp_path):

@@ -1,4 +1,7 @@
-"""Real ImageFolder and CocoDetection."""
+"""Real ImageFolder and CocoDetection.
+
+torchvision is imported only as these tests run. Its 165 MiB would otherwise slow down each fork of every test process.
+"""
 
 import copy
 import json
@@ -10,7 +13,6 @@ from PIL import Image
 from pycocotools.cocoeval import COCOeval
 from support.datasets import as_list
 from support.oracle import assert_same, same_as_torch
-from torchvision import datasets, transforms
 
 import flatload
 
@@ -27,20 +29,19 @@ def folder(tmp_path_factory):
 
 
 def test_image_folder_with_augmentations(folder):
+    from torchvision import datasets, transforms
+
     steps = [transforms.RandomResizedCrop(32), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
     same_as_torch(datasets.ImageFolder(folder, transforms.Compose(steps)), batch_size=16, shuffle=True, num_workers=2)
 
 
 def test_image_folder_after_share(folder):
+    from torchvision import datasets, transforms
+
     plain, shared = (datasets.ImageFolder(folder, transforms.ToTensor()) for _ in range(2))
     flatload.share(shared)
     assert isinstance(shared.samples, flatload.SharedList) and shared.imgs is shared.samples
     assert_same(list(shared), list(plain))
-
-
-class Annotations(datasets.CocoDetection):
-    def _load_image(self, id):
-        return self.coco.loadImgs(id)[0]["file_name"]
 
 
 def annotation(number, image, rng):
@@ -93,6 +94,12 @@ def coco_file(tmp_path_factory):
 
 @pytest.fixture
 def coco(coco_file):
+    from torchvision import datasets
+
+    class Annotations(datasets.CocoDetection):
+        def _load_image(self, id):
+            return self.coco.loadImgs(id)[0]["file_name"]
+
     return Annotations(coco_file.parent, coco_file)
 
 
