@@ -169,23 +169,36 @@ def test_run_refuses_bad_arguments(tmp_path, arguments, words):
 
 
 SUMMED_UP = """
-import os, sys, torch
+import multiprocessing, os, sys, time, numpy, flatload
 from torch.utils.data import DataLoader
 
 class Rows:
-    rows = None
     def __len__(self):
         return 8
     def __getitem__(self, index):
         if index == 5 and not os.path.exists("died"):
             open("died", "w").close()
             os._exit(1)
-        return 1 / index
+        return len(self.rows[index]) * sum(map(len, self.names)) / index
 
-Rows.__name__, dataset = "Rows\\x1b[2J", Rows()
-dataset.rows = [{"number": number} for number in range(100_000)]
-list(DataLoader(dataset, 2, num_workers=2))
-list(type("Odd", (DataLoader,), {"__iter__": lambda self: iter(())})(range(1), num_workers=1))
+def train():
+    Rows.__name__, dataset = "Rows\\x1b[2J", Rows()
+    dataset.rows = [{"number": number} for number in range(100_000)]
+    dataset.names = numpy.array([str(number) * 40 for number in range(100_000)], object)
+    loader = DataLoader(dataset, 2, num_workers=2, multiprocessing_context="fork")
+    for _ in loader:
+        time.sleep(0.3)
+        flatload.stats(loader)
+    print(flatload.explain(loader), flush=True)
+    list(type("Odd", (DataLoader,), {"__iter__": lambda self: iter(())})(range(1), num_workers=1))
+    for _ in range(3):
+        list(DataLoader(range(5)))
+
+if sys.argv[1] == "forked":
+    (rank := multiprocessing.get_context("fork").Process(target=train)).start()
+    rank.join()
+else:
+    train()
 try:
     os.wait()
 except ChildProcessError:
@@ -195,21 +208,74 @@ if sys.argv[1] == "killed":
 """
 
 
-@pytest.mark.parametrize("ending", ["well", pytest.param("killed", marks=pytest.mark.slow)])
-def test_run_ends_with_a_summary(tmp_path, ending):
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["forked", "killed"])
+def test_the_summary_has_what_each_loader_measured(tmp_path, how):
     (tmp_path / "script.py").write_text(SUMMED_UP)
-    run = python("-m", "flatload", "run", "--on-error", "skip", "script.py", ending, cwd=tmp_path)
-    output, errors = run.communicate()
-    assert (output, run.returncode) == ("no child\n", -9 if ending == "killed" else 0)
-    peak, odd, rows = errors.splitlines()[-3:]
-    assert float(re.search(r"peak footprint was ([\d.]+) MiB", peak)[1]) > 100
-    assert ("abruptly" in peak) == (ending == "killed")
-    assert odd.startswith("  Odd of range with 1 worker: not served. This loader's class makes its batches without")
-    assert re.fullmatch(
-        r"  DataLoader of Rows\\x1b\[2J with 2 workers: served. Shared dataset.rows \(.* MiB\). 1 worker replaced: "
-        r"0 outgrew the budget, and 1 died or hung. 1 bad sample skipped or replaced.",
-        rows,
+    run = finished(tmp_path, "--on-error", "skip", "--explain", "script.py", how)
+    *report, last = run.stdout.splitlines()
+    assert (last, run.returncode) == ("no child", -9 if how == "killed" else 0)
+    assert "".join(f"      {line}\n" for line in report) in run.stderr
+    summary = " ".join(run.stderr[run.stderr.index("flatload: the sampled") :].split())
+    assert float(re.search(r"peak footprint was ([\d.]+) MiB", summary)[1]) > 100
+    assert ("abruptly" in summary) == (how == "killed")
+    assert "Odd of range (1 sample) with 1 worker: not served. This loader's class makes its batches without" in summary
+    added = re.search(r"workers added ([\d.]+ MiB)\.", " ".join(report))[1]
+    assert re.search(
+        rf"DataLoader of Rows\\x1b\[2J \(8 samples\) with 2 workers: served. Its workers added {added} at their peak. "
+        r"They shared dataset.rows, .* By estimate, .* Still copied: about [\d.]+ MiB of dataset.names, .* Call "
+        r"flatload.share.* The loop waited for it \d+% of the time, over 4 batches. 1 worker replaced: 0 outgrew the "
+        r"budget, and 1 died or hung. 1 bad sample skipped or replaced.",
+        summary,
     )
+    if how == "forked":
+        assert re.search(r"with no workers, 3 of them: served. It started no worker .* over 15 batches.$", summary)
+
+
+SRUN = """#!/bin/sh
+for task in 0 1; do
+    SLURM_JOB_ID=$$ SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=$task "$@" &
+done
+wait
+"""
+RANKS = """
+import os, numpy, flatload
+from torch.utils.data import DataLoader
+
+class Table:
+    def __init__(self, value):
+        self.rows = numpy.full((1, 80 << 20), value, "u1")
+    def __len__(self):
+        return 1
+    def __getitem__(self, index):
+        return 0
+
+class Shard(Table): pass
+class Once(Table): pass
+
+whole = Table(7)
+shard = Shard(1 + int(os.environ["SLURM_PROCID"]))
+once = flatload.once_per_node(lambda: Once(7))
+for dataset in (whole, shard, once):
+    list(DataLoader(dataset))
+"""
+
+
+@pytest.mark.slow
+def test_a_machines_tasks_get_one_summary_which_finds_the_data_that_each_holds(tmp_path):
+    program(tmp_path / "srun", SRUN)
+    (tmp_path / "train.py").write_text(RANKS)
+    summary = finished(tmp_path, "train.py", under=["./srun", *RUN], check=True).stderr
+    assert summary.count("flatload: ") == 1 and summary.count("in 2 processes: served") == 3
+    assert re.findall(r"Each of .*? MiB", summary) == ["Each of 2 ranks holds the same dataset.rows, of about 80 MiB"]
+    assert "  whole = flatload.once_per_node(lambda: Table(7))  # train.py, line 16\n" in summary
+
+
+@pytest.mark.slow
+def test_a_python_that_inherits_only_the_variables_as_on_another_machine_writes_its_own_summary(tmp_path):
+    env = dict(pair.split("=", 1) for pair in finished(tmp_path, "env", "-0").stdout.split("\0")[:-1])
+    job = python("-c", "from torch.utils.data import DataLoader; list(DataLoader(range(3)))", env=env)
+    assert "DataLoader of range (3 samples) with no workers: served." in job.communicate()[1]
 
 
 @pytest.mark.parametrize(("flags", "lines"), [([], 2), (["--quiet"], 0)])

@@ -20,7 +20,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action.help = f"{action.help} (default: {getattr(LoaderOptions, name)})"
     parser.add_argument("--verbose", action="store_true", help="say on stderr which loaders the engine serves")
     parser.add_argument("--no-resume", action="store_true", help="leave frameworks' checkpoints alone")
-    parser.add_argument("--quiet", action="store_true", help="write no summary on stderr at the end")
+    summary = parser.add_mutually_exclusive_group()
+    summary.add_argument("--explain", action="store_true", help="add each loader's explain() to the summary")
+    summary.add_argument("--quiet", action="store_true", help="write no summary on stderr at the end")
     command.add_arguments(parser)
 
 
@@ -33,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.quiet and sys.platform == "linux":
         from flatload.integrations.summary import monitor
 
+        settings["explain"] = arguments.explain
         settings["summary"] = monitor.watch_command(_startup.requested().get(_ENTRY, {}).get("summary"))
     if os.name == "posix":  # Python ignores these, and the command would inherit that.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)

@@ -67,7 +67,7 @@ def at_startup(settings: dict[str, Any]) -> None:
         from flatload.integrations.summary import monitor, reporter
 
         monitor.join(address)
-        reporter.report_to(address)
+        reporter.report_to(address, explains=settings["explain"])
     events.wait_watchers.append(LongWaits())
     _activate(settings["options"], settings.get("resume", True))
 

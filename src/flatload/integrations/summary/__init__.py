@@ -3,7 +3,7 @@
     each training process                     one process on each machine
     reporter ---- notes, as datagrams ---->   monitor  <---- /proc
                                                  |
-                                               text
+                                       text, rank_copies
 
 The command replaces `flatload run`, so the monitor is no parent of anything, and outlives a job that is killed. A
 *leader* is a Python process that no other Python of the run on its machine has started: the script, `torchrun`, or each

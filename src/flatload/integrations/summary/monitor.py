@@ -115,7 +115,7 @@ class _Monitor:
         self._leaders = {} if has_command else {first.pid: first}
         self._commands = {first.pid: first} if has_command else self._leaders
         self._loaders: dict[tuple[int, int], Any] = {}
-        """Each loader's latest note, by its process and number."""
+        """The latest note on each kind of loader, by its process and number."""
         self._peak = PeakFootprint()
         self._owes_summary = has_command
         self._had_python = self._was_abrupt = False
@@ -174,7 +174,7 @@ class _Monitor:
             from flatload.integrations.summary import text  # Its libraries would take memory throughout the run.
 
             if self._loaders or self._had_python:
-                summary = text.summary(self._loaders, self._peak.bytes, was_abrupt=self._was_abrupt)
+                summary = text.summary(self._loaders.values(), self._peak.bytes, was_abrupt=self._was_abrupt)
             else:
                 summary = text.NO_PYTHON
             os.write(2, f"{summary}\n".encode(sys.stderr.encoding, "backslashreplace"))

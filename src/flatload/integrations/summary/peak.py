@@ -16,7 +16,7 @@ _IN_USE = re.compile(r"^(?:AnonPages|Shmem): +(\d+)", re.MULTILINE)
 _LEAST_RISE, _LEAST_RISE_SHARE = 8 << 20, 0.03
 _LEAST_SECONDS = 0.5
 # The share of a core that readings may take, and the seconds of it that may be spent at once, as while a job starts.
-_TIME_SHARE, _MOST_SAVED_SECONDS = 0.002, 0.25
+_TIME_SHARE, _MOST_SAVED_SECONDS = 0.002, 0.5
 # Another job that shrinks would hide a rise.
 _MOST_SECONDS = 60.0
 
@@ -34,7 +34,8 @@ class PeakFootprint:
         since = time.monotonic() - self._read_at
         credit = min(self._credit + since * _TIME_SHARE, _MOST_SAVED_SECONDS)
         has_risen = in_use - self._others - self.bytes > max(_LEAST_RISE, _LEAST_RISE_SHARE * self.bytes)
-        if is_last or (credit > 0 and since >= (_LEAST_SECONDS if has_risen else _MOST_SECONDS)):
+        # Readings get rarer as the credit runs low, so that some is left for the end of a long rise.
+        if is_last or since * credit / _MOST_SAVED_SECONDS >= (_LEAST_SECONDS if has_risen else _MOST_SECONDS):
             started, size = time.thread_time(), _footprint(roots)
             self.bytes, self._others = max(self.bytes, size), in_use - size
             self._read_at, self._credit = time.monotonic(), credit - (time.thread_time() - started)
