@@ -10,8 +10,6 @@ import pytest
 import torch
 from PIL import Image
 from support.datasets import Holder, records
-from torchvision.datasets import ImageFolder
-from torchvision.transforms import v2
 
 import flatload
 from flatload.cli import build_parser
@@ -50,6 +48,8 @@ def build_dataset():
 def readers_own(tmp_path, monkeypatch):
     """The names and files that the pages take their reader to have."""
     import zarr
+    from torchvision.datasets import ImageFolder
+    from torchvision.transforms import v2
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")  # Its choice of device lasts for the process.

@@ -86,3 +86,11 @@ def test_profiler_flag():
     with torch.autograd.profiler.profile():
         assert _torch.is_profiling()
     assert not _torch.is_profiling()
+
+
+def test_the_holders_of_a_tensors_memory_are_counted():
+    new, (viewed, stored, owner) = _torch.count_holders(torch.ones(2)), (torch.ones(2) for _ in range(3))
+    others = viewed[0], stored.untyped_storage()
+    owner.grad = torch.ones(2)
+    tensors = viewed, stored, others[0], owner.grad, torch.from_numpy(np.ones(2))
+    assert _torch.count_holders(torch.ones(3)) == new and new not in map(_torch.count_holders, tensors)

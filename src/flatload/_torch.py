@@ -129,7 +129,8 @@ def storage_users(storage: Any) -> int:
 def count_holders(tensor: torch.Tensor) -> tuple[int, ...]:
     """Return numbers that are those of a new tensor only if it owns its memory, and nothing else can reach that."""
     storage = tensor.untyped_storage()
-    return tensor._use_count(), storage_users(storage), sys.getrefcount(storage), storage.resizable()
+    holders = tensor._use_count()  # type: ignore[attr-defined]
+    return holders, storage_users(storage), sys.getrefcount(storage), storage.resizable()
 
 
 def storage_identity(storage: Any) -> int:

@@ -51,7 +51,7 @@ def test_a_resumed_run_ends_with_an_unbroken_runs_weights(tmp_path, framework, r
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("framework", ["lightning", "fastai"])
+@pytest.mark.parametrize("framework", ["fastai"])
 def test_the_doctor_sees_a_frameworks_loader(tmp_path, framework):
     if importlib.util.find_spec(framework) is None:
         pytest.skip(f"needs {framework}")

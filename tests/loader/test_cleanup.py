@@ -225,14 +225,13 @@ def train_for_ever(start_method):
             print("running", flush=True)
 
 
-def abandoned_in_dev_shm():
-    """The names of the files that no process holds. Those in use may be another test's."""
-    held, abandoned = shared_segments(psutil.pids()), set()
+def files_in_dev_shm():
+    """By device and inode. Other tests have files there too."""
+    files = set()
     for entry in os.scandir("/dev/shm"):
         with contextlib.suppress(FileNotFoundError):
-            if (entry.stat().st_dev, entry.inode()) not in held:
-                abandoned.add(entry.name)
-    return abandoned
+            files.add((entry.stat().st_dev, entry.inode()))
+    return files
 
 
 @pytest.mark.slow
@@ -240,11 +239,11 @@ def abandoned_in_dev_shm():
     ("start_method", "how"), [("fork", "SIGKILL"), ("fork", "Ctrl-C"), ("forkserver", "SIGKILL"), ("spawn", "Ctrl-C")]
 )
 def test_ending_the_main_process(start_method, how):
-    named = set(os.listdir("/dev/shm"))
     with start(train_for_ever, start_method, start_new_session=True, stderr=subprocess.PIPE) as process:
         assert process.stdout.readline() == "running\n"
         children = descendants(process.pid)
-        assert len(children) >= 2
+        held = shared_segments([process.pid, *children])
+        assert len(children) >= 2 and held
         if how == "SIGKILL":
             process.kill()
         else:
@@ -256,7 +255,7 @@ def test_ending_the_main_process(start_method, how):
         # Segments have no names, so they go with the last process that holds them.
         assert eventually(lambda: not running(children))
         assert process.stderr.read().count("KeyboardInterrupt") == (how == "Ctrl-C")
-    assert eventually(lambda: not abandoned_in_dev_shm() - named)
+    assert eventually(lambda: not files_in_dev_shm() & held.keys())
 
 
 def build_and_drop_loaders():
