@@ -1,5 +1,6 @@
 """What `stats()` and `explain()` say that workers added, beside the footprint of a fresh process."""
 
+import gc
 import itertools
 import sys
 import time
@@ -98,6 +99,20 @@ def test_brief_epochs_are_measured_rarely(monkeypatch):
     for _ in range(20):
         list(loader)
     assert 0 < len(looks) < 12 and 0 < loader.stats().peak_added_bytes < 100 * MIB
+
+
+def test_a_look_sets_off_no_collection():
+    loader = flatload.DataLoader(records(20_000), 1000, num_workers=2, multiprocessing_context="fork")
+    next(batches := iter(loader))
+    assert loader.explain().measured
+    gc.collect(0)
+    before, thresholds = gc.get_stats(), gc.get_threshold()
+    gc.set_threshold(200)
+    try:
+        batches.pipeline.executor.measure()
+    finally:
+        gc.set_threshold(*thresholds)
+    assert gc.get_stats() == before
 
 
 def test_stats_print_in_readable_units():

@@ -5,7 +5,7 @@ import math
 import mmap
 import os
 from collections.abc import Iterable, Sequence
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,12 +78,13 @@ class InheritedPages:
         lines = (line for line in kernel_text(pid, "maps").split("\n") if " rw-p " in line)
         bounds = ([int(bound, 16) for bound in line.partition(" ")[0].split("-")] for line in lines)
         ram = os.sysconf("SC_PHYS_PAGES") * PAGE  # A larger mapping is a reservation.
-        self._spans = [(start // run, -(-stop // run)) for start, stop in bounds if stop - start < ram]
-        self.runs = sum(stop - start for start, stop in self._spans)
+        self._spans = {start // run: -(-stop // run) for start, stop in bounds if stop - start < ram}
+        self.runs = sum(self._spans.values()) - sum(self._spans)
 
     def lost(self, pid: int, stride: int, phase: int) -> int | None:
         """How many of those bytes a process has copied or let go of, judging by one run of pages in `stride`."""
-        runs = list({run for low, high in self._spans for run in range(low + (phase - low) % stride, high, stride)})
+        spans = (range(low + (phase - low) % stride, high, stride) for low, high in self._spans.items())
+        runs = list(set(chain.from_iterable(spans)))
         if not self._spans or (has := _read_runs(pid, runs, _RUN)) is None:
             return None
         lacks = ~are_inherited(has).reshape(-1, _RUN)

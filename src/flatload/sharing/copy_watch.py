@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from itertools import chain, islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from flatload.memory import pages
@@ -24,9 +25,10 @@ def copied_after_fork(planned: Sequence[PlannedData], pids: Sequence[int], reads
         for one in flags:
             wanted = max(reads * one.exposure.size // whole, _LEAST_ADDRESSES)
             step = math.ceil(len(one.exposure.addresses) * len(pids) / wanted)
-            asked += [(one, address) for address in one.exposure.addresses[step * turn // len(pids) :: step]]
-        for (one, _), flag in zip(asked, pages.page_flags(pid, (at for _, at in asked)) or (), strict=False):
-            flags[one].append(flag)
+            asked.append(one.exposure.addresses[step * turn // len(pids) :: step])
+        answers = iter(pages.page_flags(pid, chain.from_iterable(asked)) or ())
+        for found, addresses in zip(flags.values(), asked, strict=True):
+            found += islice(answers, len(addresses))
     # Each worker has its own copy of a page. One that is neither copied nor inherited lies in the mirror, once.
     return {
         one.path: one.exposure.size

@@ -97,6 +97,8 @@ class Reading(NamedTuple):
     sharing: int = 0
     batches: int = 0
     processes: int = 0
+    doubt: int = 0
+    """How far sampling may have put the total out."""
     interpreters: int = 0
     """What workers that aren't forked had at their first batches, with all that they were sent."""
     copied: dict[str, int] = {}  # noqa: RUF012
@@ -129,7 +131,7 @@ def judged(plan: SharingReport, reading: Reading | None) -> SharingReport:
     )
     rest = reading.workers - sum(row.copied for row in rows) - usual
     advice = (
-        f"At least {format_size(rest)} of the workers' memory is in no container that the loader has found. It may be "
-        f"copies of other data, buffers, a cache or a leak: flatload doctor tells which."
+        f"At least {format_size(rest)} of the workers' memory isn't explained by copies of any container that was "
+        f"found. It may be other data, buffers, a cache or a leak: flatload doctor tells which."
     )
     return SharingReport(tuple(rows), note.lstrip(), True, reading.total, advice * (rest > reading.workers / 4))

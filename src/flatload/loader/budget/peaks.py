@@ -2,6 +2,8 @@
 
 The kernel takes 10 to 20 ms for each GiB of each process to count copied pages, which is more than a short epoch can
 spare. So a *look* samples them, as finely as the time that has been earned allows, and they get rarer with time.
+
+A look must hold few lists and tuples at a time. Hundreds could set off a full collection, which copies pages.
 """
 
 import math
@@ -22,6 +24,7 @@ _SHARE = 0.009
 _FIRST_LOOK_SECONDS = 1.0
 # A look reads one run of pages in this many. At the coarsest, a job of 1 GiB gets its figure to about 15 MiB.
 _FINEST, _COARSEST = 15, 255
+_DOUBT = 0.7 * (1 << 20)  # Times the root of the strides' sum, it is twice a total's standard error, as measured.
 _AMPLE_SECONDS = 0.05
 _OTHER_READS = 400  # All that a look does after its reads takes as long as this many.
 _FOR_ATTRIBUTES = 0.2  # Reads, as a share of those for the total.
@@ -70,7 +73,7 @@ class PeakMeter:
             # Half of the time that has been earned is kept for the last look.
             reading = self._look(group, self._earned() / 2)
             # Memory that is on the move may pass through a peak, as it does just before workers give pages back.
-            is_moving = not reading or abs(reading.workers - self._last.workers) > reading.total / 32
+            is_moving = not reading or abs(reading.workers - self._last.workers) > reading.total / 32 + reading.doubt
             self._pace.due = now + min(now / (8 if is_moving else 2), max(30, 1000 * (time.thread_time() - started)))
         warning = reading and self._source.warning(reading)
         self._statistics.measuring += time.thread_time() - started
@@ -134,7 +137,7 @@ class PeakMeter:
         source, controller, inherited, count = self._source, self._controller, self._inherited, len(group.pids)
         # Only a fork server shows what this process has had to copy. Very brief epochs have none.
         pids = [*group.pids, self._pid] if group.fork_server else group.pids
-        copies, reads = list[int](), 0
+        copies, reads, strides = list[int](), 0, 0
         while inherited and (turn := len(copies)) < len(pids):
             # If reads turn out slow, the rest are fewer. An odd stride matches no allocator's.
             stride = math.ceil(min(max(self._stride(len(pids) - turn, deadline), _FINEST), 2 * _COARSEST)) | 1
@@ -143,6 +146,7 @@ class PeakMeter:
             if (lost := inherited.lost(pids[turn], stride, stride * turn // len(pids))) is None:
                 return None
             copies.append(lost)
+            strides += stride
             reads += (made := 2 * inherited.runs // stride + 1)
             self._pace.read_seconds = (time.thread_time() - started) / made
         sizes = list(map(anonymous_bytes, group.pids))
@@ -158,8 +162,10 @@ class PeakMeter:
             sharing=source.own_bytes(),
             batches=self._batches,
             processes=count,
+            doubt=int(_DOUBT * math.sqrt(strides)),
             interpreters=0 if source.forked else controller.baselines() + common,
             copied=source.copied(group.pids, int(reads * _FOR_ATTRIBUTES), workers),
         )
-        self._statistics.peak = max(self._statistics.peak or reading, reading, key=lambda one: one.total)
+        # Otherwise the peak would be whichever coarse look had erred the most.
+        self._statistics.peak = max(self._statistics.peak or reading, reading, key=lambda one: one.total - one.doubt)
         return reading
