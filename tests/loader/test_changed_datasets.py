@@ -21,6 +21,7 @@ from support.state_machine import through_a_file
 
 import flatload
 from flatload import FlatloadWarning
+from flatload.objects import plain_pickle
 
 # A threshold of 230 reads is passed only after the resume, so the batches that are checked can't show a lost counter.
 SECOND_EPOCH = ((55, "resume"),)
@@ -284,3 +285,14 @@ def test_other_data_is_noticed_under_sample_seeding_and_threads(options):
 def test_a_generated_run_never_differs_in_silence(seed):
     result, said, _ = outcome(generate(seed))
     assert result != "silent", (generate(seed), said)
+
+
+@pytest.mark.parametrize("wrap", [list, lambda rows: {"rows": rows}])
+def test_a_large_container_is_found_too_large_from_a_few_of_its_items(wrap, monkeypatch):
+    reduce, read = plain_pickle.reduce_bare_tensor, []
+    monkeypatch.setattr(plain_pickle, "reduce_bare_tensor", lambda tensor: read.append(tensor) or reduce(tensor))
+    with pytest.raises(plain_pickle.TooLargeError):
+        plain_pickle.dumps(wrap([torch.ones(4) for _ in range(10_000)]), 16 << 10, {})
+    assert 0 < len(read) <= 16
+    small = wrap(list(range(3000)))
+    assert plain_pickle.loads(plain_pickle.dumps(small, 16 << 10, {}), {}) == small

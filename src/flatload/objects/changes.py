@@ -20,7 +20,15 @@ from flatload._signals import suppress
 from flatload._stable import defining_module
 from flatload.objects import plain_data, plain_pickle, rngs, walk
 from flatload.objects.code import instructions, is_foundation, is_the_programs, nested
-from flatload.objects.fingerprints import MOST_BYTES, PLAIN_CONTAINERS, SHORT, checksum, fingerprint, own_memory
+from flatload.objects.fingerprints import (
+    MOST_BYTES,
+    PLAIN_CONTAINERS,
+    SHORT,
+    checksum,
+    fingerprint,
+    first_items,
+    own_memory,
+)
 from flatload.objects.state import is_stateful
 from flatload.objects.walk import ObjectNode
 
@@ -309,8 +317,7 @@ def _unwrapped(value: Any) -> Any:
 
 def _is_shallow(container: Any) -> bool:
     """Pickling even the start of a long container inside it would copy its records' pages."""
-    items = container.values() if isinstance(container, dict) else container
-    return all(type(item) not in PLAIN_CONTAINERS or len(item) <= SHORT for item in items)
+    return all(type(item) not in PLAIN_CONTAINERS or len(item) <= SHORT for item in first_items(container, SHORT))
 
 
 def _mutable_parts(value: Any) -> set[int]:
@@ -319,6 +326,5 @@ def _mutable_parts(value: Any) -> set[int]:
     for part in itertools.islice(waiting, _MOST_PARTS):
         if type(part) in PLAIN_CONTAINERS:
             found |= {id(part)} if type(part) not in (tuple, frozenset) else set()
-            items = list(itertools.islice(part.values() if isinstance(part, dict) else part, SHORT))
-            waiting += [item for item in items if type(item) in PLAIN_CONTAINERS]
+            waiting += [item for item in first_items(part, SHORT) if type(item) in PLAIN_CONTAINERS]
     return found

@@ -46,6 +46,13 @@ def own_memory(value: Any) -> Any:
     return np.ctypeslib.as_array((ctypes.c_uint8 * value.nbytes).from_address(value.data_ptr()))
 
 
+def first_items(value: Any, count: int) -> list[Any]:
+    """Return a plain container's first items or values. It goes by the builtin's methods, which don't copy on read."""
+    if type(value) not in PLAIN_CONTAINERS or (base := base_of(value)) is None:
+        return []
+    return list(itertools.islice(dict.values(value) if base is dict else base.__iter__(value), count))
+
+
 def checksum(array: Any) -> int:
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
@@ -84,7 +91,7 @@ def _fingerprint(value: Any, visits: Iterator[int], depth: int) -> Any:
         or next(visits) > _MOST_VISITS
     ):
         return length, None
-    sample = list(itertools.islice(items, length if length <= SHORT else _SAMPLED))
+    sample = first_items(value, length if length <= SHORT else _SAMPLED)
     if length > SHORT and set(map(type, sample)) <= ATOMS:
         with suppress(TypeError):  # A later one may not be hashable.
             return length, hash(tuple(items))

@@ -12,11 +12,13 @@ import torch
 from flatload._atoms import ATOMS
 from flatload._lifetime import WeakKeys
 from flatload.ipc.pickler import rebuild_tensor, reduce_bare_tensor
-from flatload.objects.fingerprints import PLAIN_CONTAINERS, is_private
+from flatload.objects.fingerprints import PLAIN_CONTAINERS, SHORT, first_items, is_private
 from flatload.objects.state import array_from, array_parts, is_plain_array
 
 _TYPES = frozenset({*PLAIN_CONTAINERS, int, float, complex, bytearray, range})
 _BY_NAME = {(kind.__module__, kind.__name__): kind for kind in _TYPES}
+# A long container is too large if this many of its items take this many times their share of the room.
+_TRIED, _MARGIN = 16, 4
 
 
 class TooLargeError(Exception):
@@ -25,8 +27,16 @@ class TooLargeError(Exception):
 
 def dumps(value: Any, most_bytes: int, names: WeakKeys[str]) -> bytes:
     """Raise TypeError unless it is all plain data, or objects that have `names`."""
+    for part in (value, *(first_items(value, SHORT) if _length(value) <= SHORT else ())):
+        # Pickling reads on until it runs out of room, which in a forked worker copies megabytes of pages.
+        if (length := _length(part)) > SHORT:
+            _Pickler(_Parts(_MARGIN * most_bytes * _TRIED // length + 128), names).dump(first_items(part, _TRIED))
     (pickler := _Pickler(_Parts(most_bytes), names)).dump(value)
     return b"".join(pickler.file)
+
+
+def _length(value: Any) -> int:
+    return len(value) if type(value) in PLAIN_CONTAINERS else 0
 
 
 def loads(data: bytes, named: Mapping[str, Any]) -> Any:
