@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, DistributedSampler, IterableDataset, Weigh
 
 import flatload
 
-SIZE = 96
+SIZE, OFFSET = 96, 0
 GLOBAL_RNG = random.Random(0)
 
 
@@ -69,11 +69,12 @@ class Scheduled(Rows):
         self.epoch, self.order, self.options = 0, list(range(5000)), {"scale": 1}
 
     def __getitem__(self, index):
-        return self.order[index] * self.options["scale"] + self.epoch
+        return self.order[index] * self.options["scale"] + self.epoch + OFFSET
 
     def advance(self, epoch):
         self.epoch, self.options["scale"] = epoch, epoch + 1
         random.shuffle(self.order)
+        globals()["OFFSET"] = epoch
 
 
 class ScheduledInSharedMemory(Rows):
@@ -85,7 +86,7 @@ class ScheduledInSharedMemory(Rows):
         return self.cache[index]
 
     def advance(self, epoch):
-        self.epoch.value = self.unread = self.options["step"] = epoch
+        globals()["value"] = self.epoch.value = self.unread = self.options["step"] = epoch
         self[epoch]
 
 
@@ -154,7 +155,7 @@ def test_each_fault_is_named_and_no_meant_repeat_is(report):
         "dataset.generator, dataset.legacy, dataset.steps[0].rng, of OwnsRngs": "repeated-augmentations",
         f"{__name__}.GLOBAL_RNG, of ReachesAnRng": "repeated-augmentations",
         "numpy.random's global RNG, of FixedSeeds": "repeated-augmentations",
-        "dataset.epoch, dataset.options['scale'], dataset.order, of Scheduled": "stale-dataset",
+        "OFFSET, dataset.epoch, dataset.options['scale'], dataset.order, of Scheduled": "stale-dataset",
         "Unsplit, which isn't split between workers": "repeated-samples",
         "NeverSet, whose set_epoch isn't called": "repeated-samples",
     }

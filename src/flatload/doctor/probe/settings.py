@@ -1,12 +1,12 @@
 """The attributes and globals that reading a dataset depends on, for telling when the training process changes one."""
 
-import contextlib
 import types
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from flatload._atoms import ATOMS
+from flatload._signals import suppress
 from flatload.doctor.probe.heap.roots import CACHED_FUNCTION
 from flatload.objects import rngs, walk
 from flatload.objects.code import instructions, is_the_programs, nested
@@ -45,24 +45,35 @@ class DatasetReads:
 
     def values(self) -> Iterator[tuple[str, str, Any]]:
         """Yield the path, the name and the value of each thing that is read."""
-        reached: set[int] = set()
+        reached: dict[int, set[str]] = {}  # By id, the names that lead on from each object.
         for path, holder, ways in self._ways:
-            if ways and not any(key in reached and _last_name(label) in self.names for key, label in ways):
+            if ways and not any(_last_name(label) in reached.get(key, ()) for key, label in ways):
                 continue
-            reached.add(id(holder))
+            reached[id(holder)] = self.names
             kind, members = type(holder), walk.instance_dict(holder)
             if kind is types.FunctionType:
-                own = holder in self._functions and is_the_programs(holder.__module__)
-                names = (name for code in nested(holder.__code__) for name in code.co_names if own)
-                yield from ((name, name, holder.__globals__[name]) for name in names if name in holder.__globals__)
+                is_read = holder in self._functions and is_the_programs(holder.__module__)
+                # `self.epoch` must not be taken for a global of that name.
+                steps = instructions(holder.__code__) if is_read else ()
+                reached[id(holder)] = {"", *(step.argval for step in steps if step.opname == "LOAD_GLOBAL")}
+                yield from self._variables(holder, reached[id(holder)]) if is_read else ()
             elif self._is_record(holder):
                 yield from ((f"{path}[{key!r}]", key, holder[key]) for key in self.names & holder.keys())
             elif not issubclass(kind, walk.CODE):
                 members = {**(vars(kind) if is_the_programs(kind.__module__) else {}), **members}
                 for name, slot in walk.slots(kind):
-                    with contextlib.suppress(AttributeError):  # The slot is empty.
+                    with suppress(AttributeError):  # The slot is empty.
                         members[name] = slot.__get__(holder)
                 yield from ((f"{path}.{name}", name, members[name]) for name in self.names & members.keys())
+
+    def _variables(self, function: types.FunctionType, names: set[str]) -> Iterator[tuple[str, str, Any]]:
+        for name in names & function.__globals__.keys():
+            yield name, name, (value := function.__globals__[name])
+            if type(value) is types.ModuleType and is_the_programs(value.__name__):
+                yield from ((f"{name}.{key}", key, vars(value)[key]) for key in self.names & vars(value).keys())
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The cell is empty.
+                yield name, name, cell.cell_contents
 
     def _is_record(self, value: Any) -> bool:
         """Whether it is a dict, such as a configuration, of which the code reads only the keys that it names."""
@@ -79,7 +90,7 @@ class DatasetReads:
         for function in self._functions:
             for step in instructions(function.__code__):
                 line = function, step.positions and step.positions.lineno
-                if step.opname in ("STORE_ATTR", "STORE_GLOBAL"):
+                if step.opname in ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"):
                     assigned.add(step.argval)
                 if type(step.argval) is str:
                     lines[step.argval].add(line)

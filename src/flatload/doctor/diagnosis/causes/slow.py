@@ -90,9 +90,13 @@ def _oversubscription(view: RecordView) -> Iterator[Finding]:
 
 
 def _lost_at_starts(epochs: list[Epoch]) -> float:
-    """Every job waits for its very first batch. Any batch may take a worker as long as the loop takes one from each."""
-    usual = (max(epoch.workers, 1) * epoch.later_seconds / max(epoch.batches - 1, 1) for epoch in epochs[1:])
-    return sum(max(epoch.first_wait - seconds, 0) for epoch, seconds in zip(epochs[1:], usual, strict=True))
+    """Every job waits for its very first batch, and any batch may take as long as a round of the workers does."""
+    lost = 0.0
+    for epoch in epochs[1:]:
+        rounds = (epoch.batches - 1) // max(epoch.workers, 1)
+        if rounds > 0 or epoch.batches == 1:
+            lost += max(epoch.first_wait - epoch.later_seconds / max(rounds, 1), 0)
+    return lost
 
 
 def _epoch_start(view: RecordView) -> Iterator[Finding]:
