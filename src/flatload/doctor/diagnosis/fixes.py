@@ -22,10 +22,14 @@ SMALL_BLOCKS = "export MALLOC_MMAP_THRESHOLD_=65536"
 _SHARED_KINDS = {"list": "SharedList", "tuple": "SharedList", "dict": "SharedDict", "set": "SharedSet"}
 _COPIES = {"torch.Tensor": "clone", "numpy.ndarray": "copy"}
 _KEPT_BYTES = 16 * MIB
-_KEPT_OPEN = 32
+_KEPT_OPEN = 8
 # What libraries keep, by a holder's scope, owner, path and item, and their own ways to keep less.
 _SETTINGS = {
-    r"matplotlib\.Figure": ("pyplot keeps every figure until it is closed. After saving each, call:", "plt.close(fig)"),
+    r"matplotlib\.Figure": (
+        "pyplot keeps every figure until it is closed, and a full collection then frees it. After saving each, call:",
+        "plt.close(fig)",
+        "gc.collect()",
+    ),
     r"^torchmetrics ": ("This metric keeps its inputs until it is reset. After compute(), call:", "metric.reset()"),
     r"EvalLoopContainer|evaluation_loop\(\) in transformers": (
         "The Trainer keeps the logits of the whole evaluation for compute_metrics. Have it keep only what that needs, "
