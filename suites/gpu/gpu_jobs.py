@@ -56,12 +56,10 @@ def pin(options):
 
 
 class Records(torch.utils.data.Dataset):
-    """It has enough records to be shared. It also holds memory that a forked worker may not touch, and never does."""
+    """It has enough records to be shared."""
 
     def __init__(self, leak=0):
         self.records = [{"label": number % 10, "name": f"record {number}"} for number in range(100_000)]
-        self.on_device = torch.ones(1000, device=DEVICE)
-        self.pinned = torch.ones(1000, pin_memory=ON_GPU)
         self.leak, self.kept = leak, []
 
     def __len__(self):
@@ -102,6 +100,10 @@ def train_forked(kind, trouble, options):
     """Train with workers that are forked after CUDA has started. Dropout shows any change to the device's RNG."""
     model, dataset = _model(), Records(leak=(1 << 18) * (trouble == "leak"))
     assert torch.cuda.is_initialized() == ON_GPU
+    if trouble == "on device":  # A forked worker may be unable to read these, and the dataset never does.
+        dataset.unread = torch.ones(1000, device=DEVICE)
+    elif trouble == "pinned":
+        dataset.unread = torch.ones(1000, pin_memory=ON_GPU)
     options = {"num_workers": 2, **options}
     if options["num_workers"]:
         options["multiprocessing_context"] = "fork"
@@ -113,7 +115,8 @@ def train_forked(kind, trouble, options):
         if kind == "flatload":
             loader.state_dict()
 
-    with warnings.catch_warnings(action="ignore" if trouble else "error", category=flatload.FlatloadWarning):
+    action = "ignore" if trouble in ("kill", "leak") else "error"
+    with warnings.catch_warnings(action=action, category=flatload.FlatloadWarning):
         result = {"weights": _train(model, loader, after_step)}
     if kind == "flatload":
         stats = loader.stats()

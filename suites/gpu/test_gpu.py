@@ -32,8 +32,9 @@ def test_batches_are_pinned_and_outlast_a_late_copy(options):
     assert in_fresh_process(jobs.pin, options) == {"batches": 64, "pinned": 64 * jobs.ON_GPU, "intact": 64}
 
 
-def test_workers_that_are_forked_after_cuda_has_started_give_torchs_weights():
-    ours = in_fresh_process(jobs.train_forked, "flatload", None, {})
+@pytest.mark.parametrize("unread", [None, "on device", "pinned"])
+def test_workers_that_are_forked_after_cuda_has_started_give_torchs_weights(unread):
+    ours = in_fresh_process(jobs.train_forked, "flatload", unread, {})
     assert ours == {"weights": torchs_weights(), "replaced": 0, "died": 0, "shared": ["dataset.records"]}
 
 

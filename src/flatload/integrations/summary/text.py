@@ -53,7 +53,7 @@ def _loader(notes: list[Note]) -> Iterator[str]:
     outcome = f"not served. {first['unserved']}." if first["unserved"] else "served."
     yield f"  {first['name']}{length} with {_count(first['workers'], 'worker')}{times}: {outcome}"
     report = max((note["report"] for note in notes if note["report"]), key=lambda one: one["added"], default=None)
-    paragraphs = [] if first["unserved"] else [*_memory(report, first["workers"], len(notes)), " ".join(_run(counts))]
+    paragraphs = [] if first["unserved"] else [*_memory(report, first["workers"], len(notes)), *_run(counts)]
     for paragraph in [*paragraphs, *rank_copies.advice([note["holds"] for note in notes])]:
         is_code = paragraph.startswith(" ")
         yield from (f"    {line}" for line in ([paragraph] if is_code else textwrap.wrap(paragraph, _WIDTH)))
