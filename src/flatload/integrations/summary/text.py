@@ -80,7 +80,7 @@ def _memory(report: Note | None, workers: int, processes: int) -> Iterator[str]:
             + f". By estimate, torch's workers would copy up to {format_size(size * workers)} of it."
         )
     elif not report["advice"]:
-        yield f"Nothing was shared{'' if rows else ', so expect little saving'}."
+        yield f"The loader itself shared nothing{'' if rows else ', so expect little saving from it'}."
     copies = [row for row in rows if row["reason"] and row["copied"] >= _WORTH_ADVICE]
     for row in sorted(copies, key=lambda row: -row["copied"])[:_MOST_PARTS]:
         opening = "Still copied: about" if measured else "By forecast, they may copy"
