@@ -120,7 +120,7 @@ def test_a_long_wait_names_its_worker_and_sample_once(monkeypatch, capfd):
         events.wait_watchers.clear()
     assert capfd.readouterr().err == (
         f"flatload: no batch has come for 1 s. Worker 1 (pid {pids[1]}) is held up while reading the sample at index "
-        f"5. To see where it is, run `flatload doctor --pid {os.getpid()}` on {os.uname().nodename}.\n"
+        f"5. To see where it is, run `flatload doctor --pid {os.getpid()} --seconds 45` on {os.uname().nodename}.\n"
     )
 
 

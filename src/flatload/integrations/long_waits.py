@@ -22,7 +22,7 @@ class LongWaits:
             with suppress(OSError, ValueError):
                 print(
                     f"flatload: no batch has come for {seconds} s. {describe()} To see where it is, run "
-                    f"`flatload doctor --pid {os.getpid()}` on {os.uname().nodename}.",
+                    f"`flatload doctor --pid {os.getpid()} --seconds 45` on {os.uname().nodename}.",
                     file=sys.stderr,
                     flush=True,
                 )
