@@ -249,6 +249,30 @@ def test_the_default_budget_still_recycles_for_a_cache_that_they_do_not_depend_o
     assert loader.stats().replacements and not any("unbroken" in str(one.message) for one in caught)
 
 
+class Unrepeatable(torch.utils.data.IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        self.leaked = []
+        while self.position < 120:
+            self.position += 1
+            self.leaked.append(bytearray(b"x") * (2 << 20))
+            yield random.SystemRandom().getrandbits(60)
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def test_the_default_budget_does_not_end_a_run_whose_stream_is_never_the_same(short_of_memory):
+    loader = flatload.DataLoader(Unrepeatable(), 4, num_workers=1)
+    with pytest.warns(FlatloadWarning) as caught:
+        assert len(list(loader)) == 30
+    assert loader.stats().replacements == 0 and any("other samples each time" in str(one.message) for one in caught)
+
+
 def test_what_a_resume_has_to_say_comes_before_its_first_batch():
     def read(index):
         time.sleep(0.3 * (is_resumed.value and index % 2))

@@ -202,8 +202,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
         This process's global RNGs are not restored. Save and restore them yourself, as with `torch.get_rng_state()`.
 
-        The restore is checked, by making the last few batches again. If it can't be made exact, iterating warns where
-        only values would differ, and raises FlatloadError where samples would be lost or repeated.
+        The restore is checked by making a few batches again, which finds most state that it has missed. Iterating then
+        warns where only values would differ, and raises FlatloadError where samples would be lost or repeated.
 
         Args:
             state_dict: The result of `state_dict()` on a loader built with the same arguments. Under

@@ -286,11 +286,14 @@ class WorkerSupervisor:
         if second is None or not second.differing:  # Both forgot the same thing.
             return False
         if self._iterable and second.suggests_other_samples:
-            raise FlatloadError(
+            doubt = (
                 f"DataLoader worker {slot.id} is outgrowing memory_budget. To see whether it could be replaced, a few "
                 f"of its batches were read again, twice, and the iterable dataset gave other samples each time. If it "
                 f"takes them from a queue, those are now lost. Seed its shuffles, or pass memory_budget=None."
             )
+            if self._settings.options.budget_bytes():
+                raise FlatloadError(doubt)
+            self._lasting.warn_once("other samples", doubt)  # The default never ends a run that torch would finish.
         # No two runs of this dataset are alike, so there is no exact result to keep, and indices fix its samples.
         return not self._iterable
 
