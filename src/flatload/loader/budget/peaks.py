@@ -105,7 +105,8 @@ class PeakMeter:
         margin = 0 if group.fork_server and self._inherited else 2 * self._pace.preparing
         if self._stride(processes, started + seconds - margin) > _COARSEST:
             return None
-        if not self._prepare(group) or self._stride(processes, started + seconds) > _COARSEST:
+        # Once that has been paid for, a rougher figure is better than none.
+        if not self._prepare(group) or self._stride(processes, started + seconds) > 2 * _COARSEST:
             return None
         return self._read(group, started + min(seconds, _AMPLE_SECONDS))
 
