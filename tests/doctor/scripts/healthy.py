@@ -114,7 +114,7 @@ def sharded_ranks():
 class Buffered(IterableDataset):
     def __iter__(self):
         time.sleep(8)
-        yield from range(10**6)
+        yield from range(torch.utils.data.get_worker_info().id, 10**6, 2)
 
 
 def slow_start():

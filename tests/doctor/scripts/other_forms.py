@@ -56,7 +56,7 @@ def written_back_under_flatload():
 class Stream(IterableDataset):
     def __iter__(self):
         history = []
-        for index in itertools.count():
+        for index in itertools.count(torch.utils.data.get_worker_info().id, 2):
             history.append(block(128 * KIB))
             yield index
 
