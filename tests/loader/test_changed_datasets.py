@@ -1,5 +1,7 @@
 """What reading changes in a dataset travels, is shown not to matter, is rebuilt, or is warned of before any batch."""
 
+import argparse
+import collections
 import gc
 import itertools
 import multiprocessing
@@ -83,6 +85,67 @@ def test_a_counter_in_a_global_travels():
     READS = 0
     second.load_state_dict(state)
     assert list(second) == [False] * 10 + [True] * 10
+
+
+class Options(dict):
+    pass
+
+
+def count_on_itself(_, *, calls=[0]):  # noqa: B006
+    count_on_itself.calls += 1
+    calls[0] += 1
+    return min(count_on_itself.calls, calls[0])
+
+
+def count_in(counts, key="n"):
+    counts[key] += 1
+    return counts[key]
+
+
+KEEPERS = {
+    "short rows": (lambda: [{"n": 0} for _ in range(80)], lambda rows: count_in(rows[50])),
+    "many numbers": (lambda: dict.fromkeys(range(5000), 0), lambda counts: count_in(counts, 4321)),
+    "a dict's subclass": (lambda: Options(n=0), count_in),
+    "a UserDict": (lambda: collections.UserDict(n=0), count_in),
+    "arguments": (lambda: argparse.Namespace(n=0), lambda arguments: count_in(vars(arguments))),
+    "a function": (lambda: None, count_on_itself),
+}
+
+
+@pytest.mark.parametrize("keeper", KEEPERS)
+def test_a_counter_travels_in_any_small_keeper(keeper):
+    def make():
+        count_on_itself.calls = count_on_itself.__kwdefaults__["calls"][0] = 0
+        dataset = Holder(40, lambda self, _: self.count(self.kept) > 30, kept=new(), count=count)
+        return flatload.DataLoader(dataset, None)
+
+    new, count = KEEPERS[keeper]
+    list(itertools.islice(first := make(), 20))
+    state = through_a_file(first.state_dict())
+    (second := make()).load_state_dict(state)
+    assert list(second) == [False] * 10 + [True] * 10
+
+
+class Adding:
+    def __init__(self, number):
+        self.number = number
+
+    def __call__(self, index):
+        return index + self.number
+
+
+def test_a_transform_that_was_swapped_since_the_last_check_is_warned_of():
+    def read(dataset, index):
+        if index == 19:
+            dataset.transform = Adding(1000)
+        return dataset.transform(index)
+
+    first, second = (flatload.DataLoader(Holder(40, read, transform=Adding(0)), None) for _ in range(2))
+    list(itertools.islice(first, 21))
+    second.load_state_dict(through_a_file(first.state_dict()))
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        assert next(iter(second)) == 1021 or said
 
 
 @pytest.mark.parametrize("make", [lambda: np.str_(""), lambda: torch.tensor([1j]).conj()], ids=["no text", "conjugate"])

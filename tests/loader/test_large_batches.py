@@ -10,6 +10,7 @@ import torch
 from support.oracle import same_as_torch
 from support.processes import MIB
 from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 import flatload
 from flatload.memory.usage import footprint
@@ -71,6 +72,7 @@ READS = {
     "a named tuple": lambda _, index: Pair(picture(index), index),
     "the same tensor twice": lambda _, index: [picture(index)] * 2,
     "other strides": lambda _, index: (picture(index).T.clone(), np.asfortranarray(picture(index).numpy())),
+    "channels moved": lambda _, index: picture(index).numpy().reshape(256, 256, 4).transpose(2, 0, 1).astype("f4"),
     "a wider type later": lambda _, index: picture(index, torch.float64 if index % 8 == 5 else torch.float32),
     "an array among tensors": lambda _, index: picture(index) if index % 8 == 3 else picture(index).numpy().copy(),
     "some from a cache": lambda kept, index: kept.setdefault(0, picture(0)) if index % 3 == 1 else picture(index),
@@ -105,6 +107,11 @@ def with_live_samples(kept, index):
 
 class Marker:
     pass
+
+
+def test_rows_never_reach_a_users_own_collate_rule(monkeypatch):
+    monkeypatch.setitem(default_collate_fn_map, list, lambda batch, **_: [one.storage_offset() for (one,) in batch])
+    same_as_torch(Reading(lambda _, index: [picture(index)]), consume=list, batch_size=8, num_workers=1)
 
 
 @pytest.mark.parametrize("kind", [Reading, Stream])

@@ -81,14 +81,18 @@ class InheritedPages:
         self._spans = {start // run: -(-stop // run) for start, stop in bounds if stop - start < ram}
         self.runs = sum(self._spans.values()) - sum(self._spans)
 
-    def lost(self, pid: int, stride: int, phase: int) -> int | None:
-        """How many of those bytes a process has copied or let go of, judging by one run of pages in `stride`."""
+    def lost(self, pid: int, stride: int, phase: int, witness: int | None = None) -> int | None:
+        """How many of those bytes a process has copied or let go of, judging by one run of pages in `stride`.
+
+        To ask that of their owner, name a child as `witness`. Only pages that the child still shares then count.
+        """
         spans = (range(low + (phase - low) % stride, high, stride) for low, high in self._spans.items())
         runs = list(set(chain.from_iterable(spans)))
         if not self._spans or (has := _read_runs(pid, runs, _RUN)) is None:
             return None
         lacks = ~are_inherited(has).reshape(-1, _RUN)
         doubtful = lacks.any(1)  # The other process may never have had those pages either.
-        if (had := _read_runs(self.pid, list(compress(runs, doubtful.tolist())), _RUN)) is None:
+        if (had := _read_runs(witness or self.pid, list(compress(runs, doubtful.tolist())), _RUN)) is None:
             return None
-        return int(np.count_nonzero((are_inherited(had) | are_copies(had)) & lacks[doubtful].ravel())) * stride * PAGE
+        common = are_inherited(had) if witness else are_inherited(had) | are_copies(had)
+        return int(np.count_nonzero(common & lacks[doubtful].ravel())) * stride * PAGE

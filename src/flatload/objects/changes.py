@@ -38,6 +38,7 @@ Place = tuple[str, str]
 
 _OF_ANY_MODULE = vars(torch.nn.Module()).keys() - {"_buffers"}
 _LINKS = (*PLAIN_CONTAINERS, types.FunctionType, types.MethodType, functools.partial)
+_PLAIN_HOLDERS = (types.SimpleNamespace, collections.UserDict, collections.UserList)
 _TINY_BYTES, _MOST_PARTS = 1024, 128
 _MISSING: Any = object()
 
@@ -131,9 +132,21 @@ class ChangeTracker:
         module = str(function.__module__).replace("__mp_main__", "__main__")
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         found: list[Any] = [(f"{path}.<{name}>", name, types.CellType.cell_contents, cell) for name, cell in cells]
-        names = {name for part in nested(code) for name in part.co_names if _may_change(namespace.get(name, len))}
+        all_names = {name for part in nested(code) for name in part.co_names}
+        names = {name for name in all_names if _may_change(namespace.get(name, len))}
         found += [(f"{module}.{name}", name, namespace, name) for name in names if name in _uses(code)]
-        found += [(f"{path}.<{at}>", "", [value], 0) for at, value in enumerate(function.__defaults__ or ())]
+        defaults = (*enumerate(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).items())
+        found += [(f"{path}.<{at}>", "", [value], 0) for at, value in defaults]
+        # Such as `config.step`, where `config` is one of the program's modules or functions.
+        for name in all_names:
+            if type(owner := namespace.get(name)) is types.ModuleType and is_the_programs(owner.__name__):
+                prefix = owner.__name__
+            elif type(owner) is types.FunctionType:
+                prefix = f"{module}.{name}"
+            else:
+                continue
+            named = (one for one in all_names if _may_change(vars(owner).get(one, len)))
+            found += [(f"{prefix}.{one}", "", vars(owner), one) for one in named]
         for own_path, name, store, key in found:
             self._variables[own_path, ""] = store, key
             if _uses(code).get(name):
@@ -286,7 +299,7 @@ def _is_tracked(value: Any) -> bool:
     kind, module = type(value), defining_module(type(value))
     if issubclass(kind, walk.CODE) or rngs.is_rng(value):
         return False
-    if kind is types.SimpleNamespace or is_the_programs(module):
+    if kind in _PLAIN_HOLDERS or module == "argparse" or is_the_programs(module):
         return True
     # A library's own state_dict() is taken to have all that it needs.
     return (issubclass(kind, Dataset) or callable(value)) and not is_foundation(module) and not _saves_itself(value)
@@ -311,8 +324,10 @@ def _uses(code: types.CodeType) -> dict[str, bool]:
 
 
 def _unwrapped(value: Any) -> Any:
-    """A defaultdict that is filled again keeps its own factory."""
-    return dict(value) if type(value) is collections.defaultdict else value
+    """A dict that is filled again keeps its own class, and a defaultdict its factory."""
+    kind = type(value)
+    is_subclass = issubclass(kind, dict) and kind not in PLAIN_CONTAINERS and dict.__len__(value) <= SHORT
+    return dict(value) if is_subclass or kind is collections.defaultdict else value
 
 
 def _is_shallow(container: Any) -> bool:

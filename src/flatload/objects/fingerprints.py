@@ -21,7 +21,8 @@ MOST_BYTES = 256 << 10
 SHORT = 64
 PLAIN_CONTAINERS = (*BASES, collections.OrderedDict, collections.defaultdict, collections.Counter)
 
-_LONG, _LONGEST_UNIFORM = 4096, 1 << 17
+_LONG, _MOST_NUMBERS, _LONGEST_UNIFORM = 4096, 1 << 15, 1 << 17
+_ROWS, _MOST_ROWS, _WIDEST_ROW = {list, dict}, 1024, 16
 _MEMOISED: Any = type(functools.cache(len))
 _SAMPLED, _MOST_VISITS, _DEEPEST = 8, 512, 6
 
@@ -47,8 +48,8 @@ def own_memory(value: Any) -> Any:
 
 
 def first_items(value: Any, count: int) -> list[Any]:
-    """Return a plain container's first items or values. It goes by the builtin's methods, which don't copy on read."""
-    if type(value) not in PLAIN_CONTAINERS or (base := base_of(value)) is None:
+    """Return a container's first items or values. It goes by the builtin's methods, which don't copy on read."""
+    if (base := base_of(value)) is None:
         return []
     return list(itertools.islice(dict.values(value) if base is dict else base.__iter__(value), count))
 
@@ -62,6 +63,22 @@ def fingerprint(value: Any) -> Any:
         return _fingerprint(value, itertools.count(), _DEEPEST)
     except ordinary(Exception):  # torch's loader never looks, so nothing that is found here may end a run.
         return id(value)
+
+
+def _if_cheap(container: Any, length: int) -> tuple[Any, ...] | None:
+    """Return all that a long container holds, unless reading it would copy many pages in a forked worker."""
+    sample = first_items(container, _SAMPLED if length <= _LONGEST_UNIFORM else 0)
+    kinds = set(map(type, sample))
+    if kinds and kinds <= ATOMS:
+        # A list of counts has but one item at first.
+        is_uniform = type(container) is list and container[0] is container[length // 2] is container[-1]
+        most = _LONGEST_UNIFORM if is_uniform else _MOST_NUMBERS if kinds <= {int, float, bool} else _LONG
+        return tuple(first_items(container, length)) if length <= most else None
+    if length <= _MOST_ROWS and kinds <= _ROWS:
+        rows = first_items(container, length)
+        if set(map(type, rows)) <= _ROWS and max(map(len, rows)) <= _WIDEST_ROW:
+            return tuple(tuple(row.values() if type(row) is dict else row) for row in rows)
+    return None
 
 
 def _fingerprint(value: Any, visits: Iterator[int], depth: int) -> Any:
@@ -80,21 +97,14 @@ def _fingerprint(value: Any, visits: Iterator[int], depth: int) -> Any:
         return len(value), zlib.crc32(value) if len(value) <= MOST_BYTES else None
     if (base := base_of(value)) is None:
         return id(value)
-    length, items = base.__len__(value), dict.values(value) if base is dict else value
-    # Reading a long container would copy its records' pages, unless it has but one, as a list of counts has at first.
-    is_uniform = kind is list and length <= _LONGEST_UNIFORM and length and value[0] is value[length // 2] is value[-1]
-    if (
-        kind not in PLAIN_CONTAINERS
-        or (length > _LONG and not is_uniform)
-        or not length
-        or not depth
-        or next(visits) > _MOST_VISITS
-    ):
+    length = base.__len__(value)
+    if not length or not depth or next(visits) > _MOST_VISITS:
         return length, None
-    sample = first_items(value, length if length <= SHORT else _SAMPLED)
-    if length > SHORT and set(map(type, sample)) <= ATOMS:
-        with suppress(TypeError):  # A later one may not be hashable.
-            return length, hash(tuple(items))
+    if length > SHORT:
+        with suppress(TypeError):  # A later item may not be hashable.
+            if (items := _if_cheap(value, length)) is not None:
+                return length, hash(items)
+    sample = first_items(value, length if length <= SHORT else _SAMPLED * (length <= _LONG))
     keys = list(itertools.islice(value, SHORT)) if base is dict else ()
     keys = [key if type(key) in ATOMS else id(key) for key in keys]
     return length, keys, [_fingerprint(item, visits, depth - 1) for item in sample]

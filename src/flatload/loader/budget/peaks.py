@@ -136,15 +136,15 @@ class PeakMeter:
     def _read(self, group: Group, deadline: float) -> Reading | None:
         """None if a process has gone."""
         source, controller, inherited, count = self._source, self._controller, self._inherited, len(group.pids)
-        # Only a fork server shows what this process has had to copy. Very brief epochs have none.
-        pids = [*group.pids, self._pid] if group.fork_server else group.pids
+        pids = [*group.pids, self._pid] if source.forked else group.pids
         copies, reads, strides = list[int](), 0, 0
         while inherited and (turn := len(copies)) < len(pids):
             # If reads turn out slow, the rest are fewer. An odd stride matches no allocator's.
             stride = math.ceil(min(max(self._stride(len(pids) - turn, deadline), _FINEST), 2 * _COARSEST)) | 1
             started = time.thread_time()
             # Workers copy much the same pages, so each is asked about others.
-            if (lost := inherited.lost(pids[turn], stride, stride * turn // len(pids))) is None:
+            witness = pids[0] if pids[turn] == inherited.pid else None  # After brief epochs there is no fork server.
+            if (lost := inherited.lost(pids[turn], stride, stride * turn // len(pids), witness)) is None:
                 return None
             copies.append(lost)
             strides += stride

@@ -21,7 +21,7 @@ from flatload.loader.fetch.fetcher import BatchFetcher
 from flatload.loader.sampling import plain_indices
 from flatload.loader.settings import LoaderSettings
 from flatload.objects import rngs
-from flatload.objects.changes import ChangeTracker
+from flatload.objects.changes import ChangeTracker, name_of
 from flatload.objects.fingerprints import MOST_BYTES
 from flatload.objects.state import from_portable, is_same_state, state_of, to_portable
 from flatload.objects.walk import instance_dict
@@ -197,7 +197,12 @@ class InlineDataset:
         self._experiment(latest)
         comparison = Comparison(forgets=self._forgets)
         if comparison.exact:  # Otherwise the experiment has changed the trials' samples.
+            # Nothing has tested a change that came after the last trial, unless the experiment has made it again.
+            tested = set(map(name_of, self._changes.changed()))
+            tested.update(*(snapshots.left_behind(way.snapshot) for way in trials))
             comparison = restore.run(restore.restore(None, None, trials), self._attempt).comparison
+            if trials and comparison.exact:
+                comparison.forgets = [name for name in snapshots.left_behind(latest) if name not in tested] or None
         self._snapshots.restore(latest, self._finding.keep)
         return comparison
 

@@ -34,6 +34,8 @@ def serve_default_collate(allocate: Allocate) -> EarlyStacker:
 
     def serves(kind: type) -> bool:
         rules = _torch.collate_functions
+        if any(issubclass(container, ruled) for ruled in rules for container in (list, tuple, dict)):
+            return False
         return rules.get(torch.Tensor) is stack and rules.get(kind) in (stack, stack_arrays) and not _in_a_mode()
 
     early = EarlyStacker(allocate, _copy_to_row, serves)

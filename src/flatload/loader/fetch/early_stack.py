@@ -107,4 +107,5 @@ def _fits(item: Any, row: Any) -> bool:
     """Whether stacking would only copy the item's values. It refuses an array with a negative stride, for one."""
     if type(item) is not type(row):
         return False
-    return bool(is_plain(item) if type(item) is torch.Tensor else item.flags.forc) and _form(item) == _form(row)
+    is_ordinary = is_plain(item) if type(item) is torch.Tensor else item.flags.owndata or item.flags.forc
+    return bool(is_ordinary and _form(item) == _form(row))

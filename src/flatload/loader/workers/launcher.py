@@ -111,7 +111,7 @@ class WorkerLauncher:
         self.start_fork_server()
         warn(
             f"{why}. Replacement workers see the dataset as it is now, so if you changed it during this epoch, their "
-            f"batches show that."
+            f"batches show that. The same goes for a mode that is now on, such as torch.autocast."
         )
 
     def dismiss(self, handle: WorkerHandle) -> None:
