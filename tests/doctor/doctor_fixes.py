@@ -22,7 +22,8 @@ def steps(fix):
 
 def is_complete(fix):
     """Whether a fix can be followed to the letter, and isn't a pattern to adapt."""
-    return bool(re.search(r"^Replace |change the import|top of the script|^    (flatload run|export) ", fix, re.M))
+    whole = r"^Replace |change the import|top of the script|^    (flatload run|export) "
+    return bool(re.search(whole, fix, re.M)) and "Do this to each" not in fix
 
 
 def edited(text, fix):
