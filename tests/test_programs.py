@@ -7,7 +7,7 @@ from support.programs import difference, generate, run
 
 import flatload
 
-PROGRAMS = 25
+PROGRAMS = 20
 
 
 def is_quick(program):

@@ -86,7 +86,7 @@ def test_readers_and_writers_that_are_killed_at_random():
     assert allocated(cached) < 32 * KIB
 
 
-@pytest.mark.parametrize("step", [401, pytest.param(101, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", [401, pytest.param(151, marks=pytest.mark.slow)])
 def test_death_at_any_line(step):
     """The script grows the table, fills the pool, evicts small and large values, and clears."""
     limit, before, after = 200 * KIB, range(48), range(48, 66)

@@ -14,17 +14,14 @@ pytestmark = pytest.mark.slow
     ("name", "cause", "culprits"),
     [
         ("globals_copied", "copy-on-write", ["PATHS", "LABELS"]),
-        ("loop_views", "kept-views", ["results"]),
-        ("worker_leak", "native-growth", ["2 workers"]),
         ("written_back", "worker-growth", ["dataset.records"]),
         ("worker_cycles", "uncollected-cycles", ["Document"]),
-        ("cycled", "kept-batches", ["itertools.cycle"]),
         ("summed_loss", "autograd-graph", ["meter.total"]),
         ("hdf5_caches", "native-growth", ["dataset.volumes", "rdcc_nbytes"]),
-        ("kept_tensors", "open-files", ["labels", "places", "the training process"]),
     ],
 )
 def test_the_culprit_is_named(tmp_path, name, cause, culprits):
+    """suites/doctor has every cause, and tries each fix."""
     assert_top(examine(tmp_path, copy_of(tmp_path, name)[1])[0], cause, *culprits)
 
 

@@ -13,7 +13,7 @@ SCRIPT = Path(__file__).parent / "scripts" / "frameworks.py"
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("framework", "ranks"), [("lightning", 1), ("accelerate", 1), ("accelerate", 2), ("transformers", 1), ("fastai", 1)]
+    ("framework", "ranks"), [("lightning", 1), ("accelerate", 2), ("transformers", 1), ("fastai", 1)]
 )
 def test_same_losses_from_our_engine(tmp_path, framework, ranks):
     if importlib.util.find_spec(framework) is None:

@@ -133,7 +133,7 @@ def test_stats_follow_what_each_part_holds():
     # Whatever else this process writes meanwhile copies pages that it shares with its workers.
     assert stats.main_bytes - lighter.main_bytes == pytest.approx(len(ballast), abs=30 * MIB)
     assert stats.held_bytes == sum(batch.nbytes for batch in held)
-    assert stats.prefetched_bytes == 4 * held[0].nbytes  # The dropped batches' blocks, which wait to be reused.
+    assert stats.prefetched_bytes == 0  # The dropped batches' blocks don't wait for another epoch.
     assert stats.packed_bytes > len(dataset.records) * len(dataset.records[0]["path"])
     parts = stats.held_bytes + stats.prefetched_bytes + stats.packed_bytes
     assert stats.shared_bytes - idle.shared_bytes == pytest.approx(parts, abs=MIB)

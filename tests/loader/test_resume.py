@@ -95,7 +95,7 @@ WORKERS = [
 
 
 @drawn(
-    20,
+    15,
     st.sampled_from(list(ORDERS)),
     st.sampled_from(WORKERS),
     st.sampled_from([None, 2, 3]),

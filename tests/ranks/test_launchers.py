@@ -71,9 +71,8 @@ def assert_built_once_with_our_options(folder):
     assert [rank["options"] for rank in ranks_in(folder)] == [["DistributedSampler", "1GiB", False, 12]] * 2
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
-def test_lightning_builds_once_and_keeps_our_options(tmp_path, strategy):
-    lightning(tmp_path, strategy)
+def test_lightning_builds_once_and_keeps_our_options(tmp_path):
+    lightning(tmp_path, "ddp_spawn")  # examples/lightning_ddp.py runs under "ddp".
     assert_built_once_with_our_options(tmp_path)
 
 

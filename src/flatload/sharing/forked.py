@@ -25,7 +25,7 @@ _SURE_SHARE = 0.6
 _STAKE = 0.01
 """The share of the process's memory that an index may lose in the first epoch, if later ones would repay it."""
 _REASONS = {
-    "holders": "its records, or parts of them, have a holder that is no large list, tuple or dict",
+    "holders": "its records, or parts of them, have other holders, which are unknown or would cost too much to track",
     "size": "its items are too large to copy at each read",
 }
 

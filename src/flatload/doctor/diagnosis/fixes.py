@@ -7,7 +7,9 @@ corrects a line of the program only where that takes one method call. Otherwise 
 import math
 import re
 import shlex
+import tomllib
 from collections.abc import Iterable, Sequence
+from importlib import resources
 
 from flatload._errors import printable
 from flatload.doctor.diagnosis.holders import attribute
@@ -23,24 +25,7 @@ _SHARED_KINDS = {"list": "SharedList", "tuple": "SharedList", "dict": "SharedDic
 _COPIES = {"torch.Tensor": "clone", "numpy.ndarray": "copy"}
 _KEPT_BYTES = 16 * MIB
 _KEPT_OPEN = 8
-# What libraries keep, by a holder's scope, owner, path and item, and their own ways to keep less.
-_SETTINGS = {
-    r"matplotlib\.Figure": (
-        "pyplot keeps every figure until it is closed, and a full collection then frees it. After saving each, call:",
-        "plt.close(fig)",
-        "gc.collect()",
-    ),
-    r"^torchmetrics ": ("This metric keeps its inputs until it is reset. After compute(), call:", "metric.reset()"),
-    r"EvalLoopContainer|evaluation_loop\(\) in transformers": (
-        "The Trainer keeps the logits of the whole evaluation for compute_metrics. Have it keep only what that needs, "
-        "with an argument like this, and let compute_metrics take the result:",
-        "preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1)",
-    ),
-    r"_PredictionLoop|predict_loop": (
-        "Lightning keeps every prediction. Save them as they come, as a BasePredictionWriter does, and call:",
-        "trainer.predict(model, loader, return_predictions=False)",
-    ),
-}
+_SETTINGS = tomllib.loads(resources.files(__package__).joinpath("library_settings.toml").read_text("utf-8"))
 
 
 def say(sentence: str, *code: str) -> str:
