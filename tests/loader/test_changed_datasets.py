@@ -53,6 +53,12 @@ def test_a_counter_travels_beside_a_cache_that_does_not(source):
     assert is_exact_and_quiet(Run(habits, source, workers=1, persistent=True, events=SECOND_EPOCH))
 
 
+@pytest.mark.parametrize("other", ["a_leak", "a large cache of decoded samples"])
+def test_a_set_of_seen_samples_travels_apart_from_what_another_object_keeps(other):
+    habits = (other, "helper", 0), ("distinct_samples", "collate", 230)
+    assert is_exact_and_quiet(Run(habits, workers=0, events=((22, "resume"),)))
+
+
 @pytest.mark.parametrize("name", LARGE)
 def test_a_large_change_that_matters_is_rebuilt_in_the_first_epoch_and_warned_of_later(name):
     habits = ((name, "dataset", 0),)

@@ -1,7 +1,7 @@
 """Finding out which of a dataset's changes its values depend on, by reading a batch more than once.
 
 If all that reading changes can travel in a snapshot, all of it does. Otherwise what only the first reading of a batch
-changes is taken for a cache, with its flags and open files, and is left for the new copy of the dataset to fill again.
+changes, in an object that holds a cache or an open file, is taken for their flags, and is left to be filled again.
 Either way, with all that travels put back, the batch must come out as it did at first, and use the RNGs as much.
 """
 
@@ -48,7 +48,7 @@ def run(snapshotter: Snapshotter, snapshot: Any, indices: Sequence[Any], fetch: 
         return [checks.digest_outcome(tracker.watch(fetch, index)) for index in batches]
 
     snapshotter.find_rngs(afresh=False)
-    at_first, unseen = tracker.changed(), (psutil.Process().num_fds(), tracker.large_arrays(_MOST_SUMMED_BYTES))
+    at_first, files, arrays = tracker.changed(), psutil.Process().num_fds(), tracker.large_arrays(_MOST_SUMMED_BYTES)
     read(warm_up)
     owned = snapshotter.find_rngs(afresh=True)
     start, states = tracker.save(tracker.changed()), pickle.dumps((rngs.get_global_states(), owned.get()))
@@ -62,9 +62,17 @@ def run(snapshotter: Snapshotter, snapshot: Any, indices: Sequence[Any], fetch: 
     first, once = read_from_same_rngs(), tracker.changed()
     second, twice = read_from_same_rngs(), tracker.changed()
     keep = {place for place, change in (*saved.items(), *tracker.save(twice).items()) if change.pickled is None}
-    if keep or unseen != (psutil.Process().num_fds(), tracker.large_arrays(_MOST_SUMMED_BYTES)):
-        keep |= {place for place, now in once.items() if now == twice.get(place) and now != at_first.get(place)}
+    caches = {_owner(place) for place in keep if once.get(place) == twice.get(place)}  # A leak grows at each reading.
+    is_unplaced = not caches and files != psutil.Process().num_fds()
+    is_unplaced |= arrays != tracker.large_arrays(_MOST_SUMMED_BYTES)
+    filled = (place for place, now in once.items() if now == twice.get(place) and now != at_first.get(place))
+    keep |= {place for place in filled if is_unplaced or any(cache.startswith(_owner(place)) for cache in caches)}
     if first != second:
         tracker.put(start, keep)
         second = read_from_same_rngs()
     return Finding(keep, first != second)
+
+
+def _owner(place: Place) -> str:
+    """Return the start of the paths of all that a place's object holds. For a variable, that is its scope."""
+    return f"{place[0] if place[1] else place[0].rpartition('.')[0]}."
