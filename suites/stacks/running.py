@@ -44,6 +44,12 @@ def forked_from_their_parents(pids):
     return [pid for pid in pids if commands[pid] and commands[pid] == commands.get(parents[pid])]
 
 
+def detached(tree, result):
+    """The processes of this run that have left its tree, such as the monitor of `flatload run`."""
+    others = {int(name) for name in os.listdir("/proc") if name.isdigit()} - set(tree)
+    return [pid for pid in others if str(result) in usage.kernel_text(pid, "environ")]
+
+
 def run(stack, *, ours):
     """Returns the script's `weights` and `seconds`, its `peak` footprint, what `workers` added, and `errors`.
 
@@ -62,7 +68,7 @@ def run(stack, *, ours):
                 added = max(added, sum(map(usage.private_bytes, workers)) + now.shared - shared_alone)
             elif not added:
                 shared_alone = now.shared
-            peak = max(peak, now.total)
+            peak = max(peak, now.total + sum(map(usage.private_bytes, detached(now.anonymous, result))))
             time.sleep(0.5)
         errors.seek(0)
         text = errors.read()

@@ -111,15 +111,17 @@ def slow_at_5(index):
     return os.getpid()
 
 
-def test_a_long_wait_names_its_worker_and_sample_once(monkeypatch, capfd):
+@pytest.mark.parametrize("method", ["multiprocessing", "thread"])
+def test_a_long_wait_names_its_worker_and_sample_once(monkeypatch, capfd, method):
     monkeypatch.setattr(long_waits, "LEAST_SECONDS", 1)
     events.wait_watchers.append(long_waits.LongWaits())
     try:
-        pids = list(flatload.DataLoader(Computed(8, slow_at_5), 4, num_workers=2, collate_fn=max))
+        pids = list(flatload.DataLoader(Computed(8, slow_at_5), 4, num_workers=2, collate_fn=max, worker_method=method))
     finally:
         events.wait_watchers.clear()
+    worker = "thread 1" if method == "thread" else f"1 (pid {pids[1]})"
     assert capfd.readouterr().err == (
-        f"flatload: no batch has come for 1 s. Worker 1 (pid {pids[1]}) is held up while reading the sample at index "
+        f"flatload: no batch has come for 1 s. Worker {worker} is held up while reading the sample at index "
         f"5. To see where it is, run `flatload doctor --pid {os.getpid()} --seconds 45` on {os.uname().nodename}.\n"
     )
 

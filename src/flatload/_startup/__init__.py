@@ -5,7 +5,6 @@ PYTHONPATH is pointed at our `sitecustomize` module, which calls the functions n
 
 import contextlib
 import importlib
-import importlib.abc
 import importlib.util
 import json
 import os
@@ -67,7 +66,9 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> Callable
     return watcher.cancel
 
 
-class _ImportWatcher(importlib.abc.MetaPathFinder):
+class _ImportWatcher:
+    """A finder for `sys.meta_path`. Their base class would import a megabyte of modules into every process."""
+
     def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
         self._name, self._callback = name, callback
         self._searching = False

@@ -24,7 +24,7 @@ watchers: list[Callable[[Any, Any], None]] = []
 """Each is called with a loader and its `Engine` whenever the engine begins an epoch of it, or declines to."""
 
 wait_watchers: list[Callable[[int, Callable[[], str]], None]] = []
-"""Each is called every second in which no worker process answers a waiting consumer. It gets the number of such seconds
+"""Each is called every second in which no worker answers a waiting consumer. It gets the number of such seconds
 in this wait, and a function that says in a sentence what is waited for."""
 
 

@@ -82,6 +82,15 @@ def train(model, loader, loss_of=None):
     return time.monotonic() - started
 
 
+def start_ray():
+    import ray
+
+    # Without this file in its home, Ray's head asks the clouds' metadata servers where it runs.
+    Path("ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    os.environ["HOME"] = os.getcwd()
+    ray.init("local", num_cpus=4, include_dashboard=False, object_store_memory=80 << 20)
+
+
 def timed(function):
     started = time.monotonic()
     function()

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import common
 import ray
 import ray.train.torch
 import torch
@@ -41,6 +42,6 @@ def train():
     (FOLDER / f"{ray.train.get_context().get_world_rank()}.json").write_text(json.dumps(facts))
 
 
-ray.init("local", num_cpus=4, include_dashboard=False, object_store_memory=80 << 20)
+common.start_ray()
 where = ray.train.RunConfig(storage_path=str(FOLDER))
 ray.train.torch.TorchTrainer(train, scaling_config=ray.train.ScalingConfig(num_workers=2), run_config=where).fit()

@@ -18,6 +18,6 @@ def train():
 
 
 ray.cloudpickle.register_pickle_by_value(common)
-ray.init("local", num_cpus=4, include_dashboard=False, object_store_memory=80 << 20)
+common.start_ray()
 where = ray.train.RunConfig(storage_path=os.getcwd())
 ray.train.torch.TorchTrainer(train, scaling_config=ray.train.ScalingConfig(num_workers=2), run_config=where).fit()

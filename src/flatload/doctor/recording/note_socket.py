@@ -1,7 +1,6 @@
 """The socket that receives the probes' notes. It is abstract, so nothing is left behind if the doctor is killed."""
 
 import os
-import secrets
 import select
 import socket
 import struct
@@ -14,7 +13,7 @@ _MOST_AT_ONCE = 1000
 
 class NoteSocket:
     def __init__(self, address: str | None = None) -> None:
-        self.address = address or f"flatload-doctor-{secrets.token_hex(12)}"
+        self.address = address or f"flatload-doctor-{os.urandom(12).hex()}"
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         try:

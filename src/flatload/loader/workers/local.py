@@ -1,6 +1,5 @@
 """Fetching without worker processes: in the consumer's own thread, or in a thread for each worker slot."""
 
-import contextlib
 import functools
 import math
 import queue
@@ -19,13 +18,15 @@ from flatload.loader.checkpoint import checks, snapshots
 from flatload.loader.checkpoint.inline import InlineDataset
 from flatload.loader.checkpoint.snapshots import Snapshotter
 from flatload.loader.checkpoint.state import SlotState
+from flatload.loader.events import wait_watchers
 from flatload.loader.fetch.collate import collate_in_huge_pages
 from flatload.loader.fetch.fetcher import ENDED, BatchFetcher
-from flatload.loader.fetch.samples import ReadOptions, SampleReader
+from flatload.loader.fetch.samples import NO_SAMPLE, POSITION, ReadOptions, SampleReader
 from flatload.loader.settings import LoaderSettings
 from flatload.loader.tasks import BatchTask
 from flatload.loader.threads import start_thread
 from flatload.loader.workers.executor import Executor, Opening, closed_early, noted
+from flatload.loader.workers.recovery import describe_work
 from flatload.memory import heap
 from flatload.objects.batches import arrays_in
 from flatload.objects.state import from_portable, is_stateful, to_portable
@@ -130,6 +131,8 @@ class ThreadExecutor(Executor):
         super().__init__(settings)
         self._untrimmed, self._trim_after = 0, (settings.options.budget_bytes() or math.inf) / 32
         self._closed = False
+        self._running: dict[int, tuple[BatchTask, list[int]]] = {}
+        """Each busy thread's task, and its reader's status."""
         self._done: deque[BatchTask] = deque()
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         """Apart from `_done`, so that an interrupt at the end of a wait loses no task."""
@@ -157,7 +160,8 @@ class ThreadExecutor(Executor):
 
     def _serve(self, slot: int, device: int) -> None:
         where, failure, digests = f"in DataLoader worker thread {slot}", None, checks.SparingDigests()
-        fetcher = BatchFetcher(self._spec, self._reading)
+        status = [NO_SAMPLE, 0]
+        fetcher = BatchFetcher(self._spec, self._reading, status=status)
         fetcher.default_collate = collate_in_huge_pages
         try:
             if device:
@@ -169,7 +173,9 @@ class ThreadExecutor(Executor):
             failure = _torch.capture_error(where)
         while (task := self._queues[slot].get()) is not None and not self._closed:
             if failure is None:
+                self._running[slot] = task, status
                 _run(task, functools.partial(fetcher.fetch, task.index), fetcher.reader, where)
+                del self._running[slot]
                 task.digest = digests.digest(task.batch)
             else:
                 task.error = _torch.rebuild_error(failure)
@@ -183,9 +189,16 @@ class ThreadExecutor(Executor):
 
     def collect(self, seconds: float | None, has_more: bool = False) -> bool:
         self._is_waiting = True
-        with contextlib.suppress(queue.Empty):
-            while not self._wake.empty() or not (self._done or self._closed):
-                self._wake.get(timeout=seconds)
+        left, silences = math.inf if seconds is None else seconds, 0
+        while not self._wake.empty() or not (self._done or self._closed):
+            try:
+                self._wake.get(timeout=min(left, 1))
+            except queue.Empty:
+                left, silences = left - 1, silences + 1
+                if left <= 0:
+                    break
+                for watcher in wait_watchers:
+                    watcher(silences, self._awaited)
         self._is_waiting = False
         if self._closed:
             raise closed_early()
@@ -201,6 +214,13 @@ class ThreadExecutor(Executor):
             self._untrimmed = 0
             heap.trim()
         return True
+
+    def _awaited(self) -> str:
+        """Name the thread that has the oldest task, and what it is doing."""
+        task, status = min(self._running.copy().values(), key=lambda one: one[0].number, default=(None, None))
+        if task is None or status is None:
+            return "The worker threads are held up while starting."
+        return f"Worker thread {task.slot} is held up{describe_work(task, status[POSITION], self._settings)}."
 
     def save(self, positions: tuple[int, ...]) -> list[SlotState]:
         return [SlotState(to_portable(self._snapshots.take()), count=0, resumable=True)]
