@@ -36,6 +36,8 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
+      # h5py has no wheel yet for the newest Python.
+      - run: sudo apt-get update && sudo apt-get install --yes libhdf5-dev
       - run: pip install --no-compile ${{ matrix.packages }} -e ".[test]"
       - run: pytest
 

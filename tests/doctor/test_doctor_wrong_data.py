@@ -184,11 +184,25 @@ for loader, trains in [
     for _ in loader:
         if trains:
             torch.ones(1, requires_grad=True).sum().backward()
+
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+def train(model, name):
+    for (batch,) in DataLoader(type(name, (TensorDataset,), {})(torch.arange(256.0).view(64, 4)), 16):
+        model(batch).sum().backward()
+
+torch.distributed.init_process_group("gloo")
+mesh = init_device_mesh("cpu", (2,))
+train(parallelize_module(torch.nn.Linear(4, 4), mesh, ColwiseParallel()), "TensorParallel")
+fully_shard(model := torch.nn.Linear(4, 4), mesh=mesh)
+train(model, "Sharded")
 """
 
 
 @pytest.mark.slow
-def test_ranks_that_train_on_the_same_rows_are_named(tmp_path):
+def test_ranks_that_train_on_the_same_rows_are_named_unless_they_split_the_model(tmp_path):
     _, report = doctor(tmp_path, *TORCHRUN, script(tmp_path, RANKS))
     culprits = [finding["culprit"] for finding in report["findings"] if finding["cause"] == "repeated-samples"]
-    assert culprits == [f"{name}, which isn't split between ranks" for name in ("TensorDataset", "Stream")]
+    assert culprits == [f"{name}, which isn't split between ranks" for name in ("TensorDataset", "Stream", "Sharded")]

@@ -165,7 +165,7 @@ class Epoch:
     is_by_index: bool = False
     """That is a map-style dataset, which reads the epoch's number for each sample."""
     is_one_replica: bool = False
-    """Its sampler has been told that each rank is to read everything."""
+    """Each rank is meant to read everything, because its sampler has been told so or the ranks split the model."""
     knows_workers: bool = True
     """False for a stream whose code can't be taking a worker's part. The next says the same of a rank's."""
     knows_ranks: bool = True

@@ -23,6 +23,7 @@ class RecorderClient:
         self.open = True
         self.has_stepped = False
         """`backward` has been called since the last batch."""
+        self.may_split_model = False
         self.restart()
 
     def restart(self) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import reprlib
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from time import monotonic
@@ -54,6 +55,12 @@ def _describe_shuffler(loader: Any, epoch: Epoch) -> None:
             epoch.shuffler, epoch.setting = kind.__name__, repr(list(map(fingerprint, values.values())))[:200]
 
 
+def _uses_fsdp() -> bool:
+    """`fully_shard` takes a device mesh too, but its ranks must split the data. It subclasses each module's class."""
+    base = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return bool(base and base.__subclasses__())
+
+
 class EpochWatcher:
     def __init__(self, client: RecorderClient) -> None:
         self._client = client
@@ -80,6 +87,7 @@ class EpochWatcher:
         epoch.batch_size, (epoch.rank, epoch.ranks) = getattr(loader, "batch_size", None) or 0, ranks.place()
         epoch.may_train = torch.is_grad_enabled() and not any(type(p) is SequentialSampler for p in _parts(loader))
         if self.is_compared:
+            epoch.is_one_replica = self._client.may_split_model and not _uses_fsdp()
             _describe_shuffler(loader, epoch)
         if self.is_compared and epoch.iterable and is_the_programs(type(dataset).__module__):
             names = " ".join(DatasetReads(dataset, None).names).lower()

@@ -65,6 +65,8 @@ class ProbeHooks:
         self._await(_FETCHER, lambda module: self._around(module.BatchFetcher, "fetch", self._fetch_ours))
         # A worker of torch's only prints an error that comes as it sends a batch.
         self._await("multiprocessing.queues", lambda m: self._around(m.Queue, "_on_queue_feeder_error", self._feed))
+        self._await("torch.distributed.device_mesh", lambda m: self._notice_splitting(m.DeviceMesh))
+        self._await("torch.distributed.pipelining", lambda m: self._notice_splitting(m.PipelineStage))
 
     def remove(self, error: BaseException | None = None) -> None:
         """Take the hooks off. `error` is the exception that ended the watched block, if one did."""
@@ -105,6 +107,16 @@ class ProbeHooks:
             self._around(kind, "__init__", self._start)
         for kind in names.FETCHERS:
             self._wrap(kind, "fetch", functools.partial(self._fetching, names.fetcher_parts))
+
+    def _notice_splitting(self, kind: type) -> None:
+        """Tensor and pipeline parallelism make objects of this class, and their ranks read the same data on purpose."""
+
+        def create(original: Method, made: Any, /, *args: Any, **kwargs: Any) -> None:
+            original(made, *args, **kwargs)
+            self.client.may_split_model = True
+
+        if "__init__" in vars(kind):  # A torch without distributed support has only a stand-in.
+            self._around(kind, "__init__", create)
 
     def _witness(self, fetcher: Any, *, is_new: bool = False) -> "ReadingWitness | None":
         """Return the witness of a fetcher's epoch, as long as that wants to see its batches."""

@@ -15,8 +15,8 @@ _SECONDS_PER_PROCESS = 0.8
 _MOST_PROCESSES = 64
 _MOST_THREADS = 16
 # Without the probe, a trainer that runs for longer between two looks counts as having had a batch. Waking up to see
-# whether its workers are alive takes less.
-_STEP_NANOSECONDS = 600_000
+# whether its workers are alive takes less, but that grows with their number.
+_STEP_NANOSECONDS, _NANOSECONDS_PER_PROCESS = 500_000, 50_000
 
 
 class PauseWatcher:
@@ -65,7 +65,7 @@ class PauseWatcher:
             latest = (self._record.processes[key] for key in trainers)
             after = self._since + _BASELINE_SECONDS / 2
             return not trainers or any((one.began or 0) + one.looped > after for one in latest)
-        least = 1 if self._record.probed else _STEP_NANOSECONDS
+        least = 1 if self._record.probed else _STEP_NANOSECONDS + _NANOSECONDS_PER_PROCESS * len(alive)
         return not trainers or any(key not in before or n - before[key] >= least for key, n in self._progress.items())
 
     def _end_pause(self, now: float) -> None:

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from flatload._errors import FlatloadError, WorkerCrashError, printable
-from flatload._signals import suppress
+from flatload._signals import deferred, suppress
 from flatload.ipc.channel import ChannelClosedError
 from flatload.loader.budget.controller import MemoryController
 from flatload.loader.budget.worker_count import MOST_WORKERS
@@ -319,8 +319,10 @@ class WorkerSupervisor:
 
     def look_after(self, slots: Sequence[WorkerSlot]) -> None:
         """Call it when no worker has replied for a while."""
-        for slot in slots:
-            if not slot.handle.process.is_alive() and not slot.handle.channel.readable():
+        with deferred():  # Each check would otherwise do this by itself, which is most of its cost.
+            dead = [slot for slot in slots if not slot.handle.process.is_alive()]
+        for slot in dead:
+            if not slot.handle.channel.readable():
                 self.recover(slot)
         if self._locks:
             self._locks.check([slot.handle.process.pid for slot in slots if slot.handle.status[DOING] != protocol.IDLE])
