@@ -34,7 +34,7 @@ class OwnsRngs(Rows):
         self.legacy = self.legacy or np.random.RandomState(5)
         for _ in range(index % 3 * 20):  # The workers draw different amounts.
             self.steps[0].rng.random(), self.legacy.rand(), torch.rand(9, generator=self.generator)
-        return index
+        return index + self.steps[0].rng.random()
 
 
 class ReachesAnRng(Rows):
@@ -49,6 +49,37 @@ class Noisy(Rows):
 
 class FixedSeeds(Noisy):
     pass
+
+
+class GoesOn(Rows):
+    def __getitem__(self, index):
+        return np.random.rand() + random.random() + torch.rand(())
+
+
+class SeededForEachEpoch(IterableDataset):
+    def __iter__(self):
+        torch.manual_seed(0)
+        return (torch.rand(random.randint(2, 3))[0] for _ in range(SIZE))
+
+
+class DrawsInVain(Rows):
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __getitem__(self, index):
+        return index if self.rng.random() < 1 else -index
+
+
+class FollowsTheEpochInPart(IterableDataset):
+    def __init__(self):
+        self.epoch, self.noise = 0, random.Random(0)
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        self.order = random.Random(self.epoch)
+        return ((self.order.random() + get_worker_info().id, self.noise.random()) for _ in range(SIZE))
 
 
 class Validation(OwnsRngs):
@@ -138,6 +169,11 @@ def report(request):
         train(make(Noisy(), sampler=WeightedRandomSampler([9, 1], SIZE)))
         train(make(Validation(), shuffle=True), epochs=1, backward=False)
         train(make(SeededByIndex()))
+        train(make(GoesOn(), batch_size=24, persistent_workers=True))
+        train(make(SeededForEachEpoch(), num_workers=1, persistent_workers=True))
+        train(make(DrawsInVain(), shuffle=True))
+        train(make(stream := FollowsTheEpochInPart()), stream.set_epoch)
+        train(alone(Rows(), shuffle=True), lambda _: torch.manual_seed(0))
         train(make(rows := Scheduled(), num_workers=1, persistent_workers=True), rows.advance)
         train(make(rows := ScheduledInSharedMemory(), num_workers=1, persistent_workers=True), rows.advance)
         for stream in (Unsplit(), Split(), Resampled()):
@@ -157,6 +193,9 @@ def test_each_fault_is_named_and_no_meant_repeat_is(report):
         "numpy.random's global RNG, of FixedSeeds": "repeated-augmentations",
         "OFFSET, dataset.epoch, dataset.options['scale'], dataset.order, of Scheduled": "stale-dataset",
         "Unsplit, which isn't split between workers": "repeated-samples",
+        "torch's global RNG, of SeededForEachEpoch": "repeated-augmentations",
+        "dataset.noise, of FollowsTheEpochInPart": "repeated-augmentations",
+        "RandomSampler, whose RNG gets the same seed before each epoch": "repeated-samples",
         "NeverSet, whose set_epoch isn't called": "repeated-samples",
     }
     evidence = " ".join(finding.evidence for finding in found.values())

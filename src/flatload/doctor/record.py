@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from flatload.doctor.stacks import Stack
 
@@ -162,6 +162,8 @@ class Epoch:
     shuffler: str = ""
     """The class of a sampler or dataset whose samples should follow `set_epoch`. `setting` is what that sets."""
     setting: str = ""
+    random_sampler: str = ""
+    """The class of its sampler, if that is one of torch's that draw an order for each epoch."""
     is_by_index: bool = False
     """That is a map-style dataset, which reads the epoch's number for each sample."""
     is_one_replica: bool = False
@@ -171,6 +173,17 @@ class Epoch:
     knows_ranks: bool = True
     stale: dict[str, list[str]] = field(default_factory=dict)
     """What has changed since persistent workers started, by path, with its two values if they are plain."""
+
+
+class Draws(NamedTuple):
+    """The stretch of an RNG's sequence that one batch used."""
+
+    ends: list[int]
+    """Hashes of its state before and after."""
+    length: int | None
+    """It is None if the batch seeded the RNG anew."""
+    landmarks: list[tuple[int, int]]
+    """The rare numbers in the stretch and for some way beyond, each with its distance from the start."""
 
 
 @dataclass
@@ -190,8 +203,10 @@ class Reading:
     hashes: dict[str, list[int]] = field(default_factory=dict)
     """The lowest hashes of the rows, sorted. `distinct` is their share of the rows that had them."""
     distinct: dict[str, float] = field(default_factory=dict)
-    rngs: dict[str, tuple[list[int], list[int]]] = field(default_factory=dict)
-    """For each RNG that the second batch used, by path: landmarks of what it would draw before and after that."""
+    rngs: dict[str, Draws] = field(default_factory=dict)
+    """For each RNG that the second batch used, by path."""
+    followed: list[tuple[int, int, int]] = field(default_factory=list)
+    """For the lowest indices: the index, and hashes of its place in the epoch and of its row."""
 
 
 @dataclass

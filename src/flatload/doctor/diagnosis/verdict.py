@@ -55,7 +55,8 @@ def _doubt(view: RecordView) -> str | None:
         return "No steady growth came before the kill. One large allocation, or another job, may be why."
     was_stopped = record.ending in ("stopped", "interrupted")
     if (record.status and not was_stopped) or record.error not in ("", "KeyboardInterrupt", "SystemExit"):
-        return remarks.open_pause(view) or "No cause was found in its memory or its loading, but the job didn't finish."
+        unfinished = "No cause was found in its memory or its loading, but the job didn't finish."
+        return " ".join(filter(None, [unfinished, remarks.open_pause(view)]))
     batches = sum(process.batches for process in view.trainers.values())
     seconds = view.end - view.start
     if seconds < _LEAST_SECONDS or not view.samples or (record.probed and batches < _LEAST_BATCHES):

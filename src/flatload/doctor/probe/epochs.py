@@ -10,7 +10,13 @@ from time import monotonic
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, SequentialSampler
+from torch.utils.data import (
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from flatload._atoms import ATOMS
 from flatload._lifetime import WeakKeys
@@ -40,6 +46,8 @@ def _describe_shuffler(loader: Any, epoch: Epoch) -> None:
     for part in _parts(loader):
         kind, members = type(part), walk.instance_dict(part)
         epoch.is_one_replica |= members.get("num_replicas") == 1
+        if isinstance(part, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
+            epoch.random_sampler = kind.__name__
         code = getattr(getattr(kind, "set_epoch", None), "__code__", None)
         if code is None or members.get("shuffle") is False or epoch.shuffler:
             continue

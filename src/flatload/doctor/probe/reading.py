@@ -4,7 +4,7 @@ import contextlib
 import pickle
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from flatload import _torch
 from flatload._atoms import ATOMS
 from flatload.doctor.probe.client import RecorderClient
-from flatload.doctor.record import WHOLE_ROWS, Reading
+from flatload.doctor.record import WHOLE_ROWS, Draws, Reading
 from flatload.objects import rngs
 from flatload.objects.digests import digest
 from flatload.objects.walk import instance_dict
@@ -22,7 +22,7 @@ from flatload.objects.walk import instance_dict
 _MOST_WORKERS, _MOST_SEARCHING = 4, 2
 _MOST_FIELDS = _MOST_RNGS = 8
 _VALUES_PER_ROW = 64
-_KEPT_HASHES = 64
+_KEPT_HASHES = _FOLLOWED_INDICES = 64
 _STREAM_SECONDS = 0.25
 # About two of a chunk's numbers are landmarks, and drawing it takes this long.
 _CHUNK, _LANDMARK_MASK, _CHUNK_SECONDS = 1 << 15, (1 << 14) - 1, 150e-6
@@ -54,26 +54,44 @@ def _columns(value: Any, name: str = "batch", depth: int = 3) -> Iterator[tuple[
             yield from _columns(item, f"{name}[{position}]", depth - 1)
 
 
-def _landmarks(state: Any, chunks: int, until: Set[int] = frozenset()) -> list[int]:
-    """Return a hash of an RNG's state, and the rare numbers among those that it will draw next, up to any in `until`.
+def _rows(batch: Any) -> dict[str, list[int]]:
+    """Return the hashes of a batch's rows, by field and whole."""
+    columns = dict(list(_columns(batch))[:_MOST_FIELDS])
+    if len(set(map(len, columns.values()))) == 1:
+        columns[WHOLE_ROWS] = list(map(hash, zip(*columns.values(), strict=True)))
+    elif columns:
+        columns[WHOLE_ROWS] = [hash(tuple(map(tuple, columns.values())))]
+    return columns
 
-    Two RNGs that go through the same sequence have landmarks in common, even if one has drawn somewhat more.
-    """
-    if type(state) is not dict:  # Python's and torch's are Mersenne Twisters, which numpy runs faster.
-        is_python = type(state) is tuple
-        table = np.frombuffer(state[1], np.uint32, 624) if is_python else np.frombuffer(state, np.uint64, 624, 24)
-        state = {"bit_generator": "MT19937", "state": {"key": table.astype(np.uint32), "pos": 624}}
-    found = [zlib.crc32(pickle.dumps(state))]
-    with contextlib.suppress(AttributeError):  # Its kind may not be one of numpy's own.
-        bits = getattr(np.random, state["bit_generator"])(0)
-        bits.state = state
-        for _ in range(chunks):
-            if not until.isdisjoint(found[-16:]):
-                break
-            numbers = bits.random_raw(_CHUNK)
-            places = np.flatnonzero(numbers[:-1] & _LANDMARK_MASK == 0)
-            found += ((numbers[places] << 18) ^ numbers[places + 1]).tolist()
-    return found
+
+def _bit_generator(state: Any) -> Any:
+    """Return one of numpy's that is in this state. Python's and torch's are Mersenne Twisters, which it runs faster."""
+    if type(state) is tuple:
+        *key, position = np.frombuffer(state[1], np.uint32)
+        state = {"bit_generator": "MT19937", "state": {"key": np.array(key), "pos": int(position)}}
+    elif type(state) is bytes:
+        key, position = np.frombuffer(state, np.uint64, 624, 24), 625 - int(np.frombuffer(state, np.int32, 1, 8)[0])
+        state = {"bit_generator": "MT19937", "state": {"key": key.astype(np.uint32), "pos": position}}
+    bits = getattr(np.random, state["bit_generator"])(0)
+    bits.state = state
+    return bits
+
+
+def _draws(before: Any, after: Any, chunks: int) -> Draws:
+    """Describe what a batch has drawn, from the states around it. It can't have been more than `chunks`."""
+    bits, following = _bit_generator(before), _bit_generator(after).random_raw(2)
+    ends = [zlib.crc32(pickle.dumps(state)) for state in (before, after)]
+    count, landmarks = None, list[tuple[int, int]]()
+    for start in range(0, chunks * _CHUNK, _CHUNK):
+        numbers = bits.random_raw(_CHUNK)
+        places = np.flatnonzero(numbers[:-1] & _LANDMARK_MASK == 0)
+        rare = (numbers[places] << 18) ^ numbers[places + 1]
+        landmarks += zip(rare.tolist(), (start + places).tolist(), strict=True)
+        for place in np.flatnonzero(numbers[:-1] == following[0]).tolist():
+            count = start + place if count is None and numbers[place + 1] == following[1] else count
+        if count is not None and start >= count + _LEAST_CHUNKS * _CHUNK:
+            break
+    return Draws(ends, count, landmarks)
 
 
 class ReadingWitness:
@@ -87,37 +105,48 @@ class ReadingWitness:
         self._limits: dict[str, int] = {}
         self._rngs: dict[str, tuple[Any, Any]] = {}
         self._batches, self._seconds, self._searched = 0, 0.0, 0.0
+        self._has_enough_rows = False
         self.is_done = not (is_wanted and client.open and self._reading.worker < _MOST_WORKERS)
 
     def made(self, source: Any, index: Any, batch: Any) -> None:
         """`source` has the loader's `dataset` and `collate_fn`."""
+        self._batches += 1
+        follows = self._in_worker and type(index) is list and type(index[0] if index else None) is int
+        if self._has_enough_rows and not (follows and any(type(i) is int and i < _FOLLOWED_INDICES for i in index)):
+            return
         started, reading, dataset = monotonic(), self._reading, source.dataset
-        is_stream, self._batches = isinstance(dataset, torch.utils.data.IterableDataset), self._batches + 1
         self.is_done = True  # Unless the inspection succeeds.
         with self._client.inspecting(), _torch.plain_tensors():
             if self._batches == 1:
                 reading.dataset, reading.order = id(dataset), _hash(index)
-            self._add_rows(batch)
+            columns = _rows(batch)
+            if follows and len(rows := columns.get(WHOLE_ROWS, [])) == len(index):
+                for position, (i, row) in enumerate(zip(index, rows, strict=True)):
+                    if type(i) is int and i < _FOLLOWED_INDICES and len(reading.followed) < _FOLLOWED_INDICES:
+                        reading.followed.append((i, hash((self._batches, position)), row))
+            if not self._has_enough_rows:
+                self._count(columns)
             self._seconds += monotonic() - started
             if self._in_worker and reading.worker < _MOST_SEARCHING and self._batches <= 2:
                 self._follow_rngs({"dataset": dataset, "collate_fn": source.collate_fn})
-            goes_on = is_stream and (self._seconds < _STREAM_SECONDS or self._client.credit() > 0)
-            self.is_done = self._batches >= 2 and reading.rows >= _KEPT_HASHES and not goes_on
-            self.is_done |= self._batches >= 2 and not self._seen
-            if self.is_done or self._batches.bit_count() == 1:
+            has_time = self._seconds < _STREAM_SECONDS or self._client.credit() > 0
+            goes_on = has_time and isinstance(dataset, torch.utils.data.IterableDataset)
+            wants_rows = self._seen and (reading.rows < _KEPT_HASHES or goes_on)
+            self._has_enough_rows = self._batches >= 2 and not wants_rows
+            self.is_done = self._has_enough_rows and not (follows and has_time and self._follows_on())
+            if self._has_enough_rows or self._batches.bit_count() == 1:
                 self._send()
+
+    def _follows_on(self) -> bool:
+        """Whether indices are worth following through the epoch, to learn if an RNG has any effect on their samples."""
+        return bool(self._reading.rngs) and len(self._reading.followed) < _FOLLOWED_INDICES
 
     def ended(self) -> None:
         self.is_done = self._reading.ended = True
         self._send()
 
-    def _add_rows(self, batch: Any) -> None:
+    def _count(self, columns: dict[str, list[int]]) -> None:
         """Count the lowest hashes of each field. They are a sample that takes the same rows in every process."""
-        columns = dict(list(_columns(batch))[:_MOST_FIELDS])
-        if len(set(map(len, columns.values()))) == 1:
-            columns[WHOLE_ROWS] = list(map(hash, zip(*columns.values(), strict=True)))
-        elif columns:
-            columns[WHOLE_ROWS] = [hash(tuple(map(tuple, columns.values())))]
         self._reading.rows += min((len(rows) for name, rows in columns.items() if name != WHOLE_ROWS), default=0)
         for name, hashes in columns.items():
             if self._batches == 1:
@@ -145,9 +174,8 @@ class ReadingWitness:
         for path, (rng, before) in self._rngs.items():
             has_moved = pickle.dumps(now := rngs.get_state(rng)) != pickle.dumps(before)
             if has_moved and len(self._reading.rngs) < _MOST_RNGS:
-                later = _landmarks(now, _LEAST_CHUNKS)
-                earlier = _landmarks(before, chunks, set(later[-2:]))
-                self._reading.rngs[path[:200]] = earlier, later
+                with contextlib.suppress(AttributeError):  # Its kind may not be one of numpy's own.
+                    self._reading.rngs[path[:200]] = _draws(before, now, chunks)
         self._rngs = {}
 
     def _send(self) -> None:

@@ -1,6 +1,7 @@
 """Diagnosing descriptors that pile up, and a job that has died for lack of them, of shared memory or of a worker."""
 
 import re
+import textwrap
 from collections.abc import Iterator
 from typing import get_args
 
@@ -45,7 +46,7 @@ def _finding(view: RecordView, process: ProcessRecord, left: float | None, count
     gauge = process.files
     fullest = max(process.snapshots, key=lambda one: one.total(lambda holder: holder.descriptors), default=None)
     holders = main_holders(fullest.holdings, lambda holder: holder.descriptors, least=16) if fullest else []
-    if process.out_of_files:
+    if process.out_of_files or gauge.peak >= gauge.limit:
         evidence = f"It ran out of its {gauge.limit:,} open files."
     else:
         outlook = f", and will run out in about {humanize.naturaldelta(max(left, 1))}" if left is not None else ""
@@ -85,14 +86,16 @@ def deaths(view: RecordView) -> Iterator[Finding]:
     # torch blames shared memory for any bus error, which reading a mapped file that has shrunk also gives.
     if full and ("No space" in full[0] or shm.limit <= 1024 * MIB or shm.peak >= shm.limit / 2):
         queued = max((one.workers * one.depth * one.batch_bytes for one in record.iterators.values()), default=0)
-        evidence = f'The error was "{full[0].strip()[:300]}" torch\'s workers send every batch through /dev/shm.'
+        evidence = (
+            f'The error was "{textwrap.shorten(full[0], 300)}" torch\'s workers send every batch through /dev/shm.'
+        )
         evidence += f" Their queues take up to {format_size(queued)}." * bool(queued)
         by_torch = all(iterator.engine == "torch" for iterator in record.iterators.values())
         fix = "Enlarge it with docker run --shm-size=8g, or in Kubernetes with an emptyDir of `medium: Memory`."
         fix = fixes.either(fixes.use_flatload(view, "whose batches don't go through /dev/shm") * by_torch, fix)
         yield Finding("shared-memory-full", f"/dev/shm, which has {format_size(shm.limit)}", shm.peak, fix, evidence)
     elif killed := _KILLED.search(errors):
-        evidence = f'The error was "{killed[0].strip()[:300]}"'
+        evidence = f'The error was "{textwrap.shorten(killed[0], 300)}"'
         culprit = "a worker that crashed or was killed"
         fix = "Run it with num_workers=0 and PYTHONFAULTHANDLER=1, to see the line at which a library crashes."
         if record.ending == "out-of-memory":

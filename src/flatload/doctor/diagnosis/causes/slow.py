@@ -118,11 +118,16 @@ def _epoch_start(view: RecordView) -> Iterator[Finding]:
     )
     fix = "Do that work once, in __init__ or beforehand, or make the epochs longer."
     in_workers = epochs[-1].workers and sum(in_worker for in_worker, _ in stacks) * 2 >= len(stacks)
-    # Persistent workers would still call a stream's `__iter__` in each epoch.
     if in_workers and not epochs[-1].persistent:
         keep = "Make the loader once, and keep its workers. They will no longer see changes to the dataset. Give it:"
-        is_in_iter = any(frame.name.endswith("__iter__") for _, stack in stacks for frame in stack)
-        fix = join(say(keep, "persistent_workers=True"), "__iter__ must then keep what it has made." * is_in_iter)
+        fix = say(keep, "persistent_workers=True")
+    if epochs[-1].iterable and any(frame.name.endswith("__iter__") for _, stack in stacks for frame in stack):
+        fix = join(
+            fix,
+            "Even persistent workers run __iter__ in each epoch, so have it store what it sets up in an attribute, and "
+            "reuse that. A shuffle buffer has to fill again anyway. For that, use a smaller one, or an endless stream "
+            "from which each epoch takes a number of steps.",
+        )
     culprit = f"{frame or 'starting the workers'}, in each epoch"
     yield Finding("epoch-start", culprit, 0, fix, evidence, guess=not frame, seconds=round(seconds, 1))
 

@@ -8,13 +8,17 @@ from typing import get_args
 from flatload.doctor.diagnosis import fixes
 from flatload.doctor.diagnosis.fixes import join, loader_at, say
 from flatload.doctor.diagnosis.view import RecordView
-from flatload.doctor.record import WHOLE_ROWS, Epoch, Reading, RunRecord
+from flatload.doctor.record import WHOLE_ROWS, Draws, Epoch, Reading, RunRecord
 from flatload.doctor.report import Finding, WrongData
 
 CAUSES = get_args(WrongData)
 
 _LEAST_DISTINCT = 16
 _NEARLY_ALL = 0.9
+_SEED_ONCE = (
+    "Remove the call that gives it a fixed seed in each worker or epoch, and seed only once, at the start of the "
+    "script. The loader then derives a new seed for each worker and epoch."
+)
 
 Pass = tuple[Epoch, list[Reading]]
 """An epoch, and what each of its first few workers read."""
@@ -26,7 +30,7 @@ def findings(view: RecordView) -> list[Finding]:
         trained = [one for one in passes if _trains(view.record, one[0])]
         stale, copies = _stale([epoch for epoch, _ in passes]), list(_workers(passes))
         # Each of those would also show as one of the repeats that follow.
-        found += [*stale, *copies] or [*_orders(trained), *_augmentations(view, trained)]
+        found += [*stale, *copies] or [*_orders(trained), *_augmentations(view, trained)] or [*_shuffles(trained)]
     found += _ranks([one for passes in loaders for one in passes if _trains(view.record, one[0])])
     distinct = {(finding.cause, finding.culprit): finding for finding in found}  # Each rank has the same.
     return sorted(distinct.values(), key=lambda finding: CAUSES.index(finding.cause))
@@ -149,26 +153,54 @@ def _orders(passes: Sequence[Pass]) -> Iterator[Finding]:
         yield Finding("repeated-samples", f"{epoch.shuffler}, whose set_epoch isn't called", 0, fix, evidence)
 
 
-def _same_draws(path: str, one: Reading, other: Reading) -> bool:
-    """Whether an RNG gave two processes the same numbers, and not because each sample seeds it from its index."""
+def _shuffles(passes: Sequence[Pass]) -> Iterator[Finding]:
+    leads = [(epoch, one) for epoch, readings in passes for one in readings if epoch.random_sampler and not one.worker]
+    if len(leads) < 2 or len({one.order for _, one in leads}) > 1:
+        return
+    if (epoch := leads[0][0]).batch_size * len(leads) >= 8:  # A few samples may come again by chance.
+        evidence = f"The first {len(leads)} epochs of {loader_at(epoch)} began with the same samples in one order."
+        culprit = f"{epoch.random_sampler}, whose RNG gets the same seed before each epoch"
+        yield Finding("repeated-samples", culprit, 0, _SEED_ONCE, evidence)
+
+
+def _same_draws(path: str, one: Reading, other: Reading, *, in_turn: bool = False) -> bool:
+    """Whether an RNG gave the same numbers twice, and not because each sample seeds it from its index.
+
+    Args:
+        in_turn: Whether one process made both readings. Its RNG may then simply have gone on through its sequence.
+    """
     if path not in one.rngs or path not in other.rngs:
         return False
-    (first, second), (others_first, others_second) = one.rngs[path], other.rngs[path]
-    if not set(first).isdisjoint(second):  # It goes on through one sequence.
-        return not set(first).isdisjoint(others_first)
-    return first[0] == others_first[0] and second[0] == others_second[0] and one.order != other.order
+    first, second = Draws(*one.rngs[path]), Draws(*other.rngs[path])
+    if first.length is None or second.length is None:
+        return first.ends == second.ends and one.order != other.order
+    distances = dict(first.landmarks)
+    shifts = (distances[number] - distance for number, distance in second.landmarks if number in distances)
+    return any(not in_turn or shift < first.length for shift in shifts)
+
+
+def _has_no_effect(passes: Sequence[Pass]) -> bool:
+    """Whether samples are the same wherever they come in an epoch. A transform may draw a number and not need it."""
+    made: dict[int, set[tuple[int, int]]] = defaultdict(set)
+    for index, place, row in (one for _, readings in passes for reading in readings for one in reading.followed):
+        made[index].add((place, row))
+    moved = [both for both in made.values() if len(dict(both)) > 1]
+    return len(moved) >= 4 and all(len({row for _, row in both}) == 1 for both in moved)
 
 
 def _augmentations(view: RecordView, passes: Sequence[Pass]) -> Iterator[Finding]:
     seen = [(epoch, readings) for epoch, readings in passes if readings and readings[0].rngs]
-    if not seen:
+    if not seen or _has_no_effect(passes):
         return
-    (epoch, readings), leads = seen[0], [readings[0] for _, readings in seen]
-    lead = leads[0]
-    by_epoch = [p for p in lead.rngs if len(leads) > 1 and all(_same_draws(p, lead, other) for other in leads[1:])]
+    (epoch, readings), later = seen[0], [(one.pids == seen[0][0].pids, theirs[0]) for one, theirs in seen[1:]]
+    lead = readings[0]
+    by_epoch = [p for p in lead.rngs if later and all(_same_draws(p, lead, one, in_turn=kept) for kept, one in later)]
     by_worker = [path for path in lead.rngs if len(readings) > 1 and _same_draws(path, lead, readings[1])]
-    # The workers of a stream that follows `set_epoch` may be agreeing on one shuffle, to take a part each.
-    if not (paths := list(dict.fromkeys(by_worker + by_epoch))) or (epoch.iterable and epoch.shuffler):
+    if epoch.iterable and epoch.shuffler:
+        # Its workers may be agreeing on one shuffle, to take a part each. `_orders` says if `set_epoch` isn't called.
+        by_epoch *= len({one.setting for one, _ in seen}) > 1
+        by_worker = [path for path in by_worker if path in by_epoch]
+    if not (paths := list(dict.fromkeys(by_worker + by_epoch))):
         return
     alike = " and ".join([f"each of {epoch.workers} workers"] * bool(by_worker) + ["each epoch"] * bool(by_epoch))
     counts = [one.batches * (one.batch_size or 1) for one, _ in passes]
@@ -177,11 +209,15 @@ def _augmentations(view: RecordView, passes: Sequence[Pass]) -> Iterator[Finding
         f"It draws the same numbers in {alike} of {loader_at(epoch)}. So {sum(counts):,} "
         f"{'samples' if epoch.batch_size else 'batches'} had only about {distinct:,} distinct draws."
     )
-    if all(path.endswith("global RNG") for path in paths):
-        fix = "Remove the call that gives it a fixed seed. The loader seeds it anew for each worker and epoch."
-    else:
-        sentence = "Seed it anew in each worker, from a seed that differs in each epoch too. In worker_init_fn, use:"
-        fix = say(sentence, "seed = torch.utils.data.get_worker_info().seed % 2**32")
-    if not epoch.iterable:  # A stream refuses this option.
-        fix = fixes.either(fixes.use_flatload(view, "which can seed every RNG for each sample", seeding="sample"), fix)
+    fix = _SEED_ONCE
+    if not all(path.endswith("global RNG") for path in paths):
+        fix = say(
+            "Seed it anew in each worker, from a seed that differs in each epoch too. Give the loader a worker_init_fn "
+            "like this, with the way of seeding that your RNG or library has:",
+            "info = torch.utils.data.get_worker_info()",
+            "info.dataset.rng = numpy.random.default_rng(info.seed)",
+        )
+        if not epoch.iterable:  # A stream refuses this option.
+            offer = fixes.use_flatload(view, "which can seed every RNG for each sample", seeding="sample")
+            fix = fixes.either(offer, fix)
     yield Finding("repeated-augmentations", f"{', '.join(paths[:3])}, of {epoch.name}", 0, fix, evidence)
