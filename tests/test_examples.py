@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support.processes import output_of, python, torchrun
+from support.processes import DEFAULT_START_METHOD, output_of, python, torchrun
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PRINTS = {
@@ -21,5 +21,5 @@ def test_example(tmp_path, name):
     if name == "lightning_ddp" and importlib.util.find_spec("lightning") is None:
         pytest.skip("needs lightning")
     launcher = torchrun(2) if name == "image_folder_ddp" else []
-    output, errors = output_of(python(*launcher, EXAMPLES / f"{name}.py", cwd=tmp_path))
+    output, errors = output_of(python(*launcher, EXAMPLES / f"{name}.py", cwd=tmp_path, env=DEFAULT_START_METHOD))
     assert re.search(PRINTS[name], output) and "FlatloadWarning" not in errors

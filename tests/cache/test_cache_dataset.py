@@ -150,7 +150,7 @@ def test_freezing_an_augmentation_warns_once(draw, source):
     dataset = CachedDataset(Noisy(draw))
     with pytest.warns(flatload.FlatloadWarning, match=f"Noisy drew random numbers from {source}.*transform=") as caught:
         first = [dataset[index] for index in range(16)]
-    assert len(caught) == 1
+    assert sum(one.category is flatload.FlatloadWarning for one in caught) == 1
     assert [dataset[index] for index in range(16)] == first
 
 

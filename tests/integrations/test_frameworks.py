@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support.processes import output_of, python, torchrun
+from support.processes import DEFAULT_START_METHOD, output_of, python, torchrun
 
 SCRIPT = Path(__file__).parent / "scripts" / "frameworks.py"
 
@@ -18,10 +18,10 @@ SCRIPT = Path(__file__).parent / "scripts" / "frameworks.py"
 def test_same_losses_from_our_engine(tmp_path, framework, ranks):
     if importlib.util.find_spec(framework) is None:
         pytest.skip(f"needs {framework}")
-    runs = []
+    runs, env = [], {} if framework == "fastai" else DEFAULT_START_METHOD  # Its DataBlock is given lambdas.
     for prefix in ([], ["-m", "flatload", "run", "--verbose"]):
         launcher = torchrun(ranks) if ranks > 1 else []
-        output, errors = output_of(python(*prefix, *launcher, SCRIPT, framework, cwd=tmp_path))
+        output, errors = output_of(python(*prefix, *launcher, SCRIPT, framework, cwd=tmp_path, env=env))
         runs.append((json.loads(re.search(r"^losses (.*)", output, re.MULTILINE)[1]), errors))
     (theirs, their_errors), (ours, our_errors) = runs
     assert ours == theirs and len(set(ours)) >= 6
@@ -44,7 +44,7 @@ def test_a_resumed_run_ends_with_an_unbroken_runs_weights(tmp_path, framework, r
     if importlib.util.find_spec(framework) is None:
         pytest.skip(f"needs {framework}")
     command = [*(torchrun(ranks) if ranks > 1 else []), SCRIPT.with_name("resuming.py"), framework, *cases.split()]
-    output, errors = output_of(python("-m", "flatload", "run", *command, cwd=tmp_path))
+    output, errors = output_of(python("-m", "flatload", "run", *command, cwd=tmp_path, env=DEFAULT_START_METHOD))
     weights = json.loads(re.search(r"^weights (.*)", output, re.MULTILINE)[1])
     assert [(len(runs), len(set(runs))) for runs in weights.values()] == [(4, 1)] * len(cases.split())
     assert "The checkpoint" not in errors and "The loader's place" not in errors

@@ -13,6 +13,8 @@ SAMPLES = [(torch.zeros(3, 1, 1), number) for number in range(5)]
 
 
 def pygs(loader):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("PyG can't be imported with this torch")
     return pytest.importorskip("torch_geometric.loader").PrefetchLoader(loader, CPU)
 
 

@@ -141,7 +141,8 @@ def test_a_loader_with_workers_that_we_cannot_serve_warns_once(kind):
     loader = kind(range(2), num_workers=1)
     with pytest.warns(flatload.FlatloadWarning, match="runs on torch's own") as caught:
         assert list(loader) == list(loader) == [0, -1]
-    assert len(caught) == 1 and "shares nothing" in str(flatload.explain(loader))
+    assert sum(one.category is flatload.FlatloadWarning for one in caught) == 1
+    assert "shares nothing" in str(flatload.explain(loader))
     with pytest.raises(flatload.FlatloadError, match="doesn't run on flatload's engine"):
         flatload.state_dict(loader)
 

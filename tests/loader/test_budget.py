@@ -133,7 +133,7 @@ def test_stats_follow_what_each_part_holds():
     # Whatever else this process writes meanwhile copies pages that it shares with its workers.
     assert stats.main_bytes - lighter.main_bytes == pytest.approx(len(ballast), abs=30 * MIB)
     assert stats.held_bytes == sum(batch.nbytes for batch in held)
-    assert stats.prefetched_bytes == 0  # The dropped batches' blocks don't wait for another epoch.
+    assert stats.prefetched_bytes <= 4 * held[0].nbytes  # If batches came fast, those that were dropped are reused.
     assert stats.packed_bytes > len(dataset.records) * len(dataset.records[0]["path"])
     parts = stats.held_bytes + stats.prefetched_bytes + stats.packed_bytes
     assert stats.shared_bytes - idle.shared_bytes == pytest.approx(parts, abs=MIB)
@@ -148,6 +148,16 @@ def test_stats_tell_waiting_from_training(reading, training):
     # A sleep may last longer than it was asked to, but never less.
     seconds = time.monotonic() - started
     assert 10 * reading / seconds <= loader.stats().waiting_share <= 1 - 9 * training / seconds
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_waiting_share_counts_the_step_on_the_batch_at_which_a_loop_breaks_off(persistent):
+    loader, started = flatload.DataLoader(range(8), num_workers=1, persistent_workers=persistent), time.monotonic()
+    for _ in range(2):
+        for _ in loader:
+            time.sleep(0.2)
+            break
+    assert loader.stats().waiting_share <= 1 - 0.2 / (time.monotonic() - started)
 
 
 sizes = st.integers(1, 500 * MIB)

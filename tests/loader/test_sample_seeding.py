@@ -218,7 +218,7 @@ def test_what_seeding_does_not_fix_gives_one_warning(dataset, workers):
     with pytest.warns(flatload.FlatloadWarning, match="read twice with the same seeds") as caught:
         loader = seeded(dataset, num_workers=workers)
         assert len([*loader, *loader]) == 6
-    assert len(caught) == 1
+    assert sum(one.category is flatload.FlatloadWarning for one in caught) == 1
 
 
 def test_very_many_rngs_are_seeded_with_a_warning_of_the_cost():

@@ -63,6 +63,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
+DEFAULT_START_METHOD = {"TESTS_KEEP_START_METHOD": "1"}
+"""The environment for a script that runs with Python's own default. Others fork, on every version."""
+
+
 def python(*arguments, env=None, **options):
     """Starts a script or module. Its ranks talk over loopback only."""
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **(env or {})}

@@ -1,5 +1,6 @@
 """What `iter(loader)` returns. The workers live as long as it does."""
 
+import functools
 import threading
 import time
 import warnings
@@ -10,6 +11,7 @@ import torch
 from flatload import _torch
 from flatload._lifetime import clean_up_after
 from flatload.loader import events
+from flatload.loader.stats import EpochClock
 from flatload.loader.tasks import BatchTask
 from flatload.loader.workers.executor import closed_early
 
@@ -20,6 +22,12 @@ if TYPE_CHECKING:
 _EACH_WORKER = "For multiprocessing data-loading, this may be because each worker iterates its own full copy of it."
 
 
+def _abandon(clock: EpochClock, pipeline: "Pipeline") -> object:
+    if not pipeline.closed:
+        clock.stop()
+    return pipeline.abandon()
+
+
 class BatchIterator:
     """Subclasses of torch's loader use the private names of torch's iterator, so it has the common ones."""
 
@@ -27,6 +35,7 @@ class BatchIterator:
 
     def __init__(self, engine: "Engine", loader: Any) -> None:
         self.engine, self._statistics = engine, engine.statistics
+        self._clock = EpochClock(self._statistics)
         self._turn = threading.RLock()
         """Threads may share an iterator, and then take their batches one at a time."""
         self._reset(loader)
@@ -38,12 +47,13 @@ class BatchIterator:
         """Begin an epoch, with the same workers if it has any."""
         self.engine.before_epoch(loader)
         announcements = [listener.iterator_starting(loader) for listener in events.listeners]
-        started = self._last_return = time.monotonic()
+        self._clock.stop()
+        started = time.monotonic()
         if (old := vars(self).get("pipeline")) is None or old.closed or self.engine.has_loaded_state:
             if old is not None:
                 old.close()
             self.pipeline = self._new_pipeline(loader, reseeds=old is None or old.settings.num_workers > 0)
-            clean_up_after(self, self.pipeline.abandon, at_exit=True)
+            clean_up_after(self, functools.partial(_abandon, self._clock, self.pipeline), at_exit=True)
         else:
             try:
                 old.restart()
@@ -51,7 +61,7 @@ class BatchIterator:
                 old.close()
                 raise
         self._reported_length = _torch.reported_length(loader) if self.pipeline.settings.spec.iterable else None
-        self._account(started)
+        self._clock.waited_since(started)
         self.engine.follow(self.pipeline)
         for announce in announcements:
             announce(self)
@@ -59,12 +69,6 @@ class BatchIterator:
     def _shutdown_workers(self) -> None:
         if self._num_workers:  # Otherwise torch's iterator has no such method, and a caller may go on using it.
             self.pipeline.close()
-
-    def _account(self, started: float) -> None:
-        now = time.monotonic()
-        self._statistics.waited += now - started
-        self._statistics.elapsed += now - self._last_return
-        self._last_return = now
 
     def __iter__(self) -> Self:
         return self
@@ -124,8 +128,10 @@ class BatchIterator:
                     f"samples have been fetched. " + _EACH_WORKER * bool(self._num_workers),
                     stacklevel=3,
                 )
-        self._account(started)
-        if task is not None and task.error is None:
+        self._clock.waited_since(started)
+        if task is None:
+            self._clock.stop()
+        elif task.error is None:
             for listener in events.listeners:
                 listener.batch_delivered(self, task.batch, started)
         return task

@@ -1,6 +1,7 @@
 """What `DataLoader.stats()` returns."""
 
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
@@ -104,7 +105,7 @@ class Statistics:
     crashes: int = 0
     waited: float = 0.0
     elapsed: float = 0.0
-    """The total seconds from each `iter()` to that epoch's last `next()`."""
+    """The total seconds from each `iter()` to that epoch's end, or until the program leaves it."""
     pinned_bytes: int = 0
     errors: dict[str, SampleError] = field(default_factory=dict)
     """By their index as text."""
@@ -148,6 +149,26 @@ class Statistics:
             peak_batch_bytes=peak.batches,
             measuring_share=self.measuring / self.elapsed if self.elapsed else 0.0,
         )
+
+
+class EpochClock:
+    """Adds one iterator's times to the statistics."""
+
+    def __init__(self, statistics: Statistics) -> None:
+        self._statistics = statistics
+        self._counted_until: float | None = None
+
+    def waited_since(self, started: float) -> None:
+        now = time.monotonic()
+        self._statistics.waited += now - started
+        self._statistics.elapsed += now - (self._counted_until or started)
+        self._counted_until = now
+
+    def stop(self) -> None:
+        """Count the time since the latest batch. A loop that breaks off has still trained on that one."""
+        if self._counted_until:
+            self._statistics.elapsed += time.monotonic() - self._counted_until
+        self._counted_until = None
 
 
 allow_first_path(LoaderStats, "flatload.loader.stats")

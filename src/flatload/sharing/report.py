@@ -82,7 +82,8 @@ class SharingReport:
                 lines += textwrap.wrap(text, 100, initial_indent="    ", subsequent_indent="    ")
         if rest := self.rows[_MOST_SHOWN:]:
             size, copied = format_size(sum(row.size for row in rest)), format_size(sum(row.copied for row in rest))
-            lines.append(f"And {len(rest):,} smaller ones, of about {size} in all, with {copied} of copies.")
+            shared = sum(row.how != "not shared" for row in rest)
+            lines.append(f"And {len(rest):,} smaller ones ({shared:,} shared), of about {size}. Copies: {copied}.")
         return "\n".join([*lines, *textwrap.wrap(f"{self.note} {self.advice}", 100)])
 
 

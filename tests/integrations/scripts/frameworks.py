@@ -71,6 +71,10 @@ def accelerate():
     return losses if accelerator.is_main_process else None
 
 
+def collate(samples):
+    return dict(zip(("x", "labels"), torch.utils.data.default_collate(samples), strict=True))
+
+
 def transformers():
     from transformers import Trainer, TrainingArguments
 
@@ -81,9 +85,6 @@ def transformers():
 
         def forward(self, x, labels):
             return {"loss": nn.functional.mse_loss(self.network(x), labels)}
-
-    def collate(samples):
-        return dict(zip(("x", "labels"), torch.utils.data.default_collate(samples), strict=True))
 
     options = {"use_cpu": True, "logging_steps": 1, "save_strategy": "no", "report_to": [], "dataloader_num_workers": 2}
     arguments = TrainingArguments("out", per_device_train_batch_size=16, num_train_epochs=2, **options)
@@ -112,9 +113,10 @@ def fastai():
     return [float(loss) for loss in learner.recorder.losses] + predictions
 
 
-gc.set_threshold(200_000)  # Collections are a fifth of the time that a framework takes to import.
-random.seed(0)
-torch.manual_seed(0)
-if losses := globals()[sys.argv[1]]():
-    print("\nlosses", json.dumps(losses))
-gc.freeze()  # Collecting at exit takes a second.
+if __name__ == "__main__":
+    gc.set_threshold(200_000)  # Collections are a fifth of the time that a framework takes to import.
+    random.seed(0)
+    torch.manual_seed(0)
+    if losses := globals()[sys.argv[1]]():
+        print("\nlosses", json.dumps(losses))
+    gc.freeze()  # Collecting at exit takes a second.

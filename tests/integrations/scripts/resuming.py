@@ -162,24 +162,25 @@ def weights(case, folder, start=None):
     return hashlib.sha1(b"".join(part.detach().numpy().tobytes() for part in model.parameters())).hexdigest()[:12]
 
 
-parser = argparse.ArgumentParser()
-parser.add_argument("framework")
-parser.add_argument("cases", nargs="*", default=list(CASES))
-parser.add_argument("--run", type=Path)
-parser.add_argument("--kill", type=int)
-arguments, steps, results = parser.parse_args(), [], {}
-gc.set_threshold(200_000)  # Collections are a fifth of the time that a framework takes to import.
-warnings.filterwarnings("always", "The (checkpoint|loader)")
-if arguments.run:
-    results = weights(
-        arguments.cases[0], arguments.run, max(arguments.run.glob("checkpoint-*"), key=step_of, default=None)
-    )
-for case in () if arguments.run else arguments.cases:
-    folder = Path(case)
-    results[case] = [weights(case, folder)]
-    # In the middle of the second epoch, just before its end, and at its end.
-    for step in (BATCHES + 2, 2 * BATCHES - 1, 2 * BATCHES):
-        results[case].append(weights(case, Path(f"{case}-{step}"), folder / f"checkpoint-{step}"))
-if os.environ.get("RANK", "0") == "0":
-    print("\nweights", json.dumps(results))
-gc.freeze()  # Collecting at exit takes a second.
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("framework")
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--run", type=Path)
+    parser.add_argument("--kill", type=int)
+    arguments, steps, results = parser.parse_args(), [], {}
+    gc.set_threshold(200_000)  # Collections are a fifth of the time that a framework takes to import.
+    warnings.filterwarnings("always", "The (checkpoint|loader)")
+    if arguments.run:
+        results = weights(
+            arguments.cases[0], arguments.run, max(arguments.run.glob("checkpoint-*"), key=step_of, default=None)
+        )
+    for case in () if arguments.run else arguments.cases:
+        folder = Path(case)
+        results[case] = [weights(case, folder)]
+        # In the middle of the second epoch, just before its end, and at its end.
+        for step in (BATCHES + 2, 2 * BATCHES - 1, 2 * BATCHES):
+            results[case].append(weights(case, Path(f"{case}-{step}"), folder / f"checkpoint-{step}"))
+    if os.environ.get("RANK", "0") == "0":
+        print("\nweights", json.dumps(results))
+    gc.freeze()  # Collecting at exit takes a second.

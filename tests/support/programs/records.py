@@ -87,6 +87,8 @@ def with_holes(j):
 
 
 def graph(source, j):
+    if not hasattr(torch.jit, "script"):  # PyG can't be imported without it.
+        return {"x": (tensor if source.forked else tensor_view)(source, j)}
     from torch_geometric.data import Data
 
     return Data(x=(tensor if source.forked else tensor_view)(source, j), name=f"graph {j}")

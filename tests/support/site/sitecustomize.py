@@ -6,10 +6,17 @@ What a process makes after its imports is collected as usual.
 
 import builtins
 import gc
+import os
 import sys
 
 LARGE = {"accelerate", "datasets", "fastai", "lightning", "torch", "torchvision", "transformers"}
 _import = builtins.__import__
+
+if sys.version_info >= (3, 14) and "TESTS_KEEP_START_METHOD" not in os.environ:
+    # Most of the tests' scripts are written for fork, and have no `if __name__ == "__main__"`.
+    import multiprocessing.context
+
+    multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")
 
 
 def import_without_collections(name, globals=None, locals=None, fromlist=(), level=0):

@@ -9,10 +9,10 @@ from flatload._errors import printable
 from flatload.integrations.summary import rank_copies
 from flatload.memory.sizes import format_size
 
-_UNSEEN = "A script has to wait for its job, and if it sets PYTHONPATH it has to keep what is in it."
+_UNSEEN = "A job is missed if the command leaves it in the background, or replaces PYTHONPATH instead of adding to it."
 NO_PYTHON = (
     "flatload: no Python with flatload in it started on this machine before the command ended, so no loader was seen.\n"
-    f"  Install flatload in the Python that the command uses. {_UNSEEN}"
+    f"  Install flatload in the Python that the command uses.\n  {_UNSEEN}"
 )
 _MOST_LOADERS = 12
 _MOST_PARTS = 3
@@ -31,7 +31,7 @@ def summary(notes: Iterable[Note], peak: int, *, was_abrupt: bool) -> str:
     if was_abrupt:
         lines[0] += " The job ended abruptly: if that was for lack of memory, try flatload doctor."
     if not alike:
-        lines.append(f"  No torch DataLoader was iterated, so none was served.\n  {_UNSEEN}")
+        lines += ["  No torch DataLoader was seen to be iterated, so none was served.", f"  {_UNSEEN}"]
     elif all(unserved for *_, unserved in alike):
         lines.append("  No loader was served.")
     # Those that we didn't serve come first, so that they are never among those left out.

@@ -238,6 +238,6 @@ def suspects(attributes: list[str]) -> str:
 
 
 def _name(fields: list[str]) -> str:
-    names = ["the length" if name == _END else "an error" if name == _ERROR else f"batch{name}" for name in fields]
+    names = [{_END: "the length", _ERROR: "an error", "": "the batch"}.get(name, f"batch{name}") for name in fields]
     names = [name for name in names if not name.startswith("batchlen(")] or ["the length"]
     return printable(", ".join(names[:3]))[:200] + (" and more" if len(names) > 3 else "")
