@@ -191,7 +191,8 @@ def complaints(kind, dataset, **options):
             len(loader), list(loader)
         except AssertionError as error:
             return [(AssertionError, str(error))]
-    found = (((warning.category, warning.filename), str(warning.message)) for warning in caught)
+    names_the_caller = torch.__version__ >= "2.14"  # Some earlier ones gave their own file as a warning's place.
+    found = (((warning.category, names_the_caller and warning.filename), str(warning.message)) for warning in caught)
     return list(dict.fromkeys(found))
 
 
@@ -211,6 +212,8 @@ def complaints(kind, dataset, **options):
 def test_warnings_and_errors_begin_with_torchs_words(options):
     if options.get("num_workers", 0) > 9:
         pytest.skip("too many cores to outnumber")
+    if "pin_memory_device" in options and torch.__version__ < "2.7":
+        pytest.skip("this torch would use the device")
     dataset = Outrunning(2)
     theirs, ours = (complaints(kind, dataset, **options) for kind in (DataLoader, flatload.DataLoader))
     assert theirs and [kind for kind, _ in ours] == [kind for kind, _ in theirs]

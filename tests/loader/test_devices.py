@@ -30,7 +30,7 @@ def accelerator(monkeypatch):
         torch.accelerator, "current_device_index", lambda: calls.append("ask") or vars(current).get("index", 0)
     )
     monkeypatch.setattr(torch.accelerator, "set_device_index", functools.partial(setattr, current, "index"))
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: calls.append("pin") or tensor.clone())
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, device=None: calls.append("pin") or tensor.clone())
     return calls
 
 
@@ -61,13 +61,13 @@ IN_A_THREAD = """
 import threading, time, torch, flatload
 torch.accelerator.is_available, torch.accelerator.current_accelerator = lambda: True, lambda: torch.device("cuda")
 torch.accelerator.current_device_index = torch.accelerator.set_device_index = lambda *_: 0
-torch.Tensor.pin_memory = lambda tensor: tensor.clone()
+torch.Tensor.pin_memory = lambda tensor, device=None: tensor.clone()
 batches = iter(flatload.DataLoader(range(9), num_workers=1, pin_memory=True))
 next(batches)
 def go_on():
     threading.main_thread().join()
     print(len(list(batches)))
-    torch.Tensor.pin_memory = lambda tensor: [torch.rand(500, 500).sort() for _ in range(20)]
+    torch.Tensor.pin_memory = lambda tensor, device=None: [torch.rand(500, 500).sort() for _ in range(20)]
     next(left := iter(flatload.DataLoader(range(9), num_workers=1, pin_memory=True, prefetch_factor=4)))
     time.sleep(0.05)
 threading.Thread(target=go_on).start()

@@ -10,6 +10,7 @@ import weakref
 import numpy as np
 import pandas as pd
 import pytest
+from packaging.version import Version
 from pandas.tests.extension import base
 from pandas.tests.extension.conftest import *  # noqa: F403 (the suite's fixtures)
 
@@ -521,12 +522,19 @@ class SuiteSettings:
         return request.param
 
 
+needs_this_suite = pytest.mark.skipif(
+    Version(pd.__version__) < Version("3.1"), reason="pandas' suite had other fixtures and expectations"
+)
+
+
+@needs_this_suite
 class TestObjectColumn(SuiteSettings, base.ExtensionTests):
     @pytest.fixture
     def dtype(self):
         return SharedDtype()
 
 
+@needs_this_suite
 class TestTextColumn(
     SuiteSettings, base.BaseCastingTests, base.BaseConstructorsTests, base.BaseDtypeTests, base.BaseInterfaceTests
 ):

@@ -289,6 +289,8 @@ class SharedColumn(ExtensionArray):  # type: ignore[misc]
         """pandas asks this of a column of strings. This one takes anything."""
         return value
 
+    _maybe_convert_setitem_value = _validate_setitem_value  # Its name before pandas 3.1.
+
     def fillna(self, value: Any, limit: int | None = None, copy: bool = True, **older: Any) -> Self:
         if not copy and not self._writable:  # pandas would take a TypeError to mean that `copy` is unknown.
             raise FlatloadError(read_only_message(self, "fillna() in place", _ORDINARY_COPY))
