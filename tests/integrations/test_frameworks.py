@@ -6,9 +6,17 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from support.processes import DEFAULT_START_METHOD, output_of, python, torchrun
 
 SCRIPT = Path(__file__).parent / "scripts" / "frameworks.py"
+
+
+def needs(framework):
+    if importlib.util.find_spec(framework) is None:
+        pytest.skip(f"needs {framework}")
+    if framework == "fastai" and not hasattr(torch.jit, "script"):
+        pytest.skip("fastai can't be imported with this torch")
 
 
 @pytest.mark.slow
@@ -16,8 +24,7 @@ SCRIPT = Path(__file__).parent / "scripts" / "frameworks.py"
     ("framework", "ranks"), [("lightning", 1), ("accelerate", 2), ("transformers", 1), ("fastai", 1)]
 )
 def test_same_losses_from_our_engine(tmp_path, framework, ranks):
-    if importlib.util.find_spec(framework) is None:
-        pytest.skip(f"needs {framework}")
+    needs(framework)
     runs, env = [], {} if framework == "fastai" else DEFAULT_START_METHOD  # Its DataBlock is given lambdas.
     for prefix in ([], ["-m", "flatload", "run", "--verbose"]):
         launcher = torchrun(ranks) if ranks > 1 else []
@@ -41,8 +48,7 @@ def test_same_losses_from_our_engine(tmp_path, framework, ranks):
     ],
 )
 def test_a_resumed_run_ends_with_an_unbroken_runs_weights(tmp_path, framework, ranks, cases):
-    if importlib.util.find_spec(framework) is None:
-        pytest.skip(f"needs {framework}")
+    needs(framework)
     command = [*(torchrun(ranks) if ranks > 1 else []), SCRIPT.with_name("resuming.py"), framework, *cases.split()]
     output, errors = output_of(python("-m", "flatload", "run", *command, cwd=tmp_path, env=DEFAULT_START_METHOD))
     weights = json.loads(re.search(r"^weights (.*)", output, re.MULTILINE)[1])
@@ -53,8 +59,7 @@ def test_a_resumed_run_ends_with_an_unbroken_runs_weights(tmp_path, framework, r
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", ["fastai"])
 def test_the_doctor_sees_a_frameworks_loader(tmp_path, framework):
-    if importlib.util.find_spec(framework) is None:
-        pytest.skip(f"needs {framework}")
+    needs(framework)
     output_of(python("-m", "flatload", "doctor", "--json", "report.json", SCRIPT, framework, cwd=tmp_path))
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["waiting_share"] is not None and not report["warnings"]
