@@ -80,7 +80,7 @@ def footprint(pid: int | None = None) -> Footprint:
     for _ in range(_ATTEMPTS):
         totals = {pid: memory_totals(pid) for pid in latest}
         pids, latest = latest, process_tree(root)
-        if pids == latest:
+        if pids == latest and all(anonymous_bytes(pid) for pid in pids if totals[pid]):  # A zombie stays in the tree.
             break
     anonymous = {pid: fields["Pss_Anon"] for pid, fields in totals.items() if fields}
     shared = sum(shared_segments(pids).values())

@@ -83,15 +83,15 @@ class Sample(NamedTuple):
         return cls(container, range(0, length, length // count | 1))
 
 
-def find_holders(samples: list[Sample], nearby: Iterable[Any]) -> tuple[Any, ...]:
+def find_holders(samples: list[Sample], nearby: Iterable[Any], *, everywhere: bool = True) -> tuple[Any, ...]:
     """All the containers that hold these records, or parts of them, if any has a second holder.
 
-    They are looked for among those `nearby`, and those that the garbage collector knows.
+    They are looked for among those `nearby`, and with `everywhere` among all that the garbage collector knows.
     """
     places = ((container, position) for container, positions in samples for position in positions)
     if not (parts := [part for place in places for part in _copy_on_read.parts_held_elsewhere(*place)]):
         return ()
-    found = _copy_on_read.find_holders(gc.get_objects, parts, _LEAST_SLOTS)
+    found = _copy_on_read.find_holders(gc.get_objects, parts, _LEAST_SLOTS) if everywhere else []
     known = set(map(id, found))
     found += _copy_on_read.find_holders([one for one in nearby if id(one) not in known].copy, parts, 0)
     return tuple(one for one in found if not _is_namespace(one))

@@ -19,6 +19,8 @@ from flatload.sharing.plan import Choice, Means
 # Indexing and hiding look at every record. That is repaid once about one record in this many has been read.
 _RECORDS_PER_SAMPLE = 200
 _LEAST_HIDDEN_BYTES = 8 << 20
+_LEAST_SEARCHED_BYTES = 16 << 20
+"""Holders outside the dataset are sought only to save this much, since going through the heap takes about 0.1 s."""
 _LEAST_MIRRORED_BYTES = 64 << 20
 _SURE_SHARE = 0.6
 """How much of a forecast saving is counted on. Records that are written to, kept or scanned save nothing."""
@@ -60,10 +62,11 @@ class ForkedShare(AutoShare):
         return Choice(Means.NONE, obstacle) if obstacle else Choice(Means.COPY_ON_READ)
 
     def _index_slots(self) -> None:
-        nearby = (node.value for node in self._found.nodes.values())
-        if not (holders := copy_on_read.find_holders(list(map(_sample, self._lending)), nearby)):
-            return
         passed = {data: _passed_share(data, self._index) for data in self._lending}
+        at_stake = self.workers * sum(share * data.exposure.size for data, share in passed.items())
+        samples, nearby = list(map(_sample, self._lending)), (node.value for node in self._found.nodes.values())
+        if not (holders := copy_on_read.find_holders(samples, nearby, everywhere=at_stake >= _LEAST_SEARCHED_BYTES)):
+            return
         size = copy_on_read.size_of_index(holders)
         if self._pays(holders, size, passed):  # At best, that is. Only the index can show if there are other holders.
             index = copy_on_read.index_slots(holders, size)

@@ -20,7 +20,8 @@ _HARMLESS = sys.stdlib_module_names | {"flatload", "numpy", "pycocotools", "torc
 
 def held_by_native_code(nodes: Iterable[ObjectNode]) -> dict[ObjectNode, str]:
     """Return why each object inside one of a compiled library's can't be converted."""
-    compiled, children, reasons = _compiled_packages(), children_of(nodes), {}
+    children, reasons = children_of(nodes), {}
+    compiled = _compiled({package_of(defining_module(base)) for one in children for base in type(one.value).__mro__})
     for owner in children:
         kind = type(owner.value)
         packages = compiled.intersection(package_of(defining_module(base)) for base in kind.__mro__)
@@ -34,6 +35,8 @@ def held_by_native_code(nodes: Iterable[ObjectNode]) -> dict[ObjectNode, str]:
     return reasons
 
 
-def _compiled_packages() -> set[str]:
-    files = ((name, instance_dict(module).get("__file__")) for name, module in sys.modules.copy().items())
-    return {package_of(name) for name, file in files if str(file).endswith(tuple(EXTENSION_SUFFIXES))} - _HARMLESS
+def _compiled(packages: set[str]) -> set[str]:
+    """Those of these packages that have compiled modules."""
+    packages, suffixes = packages - _HARMLESS, tuple(EXTENSION_SUFFIXES)
+    modules = ((package, one) for name, one in sys.modules.copy().items() if (package := package_of(name)) in packages)
+    return {package for package, one in modules if str(instance_dict(one).get("__file__")).endswith(suffixes)}

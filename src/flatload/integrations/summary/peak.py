@@ -16,7 +16,7 @@ _IN_USE = re.compile(r"^(?:AnonPages|Shmem): +(\d+)", re.MULTILINE)
 _LEAST_RISE, _LEAST_RISE_SHARE = 8 << 20, 0.03
 _LEAST_SECONDS = 0.5
 # The share of a core that readings may take, and the seconds of it that may be spent at once, as while a job starts.
-_TIME_SHARE, _MOST_SAVED_SECONDS = 0.002, 0.5
+_TIME_SHARE, _MOST_SAVED_SECONDS = 0.002, 0.25
 # Another job that shrinks would hide a rise.
 _MOST_SECONDS = 60.0
 
