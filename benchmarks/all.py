@@ -1,5 +1,6 @@
 """Makes the main figures of docs/performance.md. It prints tables in Markdown, with the hardware and the versions.
 
+The training stacks take longer than all of these together, so run stacks.py by itself.
 Other options, such as --repeats 5 or --chart FILE, go to each benchmark.
 """
 
@@ -17,7 +18,7 @@ import psutil
 from flatload.distributed.cores import rank_cores
 from flatload.memory.sizes import format_size
 
-SCRIPTS = ["stacks", "loader", "shapes", "budget", "seeding slow_samples", "ranks records", "doctor"]
+SCRIPTS = ["loader", "shapes", "budget", "seeding slow_samples", "ranks records", "doctor"]
 SCRIPTS += ["containers records direct_indexing", "cache speed memory"]
 PEERS = "torch", "torchvision", "numpy", "pyarrow", "tensordict", "zarr"
 

@@ -15,7 +15,8 @@ def is_quick(program):
     return "fork" in program.traits or (program.start_method == "forkserver" and "slow_import" not in program.traits)
 
 
-def test_generated_programs_yield_the_same_as_under_torch():
+def test_generated_programs_yield_the_same_as_under_torch(monkeypatch):
+    monkeypatch.setattr("flatload.sharing.forked._LEAST_SEARCHED_BYTES", 0)  # As it is for a large dataset.
     failures, sharing = [], 0
     for program in itertools.islice(filter(is_quick, map(generate, itertools.count())), PROGRAMS):
         print(program)  # In case it raises.
