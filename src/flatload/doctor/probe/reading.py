@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import struct
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -66,11 +67,11 @@ def _rows(batch: Any) -> dict[str, list[int]]:
 
 def _bit_generator(state: Any) -> Any:
     """Return one of numpy's that is in this state. Python's and torch's are Mersenne Twisters, which it runs faster."""
-    if type(state) is tuple:
-        *key, position = np.frombuffer(state[1], np.uint32)
-        state = {"bit_generator": "MT19937", "state": {"key": np.array(key), "pos": int(position)}}
-    elif type(state) is bytes:
-        key, position = np.frombuffer(state, np.uint64, 624, 24), 625 - int(np.frombuffer(state, np.int32, 1, 8)[0])
+    if type(state) is not dict:
+        is_python = type(state) is tuple
+        key = np.frombuffer(state[1], np.uint32, 624) if is_python else np.frombuffer(state, np.uint64, 624, 24)
+        # Python keeps the position after the table. torch keeps the count of numbers left, plus one, before it.
+        position = struct.unpack_from("I", state[1], -4)[0] if is_python else 625 - struct.unpack_from("i", state, 8)[0]
         state = {"bit_generator": "MT19937", "state": {"key": key.astype(np.uint32), "pos": position}}
     bits = getattr(np.random, state["bit_generator"])(0)
     bits.state = state
