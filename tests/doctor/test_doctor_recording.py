@@ -129,3 +129,10 @@ def test_only_a_new_out_of_memory_kill_counts(monkeypatch):
     assert not recorder.ran_out()
     monkeypatch.setattr(kernel, "oom_kills", lambda: 5)
     assert recorder.ran_out()
+
+
+def test_sampling_a_process_that_has_ended_is_no_error():
+    with subprocess.Popen(["true"]) as ended:
+        os.waitid(os.P_PID, ended.pid, os.WEXITED | os.WNOWAIT)
+        sampler = py_spy.StackSampler(ended.pid, 1, only_running=False)
+        assert eventually(lambda: sampler.is_done) and sampler.finish() == []

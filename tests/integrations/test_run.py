@@ -280,7 +280,7 @@ def test_a_python_that_inherits_only_the_variables_as_on_another_machine_writes_
     assert "DataLoader of range (3 samples) with no workers: served." in job.communicate()[1]
 
 
-@pytest.mark.parametrize(("flags", "lines"), [([], 2), (["--quiet"], 0)])
+@pytest.mark.parametrize(("flags", "lines"), [([], 3), (["--quiet"], 0)])
 def test_quiet_turns_the_summary_off(tmp_path, flags, lines):
     (tmp_path / "script.py").touch()
     assert (

@@ -10,6 +10,7 @@ import tempfile
 from collections import Counter
 
 from flatload.doctor.stacks import Stack, StackFrame
+from flatload.memory.usage import anonymous_bytes
 
 SAMPLES_PER_SECOND = 25
 _MOST_SECONDS = 5
@@ -63,6 +64,7 @@ class StackSampler:
     """Samples one process in the background, for so many seconds or until it ends."""
 
     def __init__(self, pid: int, seconds: int, *, only_running: bool) -> None:
+        self._pid = pid
         options = ["--rate", str(SAMPLES_PER_SECOND), "--duration", str(seconds), "--format", "speedscope"]
         command = _command("record", pid, *options, *(() if only_running else ("--idle",)))
         try:
@@ -95,7 +97,7 @@ class StackSampler:
             try:
                 profile = json.load(self._output)
             except ValueError:
-                if errors:
+                if errors and anonymous_bytes(self._pid):  # It is no fault if a worker has just ended.
                     raise _error(errors.decode(errors="replace")) from None
                 return []
         frames = [StackFrame(frame["name"], frame["file"], frame["line"]) for frame in profile["shared"]["frames"]]
