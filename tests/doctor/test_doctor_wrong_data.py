@@ -241,6 +241,7 @@ train(model, "Sharded")
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="fully_shard needs a GPU there")
 def test_ranks_that_train_on_the_same_rows_are_named_unless_they_split_the_model(tmp_path):
     _, report = doctor(tmp_path, *TORCHRUN, script(tmp_path, RANKS))
     culprits = [finding["culprit"] for finding in report["findings"] if finding["cause"] == "repeated-samples"]

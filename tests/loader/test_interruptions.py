@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -148,9 +149,12 @@ def test_a_spawned_worker_is_killed_as_it_starts():
     list(itertools.islice(batches, 30))
     options, before = {"multiprocessing_context": "spawn"}, descendants()
     (second := make()).load_state_dict(first.state_dict())
-    threading.Thread(target=kill_the_next_spawned, daemon=True).start()
-    with pytest.warns(FlatloadWarning, match="SIGKILL"):
+    (killer := threading.Thread(target=kill_the_next_spawned, daemon=True)).start()
+    # If it dies before `Process.start` has returned, another is started without a word.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         assert list(second) == list(batches)
+    assert not killer.is_alive() and all("SIGKILL" in str(w.message) for w in caught if w.category is FlatloadWarning)
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])

@@ -17,7 +17,7 @@ _LEAST_RISE, _LEAST_RISE_SHARE = 8 << 20, 0.03
 _LEAST_SECONDS = 0.5
 # The share of a core that readings may take, and the seconds of it that may be spent at once, as while a job starts.
 _TIME_SHARE, _MOST_SAVED_SECONDS = 0.002, 0.25
-# Another job that shrinks would hide a rise.
+# A rise in the workers may go unnoticed.
 _MOST_SECONDS = 60.0
 
 
@@ -33,7 +33,9 @@ class PeakFootprint:
         in_use = 1024 * sum(map(int, _IN_USE.findall(usage.read_text("/proc/meminfo"))))
         since = time.monotonic() - self._read_at
         credit = min(self._credit + since * _TIME_SHARE, _MOST_SAVED_SECONDS)
-        has_risen = in_use - self._others - self.bytes > max(_LEAST_RISE, _LEAST_RISE_SHARE * self.bytes)
+        # Another job that shrinks hides a rise in the machine's total, but not one in a training process itself.
+        guess = max([in_use - self._others, *map(usage.anonymous_bytes, roots)])
+        has_risen = guess - self.bytes > max(_LEAST_RISE, _LEAST_RISE_SHARE * self.bytes)
         # Readings get rarer as the credit runs low, so that some is left for the end of a long rise.
         if is_last or since * credit / _MOST_SAVED_SECONDS >= (_LEAST_SECONDS if has_risen else _MOST_SECONDS):
             started, size = time.thread_time(), _footprint(roots)
