@@ -167,6 +167,7 @@ def report(request):
         train(make(ReachesAnRng(), persistent_workers=True), epochs=1)
         train(make(FixedSeeds(), num_workers=1, worker_init_fn=np.random.seed))
         train(make(Noisy(), sampler=WeightedRandomSampler([9, 1], SIZE)))
+        train(alone(Rows(), sampler=WeightedRandomSampler([1, 0], SIZE)))
         train(make(Validation(), shuffle=True), epochs=1, backward=False)
         train(make(SeededByIndex()))
         train(make(GoesOn(), batch_size=24, persistent_workers=True))

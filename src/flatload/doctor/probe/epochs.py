@@ -15,7 +15,6 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     SubsetRandomSampler,
-    WeightedRandomSampler,
 )
 
 from flatload._atoms import ATOMS
@@ -46,7 +45,7 @@ def _describe_shuffler(loader: Any, epoch: Epoch) -> None:
     for part in _parts(loader):
         kind, members = type(part), walk.instance_dict(part)
         epoch.is_one_replica |= members.get("num_replicas") == 1
-        if isinstance(part, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
+        if isinstance(part, RandomSampler | SubsetRandomSampler):  # Uneven weights repeat by chance.
             epoch.random_sampler = kind.__name__
         code = getattr(getattr(kind, "set_epoch", None), "__code__", None)
         if code is None or members.get("shuffle") is False or epoch.shuffler:
