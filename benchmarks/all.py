@@ -1,6 +1,6 @@
 """Makes the main figures of docs/performance.md. It prints tables in Markdown, with the hardware and the versions.
 
-The training stacks take longer than all of these together, so run stacks.py by itself.
+The training stacks take about 35 minutes more, so run stacks.py by itself.
 Other options, such as --repeats 5 or --chart FILE, go to each benchmark.
 """
 

@@ -75,7 +75,8 @@ def test_ctrl_c_at_the_terminal_is_the_commands_and_the_summary_comes_before_its
     while b"prompt" not in shown:
         shown += os.read(ours, 4096)
     os.close(ours), os.close(theirs)
-    assert job.returncode == -signal.SIGINT and re.search(rb"KeyboardInterrupt.*served.\s+A job.*prompt", shown, re.S)
+    assert job.returncode == -signal.SIGINT
+    assert re.search(rb"KeyboardInterrupt.*none was served.\s+A job.*prompt", shown, re.S)
 
 
 def test_the_monitor_is_small_and_outlives_a_kill_of_the_whole_group(tmp_path):

@@ -88,8 +88,9 @@ def _draws(before: Any, after: Any, chunks: int) -> Draws:
         places = np.flatnonzero(numbers[:-1] & _LANDMARK_MASK == 0)
         rare = (numbers[places] << 18) ^ numbers[places + 1]
         landmarks += zip(rare.tolist(), (start + places).tolist(), strict=True)
-        for place in np.flatnonzero(numbers[:-1] == following[0]).tolist():
-            count = start + place if count is None and numbers[place + 1] == following[1] else count
+        if count is None:
+            matches = np.flatnonzero(numbers[:-1] == following[0]).tolist()
+            count = next((start + place for place in matches if numbers[place + 1] == following[1]), None)
         if count is not None and start >= count + _LEAST_CHUNKS * _CHUNK:
             break
     return Draws(ends, count, landmarks)
@@ -113,7 +114,8 @@ class ReadingWitness:
         """`source` has the loader's `dataset` and `collate_fn`."""
         self._batches += 1
         follows = self._in_worker and type(index) is list and type(index[0] if index else None) is int
-        if self._has_enough_rows and not (follows and any(type(i) is int and i < _FOLLOWED_INDICES for i in index)):
+        low = [(at, i) for at, i in enumerate(index) if type(i) is int and i < _FOLLOWED_INDICES] if follows else []
+        if self._has_enough_rows and not low:
             return
         started, reading, dataset = monotonic(), self._reading, source.dataset
         self.is_done = True  # Unless the inspection succeeds.
@@ -121,10 +123,9 @@ class ReadingWitness:
             if self._batches == 1:
                 reading.dataset, reading.order = id(dataset), _hash(index)
             columns = _rows(batch)
-            if follows and len(rows := columns.get(WHOLE_ROWS, [])) == len(index):
-                for position, (i, row) in enumerate(zip(index, rows, strict=True)):
-                    if type(i) is int and i < _FOLLOWED_INDICES and len(reading.followed) < _FOLLOWED_INDICES:
-                        reading.followed.append((i, hash((self._batches, position)), row))
+            if low and len(rows := columns.get(WHOLE_ROWS, [])) == len(index):
+                room = _FOLLOWED_INDICES - len(reading.followed)
+                reading.followed += [(i, hash((self._batches, at)), rows[at]) for at, i in low[:room]]
             if not self._has_enough_rows:
                 self._count(columns)
             self._seconds += monotonic() - started

@@ -198,7 +198,8 @@ def _augmentations(view: RecordView, passes: Sequence[Pass]) -> Iterator[Finding
     by_worker = [path for path in lead.rngs if len(readings) > 1 and _same_draws(path, lead, readings[1])]
     if epoch.iterable and epoch.shuffler:
         # Its workers may be agreeing on one shuffle, to take a part each. `_orders` says if `set_epoch` isn't called.
-        by_epoch *= len({one.setting for one, _ in seen}) > 1
+        if len({one.setting for one, _ in seen}) == 1:
+            by_epoch = []
         by_worker = [path for path in by_worker if path in by_epoch]
     if not (paths := list(dict.fromkeys(by_worker + by_epoch))):
         return
