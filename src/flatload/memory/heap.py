@@ -1,8 +1,11 @@
 """Keeping the allocator from holding more than it must, and telling whether the heap is shared."""
 
+import array
 import ctypes
+import functools
 import multiprocessing
 import os
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +15,40 @@ from flatload.memory.usage import memory_totals
 _ALWAYS_REUSED = 4_000_000  # From 4 MiB on, numpy would ask for huge pages.
 LARGEST_REUSED = 32 << 20
 """From this size on, glibc maps each allocation afresh, whatever its settings."""
+_FILLERS = (504, 248, 120, 56, 24)  # With its header, each is a power of two.
+_MOST_FILLERS = 4096
+_CACHED = 7  # glibc sets aside this many freed blocks of each size, and hands those out first.
+
+
+@functools.cache
+def _allocator() -> Any:
+    libc = ctypes.PyDLL(None)  # Giving up the GIL for each call could take milliseconds.
+    libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    libc.free.restype, libc.free.argtypes = None, [ctypes.c_void_p]
+    return libc
+
+
+class FilledHoles:
+    """Takes up the heap's small free blocks until it is closed. Make it just before a fork.
+
+    Imports leave thousands of them, each in a page that is otherwise in use. After a fork, every process would serve
+    its first allocations from those, and copy a page for each: about 4 MiB. Now they come from one free stretch.
+    """
+
+    def __init__(self) -> None:
+        self._blocks, malloc = array.array("Q"), _allocator().malloc
+        for size in _FILLERS:
+            last = in_a_row = 0
+            for _ in range(_MOST_FILLERS):
+                if in_a_row > _CACHED or not (block := malloc(size)):
+                    break
+                self._blocks.append(block)
+                last, in_a_row = block, in_a_row + 1 if block == last + size + 8 else 0
+
+    def close(self) -> None:
+        blocks, self._blocks, free = self._blocks, array.array("Q"), _allocator().free
+        for block in blocks:
+            free(block)
 
 
 def trim() -> None:

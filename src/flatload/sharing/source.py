@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from flatload._errors import printable
 from flatload.memory import mirror
+from flatload.memory.heap import FilledHoles
 from flatload.memory.mirror import HeapMirror, PageReturner
 from flatload.memory.pages import Demand
 from flatload.memory.sizes import format_size
@@ -78,6 +79,7 @@ class DatasetSource:
         self.report = _report(self._sharing) if self._sharing else UNSHARED
         self._mirror = HeapMirror.if_useful(demand) if forked and share else None
         self.may_give_back = self._mirror is not None
+        self._holes = FilledHoles() if forked else None
 
     def _wrap(self, workers: int, *, share: bool) -> None:
         from flatload.sharing import spawned
@@ -158,6 +160,8 @@ class DatasetSource:
         )
 
     def close(self) -> None:
+        if self._holes:
+            self._holes.close()
         self._root = self._sharing = self._mirror = self._rngs = self._parcel = self._switches = None
 
 
