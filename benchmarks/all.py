@@ -1,7 +1,7 @@
-"""Makes the main figures of docs/performance.md. It prints tables in Markdown, with the hardware and the versions.
+"""Measures the loader and the training stacks beside torch's loader, and prints Markdown for docs/performance.md.
 
-The training stacks take about 35 minutes more, so run stacks.py by itself.
-Other options, such as --repeats 5 or --chart FILE, go to each benchmark.
+These are the figures that decide whether to leave flatload switched on. Each other section names its own script.
+Options, such as --repeats 9 or --chart FILE, go to each benchmark.
 """
 
 import argparse
@@ -18,16 +18,14 @@ import psutil
 from flatload.distributed.cores import rank_cores
 from flatload.memory.sizes import format_size
 
-SCRIPTS = ["loader", "shapes", "budget", "seeding slow_samples", "ranks records", "doctor"]
-SCRIPTS += ["containers records direct_indexing", "cache speed memory"]
-PEERS = "torch", "torchvision", "numpy", "pyarrow", "tensordict", "zarr"
+SCRIPTS = "loader", "stacks"
+PEERS = "torch", "torchvision", "numpy"
 
 
 def run(script, options):
     print(f"\n## {script}\n", flush=True)
     started = time.monotonic()
-    name, *tables = script.split()
-    status = subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py"), *tables, *options]).returncode
+    status = subprocess.run([sys.executable, Path(__file__).with_name(f"{script}.py"), *options]).returncode
     print(f"That took {(time.monotonic() - started) / 60:.0f} minutes.", flush=True)
     return status == 0
 

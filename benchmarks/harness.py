@@ -7,6 +7,7 @@ import argparse
 import compileall
 import contextlib
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -72,6 +73,22 @@ def run(function, *arguments, watch=0.0):
         return Outcome(json.load(result), curve)
 
 
+def run_forked(function, *arguments):
+    """One run of a case in a fork of this process, which saves importing torch. Its memory can't be measured."""
+    with tempfile.NamedTemporaryFile("r") as result:
+        process = multiprocessing.get_context("fork").Process(target=_answer, args=(function, arguments, result.name))
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise SystemExit(f"{function.__name__}{arguments} ended with status {process.exitcode}")
+        return Outcome(json.load(result))
+
+
+def _answer(function, arguments, result):
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    Path(result).write_text(json.dumps(function(*arguments)))
+
+
 class Medians(dict):
     """The median of each value over several runs, which are kept in the order of their rounds."""
 
@@ -96,15 +113,19 @@ class Ratio(float):
         return f"{self:.2f}x" + (" ({0:.2f} to {2:.2f})".format(*self.quartiles) if self.quartiles else "")
 
 
-def medians(function, *argument_lists, repeats=1, watch=0.0):
+def rounds(usual):
+    return range(_options.repeats or usual)
+
+
+def medians(function, *argument_lists, repeats=1, watch=0.0, forked=False):
     """Runs a case once with each list of arguments in each of `repeats` rounds, and gives each list's `Medians`.
 
     Every other round goes backwards, so that no side always runs first. With `watch`, the values include `peak`.
     """
     runs = [[] for _ in argument_lists]
-    for number in range(_options.repeats or repeats):
+    for number in rounds(repeats):
         for own, arguments in list(zip(runs, argument_lists, strict=True))[:: -1 if number % 2 else 1]:
-            outcome = run(function, *arguments, watch=watch)
+            outcome = run_forked(function, *arguments) if forked else run(function, *arguments, watch=watch)
             own.append(outcome.values | ({"peak": outcome.peak()} if watch else {}))
     return list(map(Medians, runs))
 
@@ -161,9 +182,8 @@ def main():
     parser.add_argument("--case", help=argparse.SUPPRESS)
     parser.parse_args(namespace=_options)
     if _options.case:
-        warnings.filterwarnings("ignore", "This DataLoader will create")
         name, arguments, result = json.loads(_options.case)
-        Path(result).write_text(json.dumps(_cases[name](*arguments)))
+        _answer(_cases[name], arguments, result)
         return
     if unknown := set(_options.tables) - set(_tables):
         parser.error(f"there is no table {', '.join(unknown)}")

@@ -15,8 +15,8 @@ from flatload.distributed.cores import rank_cores
 BOTH = ("torch", "flatload")
 
 
-def pairs(function, *arguments, **options):
-    return medians(function, *((name, *arguments) for name in BOTH), repeats=5, **options)
+def pairs(function, *arguments, watch=0.0):
+    return medians(function, *((name, *arguments) for name in BOTH), repeats=5, watch=watch, forked=not watch)
 
 
 def time_rows(label, theirs, ours, most):

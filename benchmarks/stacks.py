@@ -4,7 +4,7 @@ import functools
 import sys
 from pathlib import Path
 
-from harness import MIB, case, main, medians, table
+from harness import MIB, Medians, main, rounds, table
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "suites" / "stacks"))
 import running
@@ -14,17 +14,17 @@ def generated():
     return set(Path(running.DATA).glob("*/done"))
 
 
-@case
-def train(stack, ours):
-    before = generated()
-    result = running.run(stack, ours=ours)
-    if generated() != before:  # Making the data counted towards that run's peak.
-        result = running.run(stack, ours=ours)
-    return {name: result[name] for name in ("weights", "peak", "workers", "seconds", "processor")}
+def pair(stack, *, ours_first):
+    before, step = generated(), -1 if ours_first else 1
+    results = running.run(stack, (False, True)[::step])[::step]
+    if generated() != before:  # Making the data counted towards one side's peak.
+        return pair(stack, ours_first=ours_first)
+    return results
 
 
 def measure(stack):
-    theirs, ours = both = medians(train, (stack, False), (stack, True), repeats=5)
+    pairs = [pair(stack, ours_first=number % 2) for number in rounds(5)]
+    theirs, ours = both = list(map(Medians, zip(*pairs, strict=True)))
     peak, seconds, processor = (ours.over(theirs, name) for name in ("peak", "seconds", "processor"))
     cells = [f"{one['peak'] / MIB:,.0f}; {one['workers'] / MIB:,.0f}; {one['seconds']:.1f} s" for one in both]
     same = theirs["weights"] == ours["weights"]

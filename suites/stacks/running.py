@@ -1,7 +1,14 @@
-"""Running a stack's script under `python` or under `flatload run`, and measuring it from outside."""
+"""Running a stack's script under `python` and under `flatload run`, and measuring both from outside.
 
+A shared machine's speed drifts by a quarter within seconds, so two epochs in a row can't show a difference of 5%. Here
+both scripts get ready at once. Then their epochs take turns: one has the whole machine for a tenth of a second, while
+the other is stopped. Each is charged only its own turns, and both meet the same slow spells.
+"""
+
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -35,6 +42,7 @@ OFFLINE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+TURN_SECONDS, READING_SECONDS = 0.1, 0.5
 
 
 def forked_from_their_parents(pids):
@@ -50,28 +58,92 @@ def detached(tree, result):
     return [pid for pid in others if str(result) in usage.kernel_text(pid, "environ")]
 
 
-def run(stack, *, ours):
-    """Returns the script's `weights` and `seconds`, its `peak` footprint, what `workers` added, and `errors`.
+class Job:
+    def __init__(self, stack, folder, *, ours):
+        script, *arguments = STACKS[stack]
+        command = [sys.executable, *(["-m", "flatload", "run"] if ours else []), SCRIPTS / script, *arguments]
+        self._result, self._gate, self._errors = folder / "result.json", folder / "gate", folder / "errors"
+        places = {"STACKS_DATA": str(DATA), "STACKS_RESULT": str(self._result), "STACKS_GATE": str(self._gate)}
+        with self._errors.open("w") as errors:
+            options = {"stdout": subprocess.DEVNULL, "stderr": errors, "start_new_session": True}
+            self._process = subprocess.Popen(command, cwd=folder, env=os.environ | OFFLINE | places, **options)
+        self._groups, self._turns = {self._process.pid}, []
+        self._peak = self._added = self._shared_alone = self._processor = 0
 
-    `processor` is the processor time of the whole command.
+    def is_running(self):
+        before, status = sum(os.times()[2:4]), self._process.poll()
+        self._processor += sum(os.times()[2:4]) - before
+        assert not status, self._errors.read_text()
+        return status is None
+
+    def is_ready(self):
+        return self._gate.exists()
+
+    def has_trained(self):
+        return self._result.exists()
+
+    def send(self, number):
+        for group in self._groups:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, number)
+
+    def open_gate(self):
+        self.send(signal.SIGSTOP)
+        self._gate.write_text("open")
+
+    def take_turn(self):
+        self.send(signal.SIGCONT)
+        started = time.monotonic()
+        time.sleep(TURN_SECONDS)
+        self.send(signal.SIGSTOP)
+        self._turns.append((started, time.monotonic()))
+        if len(self._turns) % round(READING_SECONDS / TURN_SECONDS) == 0:
+            self.read_memory()
+
+    def read_memory(self):
+        now = usage.footprint(self._process.pid)
+        if workers := forked_from_their_parents(now.anonymous):
+            self._added = max(self._added, sum(map(usage.private_bytes, workers)) + now.shared - self._shared_alone)
+        elif not self._added:
+            self._shared_alone = now.shared
+        others = detached(now.anonymous, self._result)
+        self._peak = max(self._peak, now.total + sum(map(usage.private_bytes, others)))
+        self._groups = {int(fields[2]) for fields in map(usage.stat_fields, [*now.anonymous, *others]) if fields}
+
+    def figures(self):
+        result = json.loads(self._result.read_text())
+        start, end = result["ended"] - result["seconds"], result["ended"]
+        seconds = sum(max(min(until, end) - max(since, start), 0) for since, until in self._turns)
+        measured = {"seconds": seconds, "peak": self._peak, "workers": self._added, "processor": self._processor}
+        return {"weights": result["weights"], **measured, "errors": self._errors.read_text()}
+
+
+def watch(jobs, is_done=lambda job: False):
+    while jobs := [job for job in jobs if job.is_running() and not is_done(job)]:
+        for job in jobs:
+            job.read_memory()
+        time.sleep(READING_SECONDS)
+
+
+def run(stack, sides=(False, True)):
+    """Runs the script once for each side, which says whether it is flatload's.
+
+    Returns each one's `weights`, the `seconds` of its epoch, its `peak` footprint, what `workers` added, the
+    `processor` time of the whole command, and its `errors`.
     """
-    script, *arguments = STACKS[stack]
-    command = [sys.executable, *(["-m", "flatload", "run"] if ours else []), SCRIPTS / script, *arguments]
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
-        result, peak, added = Path(folder, "result.json"), 0, 0
-        env = {**os.environ, **OFFLINE, "STACKS_DATA": str(DATA), "STACKS_RESULT": str(result)}
-        process = subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=errors)
-        shared_alone, used = 0, sum(os.times()[2:4])
-        while process.poll() is None:
-            now = usage.footprint(process.pid)
-            if workers := forked_from_their_parents(now.anonymous):
-                added = max(added, sum(map(usage.private_bytes, workers)) + now.shared - shared_alone)
-            elif not added:
-                shared_alone = now.shared
-            peak = max(peak, now.total + sum(map(usage.private_bytes, detached(now.anonymous, result))))
-            time.sleep(0.5)
-        errors.seek(0)
-        text = errors.read()
-        assert process.returncode == 0, text
-        measured = {"peak": peak, "workers": added, "processor": sum(os.times()[2:4]) - used}
-        return {**json.loads(result.read_text()), **measured, "errors": text}
+    with contextlib.ExitStack() as cleaning:
+        jobs = []
+        for ours in sides:
+            jobs.append(Job(stack, Path(cleaning.enter_context(tempfile.TemporaryDirectory())), ours=ours))
+            cleaning.callback(lambda job=jobs[-1]: job.send(signal.SIGKILL))
+        watch(jobs, Job.is_ready)
+        for job in jobs:
+            job.read_memory()
+            job.open_gate()
+        while training := [job for job in jobs if job.is_running() and not job.has_trained()]:
+            for job in training:
+                job.take_turn()
+        for job in jobs:
+            job.send(signal.SIGCONT)
+        watch(jobs)
+        return [job.figures() for job in jobs]

@@ -24,7 +24,7 @@ def python(*arguments, cwd):
 
 @pytest.mark.parametrize("stack", running.STACKS)
 def test_the_same_weights_from_our_engine(stack):
-    theirs, ours = running.run(stack, ours=False), running.run(stack, ours=True)
+    theirs, ours = running.run(stack)
     assert ours["weights"] == theirs["weights"]
     assert re.search(r"with 4 workers.*: served", ours["errors"]) and "not served" not in ours["errors"]
     assert "FlatloadWarning" not in ours["errors"]

@@ -1,5 +1,6 @@
 """What the scripts share: generated data, and the report at the end. None of them knows of flatload."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -19,10 +20,12 @@ _DISTINCT_IMAGES = 200
 def generated(name, make):
     """Returns a folder that `make` has filled, in this run or an earlier one."""
     folder = Path(os.environ["STACKS_DATA"], name)
-    if not (folder / "done").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        make(folder)
-        (folder / "done").touch()
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "done").exists():
+            make(folder)
+            (folder / "done").touch()
     return folder
 
 
@@ -72,9 +75,18 @@ def small_convnet(outputs=10):
     )
 
 
+def start_clock():
+    """Says that the script is ready, waits for whoever measures it, and returns the time."""
+    if gate := os.environ.get("STACKS_GATE"):
+        Path(gate).touch()
+        while not os.path.getsize(gate):
+            time.sleep(0.01)
+    return time.monotonic()
+
+
 def train(model, loader, loss_of=None):
     """Trains for an epoch, and returns the seconds that it took."""
-    optimizer, started = torch.optim.SGD(model.parameters(), 0.01), time.monotonic()
+    optimizer, started = torch.optim.SGD(model.parameters(), 0.01), start_clock()
     for batch in loader:
         optimizer.zero_grad()
         (loss_of(batch) if loss_of else nn.functional.cross_entropy(model(batch[0]), batch[1])).backward()
@@ -92,13 +104,13 @@ def start_ray():
 
 
 def timed(function):
-    started = time.monotonic()
+    started = start_clock()
     function()
     return time.monotonic() - started
 
 
 def report(model, seconds):
-    parts = [part.detach() for part in model.parameters()]
+    ended, parts = time.monotonic(), [part.detach() for part in model.parameters()]
     assert all(part.isfinite().all() for part in parts)
     weights = hashlib.sha1(b"".join(part.numpy().tobytes() for part in parts)).hexdigest()
-    Path(os.environ["STACKS_RESULT"]).write_text(json.dumps({"weights": weights, "seconds": seconds}))
+    Path(os.environ["STACKS_RESULT"]).write_text(json.dumps({"weights": weights, "seconds": seconds, "ended": ended}))

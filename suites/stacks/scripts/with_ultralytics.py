@@ -25,7 +25,7 @@ dataset = build_yolo_dataset(settings, str(folder / "images"), 64, {"names": nam
 common.seed()
 layers = {"backbone": [[-1, 1, "Conv", [8, 3, 4]], [-1, 1, "Conv", [16, 3, 4]]], "head": [[[1], 1, "Detect", ["nc"]]]}
 model = DetectionModel({"nc": 7, **layers}, verbose=False)
-model.args, started = settings, time.monotonic()
+model.args, started = settings, common.start_clock()
 options = {"num_workers": common.WORKERS, "collate_fn": dataset.collate_fn, "worker_init_fn": seed_worker}
 loader = InfiniteDataLoader(dataset, batch_size=64, shuffle=True, **options)
 common.train(model, loader, lambda batch: model({**batch, "img": batch["img"] / 255})[0].sum() / 640)
