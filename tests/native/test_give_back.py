@@ -372,7 +372,7 @@ def with_records(test):
         subprocess.run([sys.executable, "-c", code], cwd=os.path.dirname(__file__), check=True)
 
     def inside():
-        mirror.LEAST_SAVING, mirror._PAGES_PER_PASS = 4 * MIB, 64
+        mirror.LEAST_SAVING, mirror._PAGES_PER_PASS, mirror._WARM_UP_PAGES = 4 * MIB, 64, 0
         test([{"name": f"name {i}", "box": [i / 2]} for i in range(50_000)])
 
     run.inside = inside

@@ -5,6 +5,7 @@ import collections
 import copy
 import dataclasses
 import enum
+import gc
 import json
 import operator
 import os
@@ -249,6 +250,18 @@ def test_changes_between_epochs_are_seen(each_means):
         return first, epochs_of(loader, 1)
 
     compare(Holder(N, read_record, records=records(N)), consume=consume, sampler=range(0, N, 5), **each_means)
+
+
+@pytest.mark.parametrize("is_held_outside", [False, True])
+def test_the_whole_heap_is_searched_only_for_a_holder_outside_the_dataset(monkeypatch, is_held_outside):
+    searches, get_objects = [], gc.get_objects
+    monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or get_objects())
+    dataset = Holder(30_000, read_record, records=records(30_000))
+    dataset.backwards = dataset.records[::-1]
+    others = dataset.records[:] if is_held_outside else None
+    loader = flatload.DataLoader(dataset, 1000, num_workers=4, multiprocessing_context="fork")
+    next(iter(loader))
+    assert len(searches) == bool(others) and len(loader.stats().shared) == 2
 
 
 def test_decoded_images_are_left_alone():

@@ -45,6 +45,7 @@ _LEAST_CREDIT, _MOST_CREDIT = 0.01, 0.025
 """How far the mirror may outgrow its savings, as a share of the memory that there would be without it."""
 _MOST_GROWTH = 4
 """How far ahead the copies so far are trusted as a forecast."""
+_WARM_UP_PAGES = 3072  # Any worker copies about this many by running its code for the first time.
 _PAGES_PER_PASS = 512
 _BATCHES_OF_GRACE = 16
 _BITS = np.array([byte.bit_count() for byte in range(256)], np.uint8)
@@ -198,7 +199,7 @@ class PageReturner:
 
     def _is_too_early(self, faults: int) -> bool:
         """Whether there is no mirror, and no promise of one. A first pass copies pages too, those of its own code."""
-        promised = faults * mmap.PAGESIZE * self._mirror.demand.workers * self._growth()
+        promised = (faults - _WARM_UP_PAGES) * mmap.PAGESIZE * self._mirror.demand.workers * self._growth()
         return promised < LEAST_SAVING and not any(self._mirror.accounts.tobytes())
 
     def _accounts_call_for_a_review(self) -> bool:

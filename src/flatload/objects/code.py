@@ -11,6 +11,8 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from flatload._atoms import ATOMS
+
 _NEVER_FOLLOWED = sys.stdlib_module_names | {"torch", "flatload"}
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _GLOBAL_SHIFTS = {
@@ -52,7 +54,8 @@ class CodeFollower:
                 if type(value := namespace.get(name)) is types.ModuleType:
                     if all(vars(value) is not known for known in namespaces[1:]):
                         namespaces.append(vars(value))
-                elif value is None or name in read_there(code):  # A name that is unset shows where it may come to be.
+                # A name that is unset, or has a mere number or text, shows where something may come to be.
+                elif type(value) in ATOMS or name in read_there(code):
                     yield name if module == "__main__" else f"{module}.{name}", namespace, name, value
 
 

@@ -21,6 +21,7 @@ _RECORDS_PER_SAMPLE = 200
 _LEAST_HIDDEN_BYTES = 8 << 20
 _LEAST_SEARCHED_BYTES = 16 << 20
 """Holders outside the dataset are sought only to save this much, since going through the heap takes about 0.1 s."""
+_QUICK_INDEX_BYTES = 2 << 20  # Building one takes about a tenth as long.
 _LEAST_MIRRORED_BYTES = 64 << 20
 _SURE_SHARE = 0.6
 """How much of a forecast saving is counted on. Records that are written to, kept or scanned save nothing."""
@@ -63,9 +64,20 @@ class ForkedShare(AutoShare):
 
     def _index_slots(self) -> None:
         passed = {data: _passed_share(data, self._index) for data in self._lending}
-        at_stake = self.workers * sum(share * data.exposure.size for data, share in passed.items())
-        samples, nearby = list(map(_sample, self._lending)), (node.value for node in self._found.nodes.values())
-        if not (holders := copy_on_read.find_holders(samples, nearby, everywhere=at_stake >= _LEAST_SEARCHED_BYTES)):
+        samples, nearby = list(map(_sample, self._lending)), [node.value for node in self._found.nodes.values()]
+        holders = copy_on_read.find_holders(samples, nearby, everywhere=False)
+        # Only an index can show whether those are all. One that is slow to build waits for the search.
+        if copy_on_read.size_of_index(holders) <= _QUICK_INDEX_BYTES or not self._is_worth_a_search():
+            self._try_index(holders, passed)
+        if self._is_worth_a_search():
+            self._try_index(copy_on_read.find_holders(samples, nearby), passed)
+
+    def _is_worth_a_search(self) -> bool:
+        copied = sum(_passed_share(data, self._index) * data.exposure.size for data in self._lending)
+        return self.workers * copied >= _LEAST_SEARCHED_BYTES
+
+    def _try_index(self, holders: tuple[Any, ...], passed: dict[PlannedData, float]) -> None:
+        if set(map(id, holders)) <= set(map(id, self._index.holders)):
             return
         size = copy_on_read.size_of_index(holders)
         if self._pays(holders, size, passed):  # At best, that is. Only the index can show if there are other holders.

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flatload._errors import FlatloadError, printable
-from flatload.loader.checkpoint.snapshots import OVERHEAD
 from flatload.loader.fetch.fetcher import ENDED
 from flatload.loader.settings import Lasting
 from flatload.objects.digests import UNREADABLE, Digest, FieldTraits, digest, field_traits
@@ -18,6 +17,7 @@ Checks = dict[int, Digest]
 
 FIRST_CHECKS = 8
 _LATEST_CHECKS = 64
+_TIME_SHARE = 0.002
 _END, _ERROR = "the end", "an error"
 
 
@@ -31,7 +31,7 @@ def digest_outcome(outcome: Any) -> Digest:
 
 
 class SparingDigests:
-    """Takes the digests of as many batches as a hundredth of the time allows."""
+    """Takes the digests of as many batches as a small share of the time allows."""
 
     def __init__(self) -> None:
         self._due = 0.0
@@ -40,7 +40,7 @@ class SparingDigests:
         if (started := time.monotonic()) < self._due:
             return None
         digest = digest_outcome(outcome)
-        self._due = started + (time.monotonic() - started) / OVERHEAD
+        self._due = started + (time.monotonic() - started) / _TIME_SHARE
         return digest
 
 

@@ -14,10 +14,11 @@ from flatload.objects.fingerprints import MOST_BYTES
 from flatload.objects.state import is_stateful, state_of
 
 # A snapshot costs more than a tiny batch, so it is taken only this often. A restore fetches the later batches again.
-_SECONDS = 0.2
+_LEAST_SECONDS, _MOST_SECONDS = 0.2, 2.0
+_USUAL_SHARE = 0.001
 _BATCHES = 64
 OVERHEAD = 0.01
-"""The share of a worker's time that may go to each of snapshots, digests and searching for RNGs."""
+"""The largest share of the time that may go to snapshots."""
 # A list of shards fits in this. A cache or a leak doesn't, and a new worker is better off without it.
 _LARGEST_ATTRIBUTE = 1 << 20
 
@@ -77,9 +78,11 @@ class Snapshotter:
         """Count a batch that took `seconds`, and return whether a snapshot is due."""
         self._busy += seconds
         self.batches += 1
+        cost = min(self._costs)
+        interval = min(max(cost / _USUAL_SHARE, _LEAST_SECONDS), _MOST_SECONDS)
         # A stream may be slow to read again, so its state is saved as often as can be afforded.
-        wanted = self._busy >= _SECONDS or self.batches >= _BATCHES or self._spec.iterable
-        return wanted and self._busy * OVERHEAD >= min(self._costs) and self.resumable
+        wanted = self._busy >= interval or self.batches >= _BATCHES or self._spec.iterable
+        return wanted and self._busy * OVERHEAD >= cost and self.resumable
 
     def find_rngs(self, *, afresh: bool) -> rngs.OwnedRngs:
         """Find the dataset's RNGs. It may create one on first use, so search again as often as is affordable."""
@@ -90,7 +93,7 @@ class Snapshotter:
             if self.changes:
                 self.changes.follow(self._owned.nodes)
             # The first search comes before any sample has been read.
-            self._look_again = 0 if is_first else started + (time.monotonic() - started) / OVERHEAD
+            self._look_again = 0 if is_first else started + (time.monotonic() - started) / _USUAL_SHARE
         return self._owned
 
     def take(
