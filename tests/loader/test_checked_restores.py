@@ -416,3 +416,33 @@ VALUES = [
 @pytest.mark.parametrize("make", VALUES)
 def test_a_digest_tells_values_apart(make):
     assert digest(make(1)) == digest(make(1)) != digest(make(2))
+
+
+def slow_numbers(flag=None, stuck=False):
+    for number in range(60):
+        time.sleep(600 if stuck and number == 3 else 0.08)
+        if flag and number == 55:
+            die_once(flag)
+        yield number
+
+
+def test_a_resume_may_take_longer_than_the_timeout():
+    resumed, unbroken = resumed_and_unbroken(
+        lambda: flatload.DataLoader(Generated(slow_numbers), None, num_workers=1, timeout=3), 55
+    )
+    assert resumed == unbroken == list(range(55, 60))
+
+
+def test_a_recovery_may_take_longer_than_the_timeout(tmp_path):
+    dataset = Generated(functools.partial(slow_numbers, tmp_path / "died"))
+    with pytest.warns(FlatloadWarning):
+        assert list(flatload.DataLoader(dataset, None, num_workers=1, timeout=3)) == list(range(60))
+
+
+def test_a_restore_that_gets_stuck_times_out():
+    def make(stuck=False):
+        dataset = Generated(functools.partial(slow_numbers, stuck=stuck))
+        return flatload.DataLoader(dataset, None, num_workers=1, timeout=3)
+
+    with pytest.raises(RuntimeError, match="timed out after 3 seconds"):
+        resumed_and_unbroken(make, 10, functools.partial(make, stuck=True))

@@ -140,6 +140,9 @@ class ProcessExecutor(Executor):
                     watcher(silences, self._awaited)
             if is_done or (has_more and self.is_starved()):
                 return True
+            if seconds and now >= deadline:  # `timeout` is for one batch, and a restore makes many.
+                steps = (slot.handle.status[protocol.STEPPED] for slot in self._slots if slot.attempts)
+                deadline = max(steps, default=0) / 1e9 + seconds
             if now >= deadline:
                 return False
 

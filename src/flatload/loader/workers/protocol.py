@@ -23,8 +23,9 @@ BATCH, FAILED, SHARING_FAILED, FINISHED, RESTARTED, READY, SKIPPED, REPORTED = r
 # A worker's status is a few numbers in shared memory, which outlive it. These are their places.
 # LENT_DEVICE_MEMORY says that it has sent a tensor that is on a device, which is valid only while the worker lives.
 # Tasks up to the number REVOKED aren't wanted, unless they have been begun. STARTED is when the latest task was begun,
-# and BUSY the time that the earlier ones took, both in ns. The `SampleReader` has its own numbers from READER on.
-DOING, RECYCLING, TOOK_FROM_QUEUE, LENT_DEVICE_MEMORY, REVOKED, STARTED, BUSY, READER = range(8)
+# and BUSY the time that the earlier ones took, both in ns. STEPPED is when its restore last got further: it was
+# started as a replacement, or made a batch again. The `SampleReader` has its own numbers from READER on.
+DOING, RECYCLING, TOOK_FROM_QUEUE, LENT_DEVICE_MEMORY, REVOKED, STARTED, BUSY, STEPPED, READER = range(9)
 STATUS_BYTES = 8 * (READER + samples.STATUS_SIZE)
 # What it is doing, other than the task of that number. While STARTING it hasn't read from the dataset.
 STARTING, IDLE, RESTORING = 0, -1, -2

@@ -153,6 +153,8 @@ class WorkerSupervisor:
             self.retire(slot)
             self._controller.replaced(slot.id)
         slot.handle = self._launcher.start(self._setup(slot, way), replacement=replacement)
+        if replacement:
+            slot.handle.status[protocol.STEPPED] = time.monotonic_ns()
         # A worker that replays batches may grow meanwhile, so its first report is not used as a baseline.
         slot.is_new = way.start == way.position
         self._poller.add(slot)

@@ -6,6 +6,7 @@ import select
 import sys
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from flatload import _torch
 from flatload.ipc import queues
@@ -52,7 +53,7 @@ class _WorkerLoop:
         self._encoder = BatchEncoder(self._blocks)
         dataset = self._dataset = OpenDataset(source, setup, self._status[READER:], self._blocks.allocate)
         recorder = NoRecorder if setup.reading.options.seeded else WorkerRecorder
-        self._recorder = recorder(dataset.spec, dataset.fetcher, dataset.fetch_again)
+        self._recorder = recorder(dataset.spec, dataset.fetcher, self._fetch_again)
         if dataset.spec.iterable:
             queues.notice_reading(lambda: self._status.__setitem__(protocol.TOOK_FROM_QUEUE, 1))
 
@@ -88,6 +89,11 @@ class _WorkerLoop:
         if dataset.failure is not None and dataset.failure.kind == protocol.SHARING_FAILED:
             return WorkerReply(protocol.SHARING_FAILED, recorder.resumable, error=dataset.failure.error)
         return WorkerReply(protocol.READY, recorder.resumable, snapshot=origin, comparison=comparison)
+
+    def _fetch_again(self, index: Any, plan: ReadPlan | None) -> Any:
+        outcome = self._dataset.fetch_again(index, plan)
+        self._status[protocol.STEPPED] = time.monotonic_ns()
+        return outcome
 
     def _restart(self) -> WorkerReply:
         snapshot = self._recorder.origin(search=True)
