@@ -91,8 +91,10 @@ def test_the_monitor_is_small_and_outlives_a_kill_of_the_whole_group(tmp_path):
     assert eventually(lambda: not running([monitor.pid]))
 
 
-def test_the_peak_is_read_when_memory_rises_and_not_otherwise(monkeypatch):
+@pytest.mark.parametrize(("rising", "expected"), [((), {0, 60}), ((7,), {0, 7, 67}), ((7, 8, 9), {0, 10, 70})])
+def test_the_peak_is_read_when_memory_has_risen_far_or_levelled_off(monkeypatch, rising, expected):
     now, in_use, readings = 0.0, 1 << 20, []
+    monkeypatch.setattr("flatload.integrations.summary.peak._footprint", lambda roots: 1 << 30)
     read_text = flatload.memory.usage.read_text
     monkeypatch.setattr(time, "monotonic", lambda: now)
     monkeypatch.setattr(time, "thread_time", lambda: readings.append(now) or 0)
@@ -102,9 +104,18 @@ def test_the_peak_is_read_when_memory_rises_and_not_otherwise(monkeypatch):
     )
     peak = PeakFootprint()
     for now in range(100):
-        in_use += (1 << 20) * (now == 7)
-        peak.look([os.getppid()])
-    assert set(readings) == {0, 7, 67} and peak.bytes
+        in_use += (1 << 20) // len(rising) ** 2 if now in rising else 0
+        peak.look([])
+    assert set(readings) == expected and peak.bytes == 1 << 30
+
+
+def test_a_training_processs_own_peak_needs_no_reading():
+    peak = PeakFootprint()
+    peak.look([os.getpid()])
+    held = bytearray(b"x") * (peak.bytes + (64 << 20) - flatload.memory.usage.anonymous_bytes(os.getpid()))
+    expected = peak.bytes + (48 << 20)
+    peak.look([os.getpid()])
+    assert held and peak.bytes > expected
 
 
 def slow_at_5(index):
