@@ -16,7 +16,8 @@ _ALWAYS_REUSED = 4_000_000  # From 4 MiB on, numpy would ask for huge pages.
 LARGEST_REUSED = 32 << 20
 """From this size on, glibc maps each allocation afresh, whatever its settings."""
 _FILLERS = (504, 248, 120, 56, 24)  # With its header, each is a power of two.
-_MOST_FILLERS = 4096
+_MOST_FILLERS = 2048
+_SPARES = (24, 40, 56, 72, 88, 104) * 192
 _CACHED = 7  # glibc sets aside this many freed blocks of each size, and hands those out first.
 
 
@@ -29,21 +30,30 @@ def _allocator() -> Any:
 
 
 class FilledHoles:
-    """Takes up the heap's small free blocks until it is closed. Make it just before a fork.
+    """Until it is closed, the heap's small free blocks lie side by side. Make it just before a fork.
 
     Imports leave thousands of them, each in a page that is otherwise in use. After a fork, every process would serve
-    its first allocations from those, and copy a page for each: about 4 MiB. Now they come from one free stretch.
+    its first allocations from those, and copy a page for each: about 4 MiB. So they are taken, and others are made.
+    Without those, small allocations would land next to freed tensors, whose memory then couldn't be reused.
     """
 
     def __init__(self) -> None:
-        self._blocks, malloc = array.array("Q"), _allocator().malloc
-        for size in _FILLERS:
-            last = in_a_row = 0
-            for _ in range(_MOST_FILLERS):
-                if in_a_row > _CACHED or not (block := malloc(size)):
-                    break
-                self._blocks.append(block)
-                last, in_a_row = block, in_a_row + 1 if block == last + size + 8 else 0
+        self._blocks, libc = array.array("Q"), _allocator()
+        if all(map(self._fill, _FILLERS)):
+            spares = [libc.malloc(size) for spare in _SPARES for size in (spare, _FILLERS[-1])]
+            self._blocks.extend(filter(None, spares[1::2]))  # These keep the others from merging.
+            for block in spares[::2]:
+                libc.free(block)
+
+    def _fill(self, size: int) -> bool:
+        """Take blocks until they come from one free stretch. False if the heap has too many holes for that."""
+        malloc, last, in_a_row = _allocator().malloc, 0, 0
+        for _ in range(_MOST_FILLERS):
+            if in_a_row > _CACHED or not (block := malloc(size)):
+                return True
+            self._blocks.append(block)
+            last, in_a_row = block, in_a_row + 1 if block == last + size + 8 else 0
+        return False
 
     def close(self) -> None:
         blocks, self._blocks, free = self._blocks, array.array("Q"), _allocator().free
