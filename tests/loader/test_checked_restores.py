@@ -446,3 +446,21 @@ def test_a_restore_that_gets_stuck_times_out():
 
     with pytest.raises(RuntimeError, match="timed out after 3 seconds"):
         resumed_and_unbroken(make, 10, functools.partial(make, stuck=True))
+
+
+def draw_from_a_late_rng(dataset, index):
+    if index == 200:
+        dataset.rngs["late"] = random.Random(1)
+    if index == 400:
+        dataset.rng = np.random.default_rng(2)
+    return [rng.random() for rng in (dataset.rngs.get("late"), dataset.rng) if rng]
+
+
+@pytest.mark.filterwarnings("error::flatload.FlatloadWarning")
+@pytest.mark.parametrize("after", [390, 590])
+def test_an_rng_that_is_created_late_is_in_the_next_snapshot(monkeypatch, after):
+    monkeypatch.setattr("flatload.loader.checkpoint.snapshots.OVERHEAD", 100)
+    resumed, unbroken = resumed_and_unbroken(
+        lambda: flatload.DataLoader(Holder(600, draw_from_a_late_rng, rng=None, rngs={}), None, num_workers=1), after
+    )
+    assert resumed == unbroken

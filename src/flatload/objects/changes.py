@@ -204,6 +204,9 @@ class ChangeTracker:
         prints = ((place, fingerprint(value)) for place, value in self._values() if not rngs.is_rng(value))
         return {place: now for place, now in prints if place not in self._first or now != self._first[place][0]}
 
+    def places_of_rngs(self) -> set[Place]:
+        return {place for place, value in self._values() if rngs.is_rng(value)}
+
     def save(self, places: Collection[Place], most_bytes: int = MOST_BYTES) -> dict[Place, Change]:
         values = {place: self.value_at(place) for place in places}
         # Each travels apart, so two that hold the same container would no longer do so.

@@ -63,6 +63,7 @@ class Snapshotter:
         self._busy = 0.0
         self._costs = 0.0, 0.0
         self._before_pass: dict[Place, Change] = {}
+        self._ever_changed: set[Place] = set()
 
     @property
     def resumable(self) -> bool:
@@ -104,10 +105,14 @@ class Snapshotter:
         # The attributes come first, since asking for a state may itself begin a pass.
         is_between_passes = self._spec.iterable and (not begun or self._fetcher.ended)
         attributes = {"attributes": self._tracker.save()} if is_between_passes else {}
-        owned, started = self.find_rngs(afresh=search), time.thread_time()
+        earlier, owned, started = self._owned, self.find_rngs(afresh=search), time.thread_time()
+        changes = self._save_changes(most_bytes, is_between_passes=is_between_passes)
+        if self._has_news(changes) and owned is earlier:
+            owned = self.find_rngs(afresh=True)
+            changes = self._save_changes(most_bytes, is_between_passes=is_between_passes)
         snapshot = {
             **attributes,
-            "changes": self._save_changes(most_bytes, is_between_passes=is_between_passes),
+            "changes": changes,
             "globals": rngs.get_global_states() if self._in_worker else None,
             "owned": owned.get(),
             "begun": begun,
@@ -119,6 +124,13 @@ class Snapshotter:
         self._costs = self._costs[1], (time.thread_time() - started) * begun
         self._busy, self.batches = 0.0, 0
         return snapshot
+
+    def _has_news(self, changes: list[tuple[Any, ...]] | None) -> bool:
+        """Whether a place has changed for the first time, as it does when the dataset creates an RNG there."""
+        known = len(self._ever_changed)
+        self._ever_changed |= {change[:2] for change in changes or ()}
+        self._ever_changed |= self.changes.places_of_rngs() if self.changes else set()
+        return len(self._ever_changed) > known
 
     def _save_changes(self, most_bytes: int, *, is_between_passes: bool) -> list[tuple[Any, ...]] | None:
         if self.changes is None:
