@@ -14,7 +14,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from inspect import CO_VARARGS
 from types import FrameType
 from typing import Any, TypeGuard, TypeVar
 
@@ -23,6 +22,7 @@ Handler = Callable[[int, FrameType | None], Any]
 
 _SIGNALS = tuple(signal.valid_signals())
 _PATIENCE_SECONDS = 1.0
+_CO_VARARGS = 4  # Importing `inspect` for it would add a fifth to the memory of `flatload run`'s monitor.
 _ACTION_BYTES = 256  # Room for any system's struct sigaction.
 
 in_worker = False
@@ -69,7 +69,7 @@ def _arguments(frame: FrameType) -> list[Any]:
     """A handler's include the frame that it has interrupted."""
     code, values = frame.f_code, frame.f_locals
     found = [values.get(name) for name in code.co_varnames[: code.co_argcount]]
-    rest = code.co_flags & CO_VARARGS and values.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+    rest = code.co_flags & _CO_VARARGS and values.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
     return [*found, *rest] if type(rest) is tuple else found
 
 

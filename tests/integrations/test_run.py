@@ -79,12 +79,16 @@ def test_ctrl_c_at_the_terminal_is_the_commands_and_the_summary_comes_before_its
     assert re.search(rb"KeyboardInterrupt.*none was served.\s+A job.*prompt", shown, re.S)
 
 
-def test_the_monitor_is_small_and_outlives_a_kill_of_the_whole_group(tmp_path):
-    marker = str(tmp_path)
-    job = python(*RUN[1:], sys.executable, "-c", "print(flush=True); input()", marker, stdin=-1, process_group=0)
+def test_the_monitor_is_small_and_outlives_a_kill_of_the_whole_group():
+    job = python(*RUN[1:], sys.executable, "-c", "print(flush=True); input()", stdin=-1, process_group=0)
     job.stdout.readline()
-    others = (one for one in psutil.process_iter(["cmdline"]) if one.pid != job.pid)
-    (monitor,) = (one for one in others if marker in (one.info["cmdline"] or ()))
+
+    def monitors():
+        commands = ((one, " ".join(one.info["cmdline"] or ())) for one in psutil.process_iter(["cmdline"]))
+        return [one for one, command in commands if "summary.monitor" in command and f", {job.pid}, [" in command]
+
+    assert eventually(monitors)
+    (monitor,) = monitors()
     assert not [one.path for one in monitor.memory_maps() if re.search("/(torch|numpy)/", one.path)]
     os.killpg(job.pid, signal.SIGKILL)
     assert "ended abruptly" in job.communicate()[1]
@@ -298,3 +302,26 @@ def test_quiet_turns_the_summary_off(tmp_path, flags, lines):
     assert (
         len(python("-m", "flatload", "run", *flags, "script.py", cwd=tmp_path).communicate()[1].splitlines()) == lines
     )
+
+
+LEAKING_BRIEFLY = """
+import time
+from torch.utils.data import DataLoader
+
+class Leaking(list):
+    def __getitem__(self, index):
+        self.append(bytearray(b"x") * (20 << 20))
+        time.sleep(0.15)
+        return index
+
+print(open("/proc/self/status").read().split("RssAnon:")[1].split()[0])
+list(DataLoader(Leaking(range(20)), num_workers=2))
+"""
+
+
+@pytest.mark.slow
+def test_the_peak_includes_workers_that_grow_until_they_end(tmp_path):
+    (tmp_path / "script.py").write_text(LEAKING_BRIEFLY)
+    run = finished(tmp_path, "script.py")
+    added = float(re.search(r"peak footprint was ([\d.]+) MiB", run.stderr)[1]) - int(run.stdout) / 1024
+    assert 360 < added < 520

@@ -10,7 +10,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from flatload._signals import ordinary, suppress
 
@@ -23,8 +23,7 @@ _ATTEMPTS = 3
 _GONE = (FileNotFoundError, ProcessLookupError, PermissionError)
 
 
-@dataclass(frozen=True)
-class Footprint:
+class Footprint(NamedTuple):
     anonymous: dict[int, int]
     """Each process's proportional share of anonymous memory, by pid."""
     shared: int

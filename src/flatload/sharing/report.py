@@ -103,6 +103,8 @@ class Reading(NamedTuple):
     interpreters: int = 0
     """What workers that aren't forked had at their first batches, with all that they were sent."""
     copied: dict[str, int] = {}  # noqa: RUF012
+    trainer: int = 0
+    """The training process's own memory at that time."""
 
     @property
     def total(self) -> int:

@@ -12,12 +12,14 @@ _MOST_AT_ONCE = 1000
 
 
 class NoteSocket:
-    def __init__(self, address: str | None = None) -> None:
+    def __init__(self, address: str | None = None, *, inherited: int | None = None) -> None:
+        """`inherited` is the descriptor of one that is bound already."""
         self.address = address or f"flatload-doctor-{os.urandom(12).hex()}"
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM, fileno=inherited)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         try:
-            self._socket.bind("\0" + self.address)
+            if inherited is None:
+                self._socket.bind("\0" + self.address)
         except OSError:
             self.close()
             raise

@@ -18,6 +18,7 @@ from flatload.integrations.summary.peak import PeakFootprint
 from flatload.memory.usage import stat_fields
 
 _LEADER = "FLATLOAD_LEADER"
+_SERVE = f"import json, sys; sys.path, *facts = json.loads(sys.argv[1]); from {__name__} import serve; serve(*facts)"
 _EXIT_SECONDS = 5.0
 _SECONDS_BETWEEN_LOOKS = 0.25
 # A variable that gives the number of tasks, and those that together identify one launch of them.
@@ -82,11 +83,21 @@ def _start(address: str, *, has_command: bool) -> bool:
             try:
                 _detach(notes.fileno())
                 if not os.fork():
-                    _Monitor(notes, first, has_command=has_command).run()
+                    # A new interpreter takes a quarter less memory. Without `site`, it runs no start-up code.
+                    os.set_inheritable(notes.fileno(), True)
+                    paths = [*filter(None, sys.path), os.path.dirname(sys.modules["flatload"].__path__[0])]
+                    facts = address, notes.fileno(), first.pid, first.started, has_command
+                    os.execv(sys.executable, [sys.executable, "-SPc", _SERVE, json.dumps([paths, *facts])])
             finally:
                 os._exit(0)
     except ordinary(OSError):
         return False
+
+
+def serve(address: str, fd: int, pid: int, started: list[str], has_command: bool) -> None:
+    # Standard error may have been closed.
+    with suppress(OSError), contextlib.closing(NoteSocket(address, inherited=fd)) as notes:
+        _Monitor(notes, _Process(pid, started), has_command=has_command).run()
 
 
 def _detach(kept: int) -> None:
@@ -99,12 +110,12 @@ def _detach(kept: int) -> None:
 
 
 class _Process:
-    def __init__(self, pid: int) -> None:
-        self.pid, self._started = pid, stat_fields(pid)[19:20]
+    def __init__(self, pid: int, started: list[str] | None = None) -> None:
+        self.pid, self.started = pid, started or stat_fields(pid)[19:20]
 
     def is_running(self) -> bool:
         fields = stat_fields(self.pid)
-        return bool(fields) and fields[19:20] == self._started and fields[0] != "Z"
+        return bool(fields) and fields[19:20] == self.started and fields[0] != "Z"
 
 
 class _Monitor:
@@ -159,6 +170,7 @@ class _Monitor:
                 self._leaders[pid], self._had_python = _Process(pid), True
             case "loader":
                 self._loaders[pid, note["number"]] = note
+                self._peak.bytes = max(self._peak.bytes, note["least_peak"])
             case "exit":
                 self._peak.look([*self._commands, *self._leaders], is_last=len(self._leaders) == 1)
                 self._forget(pid)

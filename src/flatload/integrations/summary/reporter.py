@@ -45,6 +45,8 @@ class _Kind:
     ended: Counter[str] = field(default_factory=Counter)
     report: "SharingReport | None" = None
     """That of the loader whose workers added most."""
+    least_peak: int = 0
+    """The job's footprint has been at least this, by what the loaders measured."""
     sent: Any = None
 
     def take_counts(self) -> Counter[str]:
@@ -53,6 +55,8 @@ class _Kind:
             counts.update(_counts(statistics))
             if (report := statistics.explain()) and (not self.report or report.added >= self.report.added):
                 self.report = report
+            if peak := statistics.peak:
+                self.least_peak = max(self.least_peak, peak.trainer + peak.total - peak.doubt)
             if engine() is None:
                 self.ended.update(_counts(statistics))
             else:
@@ -99,7 +103,8 @@ class _Reporter:
                 counts, report = kind.take_counts(), kind.report
                 if kind.sent != (counts, report):
                     kind.sent = counts, report
-                    self._client.send("loader", **kind.facts, counts=counts, report=report and self._plain(report))
+                    plain = report and self._plain(report)
+                    self._client.send("loader", **kind.facts, counts=counts, report=plain, least_peak=kind.least_peak)
 
     def _plain(self, report: "SharingReport") -> dict[str, Any]:
         rows = [{**asdict(row), "path": row.path[:_LONGEST_TEXT]} for row in report.rows[:_MOST_ROWS]]

@@ -166,6 +166,7 @@ class PeakMeter:
             doubt=int(_DOUBT * math.sqrt(strides)),
             interpreters=0 if source.forked else controller.baselines() + common,
             copied=source.copied(group.pids, int(reads * _FOR_ATTRIBUTES), workers),
+            trainer=anonymous_bytes(self._pid),
         )
         # Otherwise the peak would be whichever coarse look had erred the most.
         self._statistics.peak = max(self._statistics.peak or reading, reading, key=lambda one: one.total - one.doubt)
