@@ -50,7 +50,7 @@ class ForkedShare(AutoShare):
         if is_read_widely and will_fork:  # First, so that the search for holders has fewer objects to look at.
             large = (one.node.value for one in self.planned if one.exposure.size >= _LEAST_HIDDEN_BYTES)
             self._hidden = collector.hide_records([(one, object_columns(one)) for one in large])
-        if is_read_widely:
+        if is_read_widely and self._lending:
             self._index_slots()
         for one in self._lending:
             _try_records(one, self._index)
