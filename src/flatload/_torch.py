@@ -6,6 +6,7 @@ import gc
 import multiprocessing
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -80,6 +81,12 @@ def launched_as() -> tuple[int, int] | None:
     if getattr(process, "_target", None) is not sys.modules["torch.multiprocessing.spawn"]._wrap:
         return None
     return process._args[1], process._identity[-1]
+
+
+def forked_together() -> int | None:
+    """In a forked child of `start_processes`: how many it starts. Such a child has its parent's stack."""
+    code = sys.modules["torch.multiprocessing.spawn"].start_processes.__code__
+    return next((frame.f_locals["nprocs"] for frame, _ in traceback.walk_stack(None) if frame.f_code is code), None)
 
 
 def become_worker(id: int, num_workers: int, seed: int, dataset: Any) -> None:

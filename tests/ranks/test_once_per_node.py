@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 import types
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +132,24 @@ def test_two_jobs_of_one_parent_never_meet(tmp_path, monkeypatch):
     assert [(builds(folder), results(folder)) for folder in folders] == [(1, ["a", "a"]), (1, ["b", "b"])]
 
 
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_a_builder_waits_for_a_rank_that_its_launcher_has_yet_to_start(tmp_path, monkeypatch, method):
+    def start(process, original=BaseProcess.start):
+        original(process)
+        assert eventually(lambda: results(tmp_path), 60)
+        time.sleep(0.5)
+
+    monkeypatch.setattr(BaseProcess, "start", start)
+    if method == "spawn":  # Only a forked rank can see how many there will be.
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    launch(builders_pid, tmp_path, 2, method)
+    assert builds(tmp_path) == 1 and len(set(results(tmp_path))) == 1
+
+
+def builders_pid(rank, folder):
+    return flatload.once_per_node(counted(folder, os.getpid))
+
+
 def told(folder, make):
     try:
         return flatload.once_per_node(counted(folder, make))
@@ -232,10 +251,10 @@ def test_another_user_is_given_nothing(tmp_path):
         os.seteuid(65534)
         end.connect(address)
         os.seteuid(0)
-        return end.recv(1000).hex()
+        return end.recv(1000).hex(), len(flatload.once_per_node(list, name="secret"))
 
     launch(rank_function, tmp_path, 2)
-    assert results(tmp_path) == [None, ""]
+    assert results(tmp_path) == [None, ["", 10_000]]
 
 
 def test_in_a_single_process_it_is_share_of_build():

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flatload import _launchers, _torch
 from flatload.distributed import ranks
@@ -19,6 +19,8 @@ class DistributedJob:
     """The pid of the ranks' parent, if that process waits for them all."""
     certain: bool = True
     """False if this process may turn out to be the only rank."""
+    size: int | None = field(default_factory=ranks.launched_here)
+    """The number of ranks on this machine, if their launcher gives it."""
 
 
 def current() -> DistributedJob | None:
@@ -33,7 +35,8 @@ def current() -> DistributedJob | None:
         assert parent is not None and parent.pid is not None
         # The processes of one launch have consecutive numbers, unless threads start them.
         first = None if environ.get("TORCH_MP_PARALLEL_START", "0") == "1" else number - index
-        return DistributedJob(f"processes {identity(parent.pid)} {first}", os.getppid())
+        size = _torch.forked_together() or ranks.launched_here()
+        return DistributedJob(f"processes {identity(parent.pid)} {first}", os.getppid(), size=size)
     if "TORCHELASTIC_RUN_ID" in environ:
         agent = _launcher("TORCHELASTIC_RUN_ID", "LOCAL_RANK")
         return DistributedJob(f"torchrun {identity(agent)} {environ.get('TORCHELASTIC_RESTART_COUNT')}", agent)
@@ -77,9 +80,9 @@ def _arguments() -> list[str]:
     ]
 
 
-def most_ranks() -> int | None:
+def most_ranks(job: DistributedJob) -> int | None:
     """Return the most ranks that this machine can have, or None if that isn't known yet."""
-    return ranks.launched_here() or (ranks.place()[1] if ranks.has_group() else ranks.number("WORLD_SIZE"))
+    return job.size or (ranks.place()[1] if ranks.has_group() else ranks.number("WORLD_SIZE"))
 
 
 def other_ranks(job: DistributedJob) -> set[int]:

@@ -89,7 +89,7 @@ class Rendezvous:
         try:
             with ready:
                 ready.settimeout(1.0)
-                while len(self._answered) + 1 != jobs.most_ranks() and not self._is_dropped():
+                while len(self._answered) + 1 != jobs.most_ranks(self._job) and not self._is_dropped():
                     with suppress(TimeoutError):
                         self._answer(ready, outcome)
         finally:
@@ -118,8 +118,14 @@ class Rendezvous:
         error = sys.exception() or getattr(sys, "last_value", None)
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             return
-        while self._open and jobs.other_ranks(self._job) - self._answered and time.monotonic() < self._deadline:
+        while self._open and self._expects_more() and time.monotonic() < self._deadline:
             time.sleep(0.05)
+
+    def _expects_more(self) -> bool:
+        """A count is trusted over a look at the launcher's children, since it may not have started them all yet."""
+        if self._job.size:
+            return len(self._answered) + 1 < self._job.size
+        return bool(jobs.other_ranks(self._job) - self._answered)
 
 
 def _socket() -> socket.socket:
