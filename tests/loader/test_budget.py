@@ -1,5 +1,7 @@
 import gc
 import os
+import subprocess
+import sys
 import threading
 import time
 
@@ -72,6 +74,22 @@ def test_a_budget_that_cannot_be_met_names_one_that_can():
     ) as caught:
         epoch("16MiB")
     assert epoch(str(caught.value).split("at least ")[1].split(",")[0]) == 6
+
+
+def test_freed_memory_does_not_count_in_a_workers_first_batch():
+    script = """
+from flatload.loader.budget.growth import GrowthGuard
+from flatload.memory.usage import private_bytes
+import os
+guard, before = GrowthGuard(forked=False), private_bytes(os.getpid())
+kept = [bytearray(b"x" * 65536) for _ in range(1024)][-1]  # It keeps the heap from shrinking by itself.
+print(private_bytes(os.getpid()) - before)
+guard.begin_batch(1 << 40)
+guard.note_peak()
+print(guard.end_batch(0, int).memory - before)
+"""
+    held, counted = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert held > 48 * MIB and counted < 16 * MIB
 
 
 def test_without_workers_there_is_nothing_to_bound():

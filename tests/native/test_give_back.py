@@ -363,6 +363,9 @@ def get_an_unparkable_thread_at(first):
     return use
 
 
+WARM_UP_PAGES = mirror._WARM_UP_PAGES
+
+
 def with_records(test):
     """A small heap, with thresholds in proportion. It takes a fresh process, since a mirror's room follows the heap."""
 
@@ -389,6 +392,13 @@ def test_the_mirror_saves_memory_where_workers_only_read(records):
 def test_there_is_no_mirror_for_a_short_epoch_or_threads_that_cannot_be_parked(records):
     assert not any(run_workers(records, only_read, mirrored=True, batches=5, expected_samples=3000)[0])
     assert not any(run_workers(records, get_an_unparkable_thread_at(0), mirrored=True, batches=30)[0])
+
+
+@with_records
+def test_there_is_no_mirror_for_as_few_copies_as_any_worker_makes_in_warming_up(records):
+    assert any(run_workers(records[:20_000], only_read, mirrored=True, batches=20)[0])
+    mirror._WARM_UP_PAGES = WARM_UP_PAGES
+    assert not any(run_workers(records[:20_000], only_read, mirrored=True, batches=20)[0])
 
 
 @with_records

@@ -84,6 +84,9 @@ class ChangeTracker:
         self._claimed: set[str] = set()
         self._read: set[Place] = set()
         """The places that reading has been seen to change."""
+        self._eventful: set[Place] = set()
+        """The places that have ever been seen changed, or with an RNG."""
+        self._announced = 0
         self.settings: Collection[Place] = ()
         """The places that `put` is to leave alone, because the program has set them."""
 
@@ -201,11 +204,20 @@ class ChangeTracker:
 
     def changed(self) -> dict[Place, Any]:
         """Return the fingerprint of each place that isn't as it first was. RNGs are restored by other means."""
-        prints = ((place, fingerprint(value)) for place, value in self._values() if not rngs.is_rng(value))
-        return {place: now for place, now in prints if place not in self._first or now != self._first[place][0]}
+        changed = {}
+        for place, value in self._values():
+            if not rngs.is_rng(value):
+                now = fingerprint(value)
+                if place in self._first and now == self._first[place][0]:
+                    continue
+                changed[place] = now
+            self._eventful.add(place)
+        return changed
 
-    def places_of_rngs(self) -> set[Place]:
-        return {place for place, value in self._values() if rngs.is_rng(value)}
+    def take_news(self) -> bool:
+        """Whether, since the last call, `changed` has met a place that never before had changed or held an RNG."""
+        before, self._announced = self._announced, len(self._eventful)
+        return self._announced > before
 
     def save(self, places: Collection[Place], most_bytes: int = MOST_BYTES) -> dict[Place, Change]:
         values = {place: self.value_at(place) for place in places}

@@ -16,6 +16,9 @@ from flatload.sharing.automatic import AutoShare, PlannedData, object_columns
 from flatload.sharing.copy_on_read import Sample, SlotIndex
 from flatload.sharing.plan import Choice, Means
 
+Shares = dict[PlannedData, float]
+"""A share of each container's records."""
+
 # Indexing and hiding look at every record. That is repaid once about one record in this many has been read.
 _RECORDS_PER_SAMPLE = 200
 _LEAST_HIDDEN_BYTES = 8 << 20
@@ -63,29 +66,33 @@ class ForkedShare(AutoShare):
         return Choice(Means.NONE, obstacle) if obstacle else Choice(Means.COPY_ON_READ)
 
     def _index_slots(self) -> None:
-        passed = {data: _passed_share(data, self._index) for data in self._lending}
+        passed = left = {data: _passed_share(data, self._index) for data in self._lending}
         samples, nearby = list(map(_sample, self._lending)), [node.value for node in self._found.nodes.values()]
         holders = copy_on_read.find_holders(samples, nearby, everywhere=False)
-        # Only an index can show whether those are all. One that is slow to build waits for the search.
-        if copy_on_read.size_of_index(holders) <= _QUICK_INDEX_BYTES or not self._is_worth_a_search():
-            self._try_index(holders, passed)
-        if self._is_worth_a_search():
-            self._try_index(copy_on_read.find_holders(samples, nearby), passed)
-
-    def _is_worth_a_search(self) -> bool:
-        copied = sum(_passed_share(data, self._index) * data.exposure.size for data in self._lending)
-        return self.workers * copied >= _LEAST_SEARCHED_BYTES
-
-    def _try_index(self, holders: tuple[Any, ...], passed: dict[PlannedData, float]) -> None:
-        if set(map(id, holders)) <= set(map(id, self._index.holders)):
-            return
         size = copy_on_read.size_of_index(holders)
-        if self._pays(holders, size, passed):  # At best, that is. Only the index can show if there are other holders.
-            index = copy_on_read.index_slots(holders, size)
-            if self._pays(holders, size, {data: share - _passed_share(data, index) for data, share in passed.items()}):
-                self._index, self._index_bytes = index, size
+        # Only an index can show whether those are all. One that is slow to build waits for the search.
+        if size <= _QUICK_INDEX_BYTES or not self._is_worth_a_search(passed):
+            left = self._try_index(holders, size, passed)
+        if self._is_worth_a_search(left):
+            holders = copy_on_read.find_holders(samples, nearby)
+            if not set(map(id, holders)) <= set(map(id, self._index.holders)):
+                self._try_index(holders, copy_on_read.size_of_index(holders), passed)
 
-    def _pays(self, holders: tuple[Any, ...], table: int, gains: dict[PlannedData, float]) -> bool:
+    def _is_worth_a_search(self, passed: Shares) -> bool:
+        return self.workers * sum(share * data.exposure.size for data, share in passed.items()) >= _LEAST_SEARCHED_BYTES
+
+    def _try_index(self, holders: tuple[Any, ...], size: int, passed: Shares) -> Shares:
+        """Use an index of these holders if it pays. Returns what that leaves of the shares that are `passed`."""
+        # At best, that is. Only the index can show if there are other holders.
+        if holders and self._pays(holders, size, passed):
+            index = copy_on_read.index_slots(holders, size)
+            left = {data: _passed_share(data, index) for data in passed}
+            if self._pays(holders, size, {data: passed[data] - left[data] for data in passed}):
+                self._index, self._index_bytes = index, size
+                return left
+        return passed
+
+    def _pays(self, holders: tuple[Any, ...], table: int, gains: Shares) -> bool:
         """Whether an index pays, if it lets these further shares of each container's records be copied on read."""
         saved = sum(gain * data.exposure.size for data, gain in gains.items())
         record = max(gain * data.exposure.size / data.items for data, gain in gains.items())

@@ -4,7 +4,6 @@ Such code accepts only real lists, dicts and arrays, and nothing tells which att
 of such a library holds stays as it is, unless the object is a dataset or sampler, which torch reads through Python.
 """
 
-import functools
 import sys
 from collections.abc import Iterable
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -22,10 +21,10 @@ _HARMLESS = sys.stdlib_module_names | {"flatload", "numpy", "pycocotools", "torc
 def held_by_native_code(nodes: Iterable[ObjectNode]) -> dict[ObjectNode, str]:
     """Return why each object inside one of a compiled library's can't be converted."""
     children, reasons = children_of(nodes), {}
+    compiled = _compiled({package_of(defining_module(base)) for one in children for base in type(one.value).__mro__})
     for owner in children:
         kind = type(owner.value)
-        packages = {package_of(defining_module(base)) for base in kind.__mro__} - _HARMLESS
-        packages = {package for package in packages if _is_compiled(package, len(sys.modules))}
+        packages = compiled.intersection(package_of(defining_module(base)) for base in kind.__mro__)
         if packages and not issubclass(kind, Dataset | Sampler):
             reason = f"it is inside a {kind.__name__}, and {min(packages)}'s compiled code may need it as it is"
             inside = list(children[owner])
@@ -36,9 +35,8 @@ def held_by_native_code(nodes: Iterable[ObjectNode]) -> dict[ObjectNode, str]:
     return reasons
 
 
-@functools.lru_cache(maxsize=256)
-def _is_compiled(package: str, imported: int) -> bool:
-    """Whether it has a compiled module. Looking writes to megabytes of pages, so it waits until more are `imported`."""
-    modules = (one for name, one in sys.modules.copy().items() if str(name).startswith(f"{package}."))
-    files = (str(instance_dict(one).get("__file__")) for one in (sys.modules.get(package), *modules))
-    return any(file.endswith(tuple(EXTENSION_SUFFIXES)) for file in files)
+def _compiled(packages: set[str]) -> set[str]:
+    """Those of these packages that have compiled modules."""
+    packages, suffixes = packages - _HARMLESS, tuple(EXTENSION_SUFFIXES)
+    modules = ((package, one) for name, one in sys.modules.copy().items() if (package := package_of(name)) in packages)
+    return {package for package, one in modules if str(instance_dict(one).get("__file__")).endswith(suffixes)}

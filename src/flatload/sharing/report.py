@@ -110,6 +110,10 @@ class Reading(NamedTuple):
     def total(self) -> int:
         return self.workers + self.main + self.sharing + self.batches
 
+    @property
+    def least_total(self) -> int:
+        return self.total - self.doubt
+
 
 def judged(plan: SharingReport, reading: Reading | None) -> SharingReport:
     """Put what was measured in the place of a plan's forecast, or else say that it is one."""

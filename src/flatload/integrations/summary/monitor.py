@@ -170,7 +170,7 @@ class _Monitor:
                 self._leaders[pid], self._had_python = _Process(pid), True
             case "loader":
                 self._loaders[pid, note["number"]] = note
-                self._peak.bytes = max(self._peak.bytes, note["least_peak"])
+                self._peak.note(note["least_peak"])
             case "exit":
                 self._peak.look([*self._commands, *self._leaders], is_last=len(self._leaders) == 1)
                 self._forget(pid)

@@ -31,6 +31,10 @@ class PeakFootprint:
         self._guess = 0
         self._read_at, self._credit = -math.inf, _MOST_SAVED_SECONDS
 
+    def note(self, size: int) -> None:
+        """The footprint is known to have been at least this."""
+        self.bytes = max(self.bytes, size)
+
     def look(self, roots: Sequence[int], *, is_last: bool = False) -> None:
         """Make a reading of these processes and their descendants, if one is due."""
         in_use = 1024 * sum(map(int, _IN_USE.findall(usage.read_text("/proc/meminfo"))))
@@ -39,14 +43,15 @@ class PeakFootprint:
         # Another job that shrinks hides a rise in the machine's total, but not one in a training process itself.
         largest = max(map(usage.anonymous_bytes, roots), default=0)
         if usage.shows_sharing():  # Elsewhere that figure includes mapped files.
-            self.bytes = max(self.bytes, largest)
+            self.note(largest)
         guess = max(in_use - self._others, largest)
         is_steep, self._guess = guess - self._guess > _STEEP_SHARE * guess, guess
         has_risen = guess - self.bytes > max(_LEAST_RISE, (_FAR_SHARE if is_steep else _LEAST_RISE_SHARE) * self.bytes)
         # Readings get rarer as the credit runs low, so that some is left for the end of a long rise.
         if is_last or since * credit / _MOST_SAVED_SECONDS >= (_LEAST_SECONDS if has_risen else _MOST_SECONDS):
             started, size = time.thread_time(), _footprint(roots)
-            self.bytes, self._others = max(self.bytes, size), in_use - size
+            self.note(size)
+            self._others = in_use - size
             self._read_at, self._credit = time.monotonic(), credit - (time.thread_time() - started)
 
 

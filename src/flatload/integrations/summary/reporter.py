@@ -56,7 +56,7 @@ class _Kind:
             if (report := statistics.explain()) and (not self.report or report.added >= self.report.added):
                 self.report = report
             if peak := statistics.peak:
-                self.least_peak = max(self.least_peak, peak.trainer + peak.total - peak.doubt)
+                self.least_peak = max(self.least_peak, peak.trainer + peak.least_total)
             if engine() is None:
                 self.ended.update(_counts(statistics))
             else:

@@ -35,8 +35,7 @@ class GrowthGuard:
     def note_peak(self) -> None:
         """Call it when the batch takes the most: with its samples, and once it is collated."""
         if self._limit is not None:
-            memory = self._meter.measure(self._limit)
-            if self._last_peak is None or self._would_outgrow(memory):
+            if self._last_peak is None or self._would_outgrow(memory := self._meter.measure(self._limit)):
                 heap.trim()  # Freed memory that the allocator holds is no reason to refuse a budget or end a worker.
                 memory = self._meter.exact()
             self._peak = max(self._peak, memory)

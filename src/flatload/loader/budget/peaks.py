@@ -169,5 +169,5 @@ class PeakMeter:
             trainer=anonymous_bytes(self._pid),
         )
         # Otherwise the peak would be whichever coarse look had erred the most.
-        self._statistics.peak = max(self._statistics.peak or reading, reading, key=lambda one: one.total - one.doubt)
+        self._statistics.peak = max(self._statistics.peak or reading, reading, key=lambda one: one.least_total)
         return reading

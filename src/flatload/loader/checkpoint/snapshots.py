@@ -14,7 +14,7 @@ from flatload.objects.fingerprints import MOST_BYTES
 from flatload.objects.state import is_stateful, state_of
 
 # A snapshot costs more than a tiny batch, so it is taken only this often. A restore fetches the later batches again.
-_LEAST_SECONDS, _MOST_SECONDS = 0.2, 2.0
+_LEAST_SECONDS, _MOST_SECONDS = 0.2, 5.0
 _USUAL_SHARE = 0.001
 _BATCHES = 64
 OVERHEAD = 0.01
@@ -61,9 +61,8 @@ class Snapshotter:
         self._owned: rngs.OwnedRngs | None = None
         self._look_again = 0.0
         self._busy = 0.0
-        self._costs = 0.0, 0.0
+        self._last_cost, self._least_interval, self._interval = 0.0, 0.0, _LEAST_SECONDS
         self._before_pass: dict[Place, Change] = {}
-        self._ever_changed: set[Place] = set()
 
     @property
     def resumable(self) -> bool:
@@ -79,11 +78,9 @@ class Snapshotter:
         """Count a batch that took `seconds`, and return whether a snapshot is due."""
         self._busy += seconds
         self.batches += 1
-        cost = min(self._costs)
-        interval = min(max(cost / _USUAL_SHARE, _LEAST_SECONDS), _MOST_SECONDS)
         # A stream may be slow to read again, so its state is saved as often as can be afforded.
-        wanted = self._busy >= interval or self.batches >= _BATCHES or self._spec.iterable
-        return wanted and self._busy * OVERHEAD >= cost and self.resumable
+        is_urgent = self.batches >= _BATCHES or self._spec.iterable
+        return self._busy >= (self._least_interval if is_urgent else self._interval) and self.resumable
 
     def find_rngs(self, *, afresh: bool) -> rngs.OwnedRngs:
         """Find the dataset's RNGs. It may create one on first use, so search again as often as is affordable."""
@@ -107,7 +104,7 @@ class Snapshotter:
         attributes = {"attributes": self._tracker.save()} if is_between_passes else {}
         earlier, owned, started = self._owned, self.find_rngs(afresh=search), time.thread_time()
         changes = self._save_changes(most_bytes, is_between_passes=is_between_passes)
-        if self._has_news(changes) and owned is earlier:
+        if self.changes and self.changes.take_news() and owned is earlier:  # The dataset may have created an RNG.
             owned = self.find_rngs(afresh=True)
             changes = self._save_changes(most_bytes, is_between_passes=is_between_passes)
         snapshot = {
@@ -120,17 +117,15 @@ class Snapshotter:
             "dataset": state_of(dataset) if with_state else None,
             "iterator": state_of(iterator) if with_state and begun and iterator is not dataset else None,
         }
-        # One may be slow by chance, as the first is for its page faults.
-        self._costs = self._costs[1], (time.thread_time() - started) * begun
-        self._busy, self.batches = 0.0, 0
+        self._plan_next((time.thread_time() - started) * begun)
         return snapshot
 
-    def _has_news(self, changes: list[tuple[Any, ...]] | None) -> bool:
-        """Whether a place has changed for the first time, as it does when the dataset creates an RNG there."""
-        known = len(self._ever_changed)
-        self._ever_changed |= {change[:2] for change in changes or ()}
-        self._ever_changed |= self.changes.places_of_rngs() if self.changes else set()
-        return len(self._ever_changed) > known
+    def _plan_next(self, cost: float) -> None:
+        # One may be slow by chance, as the first is for its page faults.
+        usual, self._last_cost = min(cost, self._last_cost), cost
+        self._least_interval = usual / OVERHEAD
+        self._interval = max(min(usual / _USUAL_SHARE, _MOST_SECONDS), _LEAST_SECONDS, self._least_interval)
+        self._busy, self.batches = 0.0, 0
 
     def _save_changes(self, most_bytes: int, *, is_between_passes: bool) -> list[tuple[Any, ...]] | None:
         if self.changes is None:
