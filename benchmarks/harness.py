@@ -59,34 +59,33 @@ class Outcome:
         return max(size for moment, size in self.curve if moment >= self.values.get(since, 0))
 
 
-def run(function, *arguments, watch=0.0):
-    """One run of a case. With `watch`, its footprint is read that often, in seconds, which slows it."""
+def run(function, *arguments, watch=0.0, forked=False):
+    """One run of a case.
+
+    With `watch`, its footprint is read that often, in seconds, which slows it. With `forked`, it runs in a fork of this
+    process, which saves importing torch, but its memory can't be measured.
+    """
     with tempfile.NamedTemporaryFile("r") as result:
-        command = [sys.executable, sys.argv[0], "--case", json.dumps([function.__name__, arguments, result.name])]
-        curve = []
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-            while watch and process.poll() is None:
-                curve.append((time.monotonic(), footprint(process.pid).total))
-                time.sleep(watch)
-        if process.returncode:
-            raise SystemExit(f"{function.__name__}{arguments} ended with status {process.returncode}")
+        call, curve = (function.__name__, arguments, result.name), []
+        if forked:
+            (child := multiprocessing.get_context("fork").Process(target=_answer, args=call)).start()
+            child.join()
+            status = child.exitcode
+        else:
+            command = [sys.executable, sys.argv[0], "--case", json.dumps(call)]
+            with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+                while watch and process.poll() is None:
+                    curve.append((time.monotonic(), footprint(process.pid).total))
+                    time.sleep(watch)
+            status = process.returncode
+        if status:
+            raise SystemExit(f"{function.__name__}{arguments} ended with status {status}")
         return Outcome(json.load(result), curve)
 
 
-def run_forked(function, *arguments):
-    """One run of a case in a fork of this process, which saves importing torch. Its memory can't be measured."""
-    with tempfile.NamedTemporaryFile("r") as result:
-        process = multiprocessing.get_context("fork").Process(target=_answer, args=(function, arguments, result.name))
-        process.start()
-        process.join()
-        if process.exitcode:
-            raise SystemExit(f"{function.__name__}{arguments} ended with status {process.exitcode}")
-        return Outcome(json.load(result))
-
-
-def _answer(function, arguments, result):
+def _answer(name, arguments, result):
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    Path(result).write_text(json.dumps(function(*arguments)))
+    Path(result).write_text(json.dumps(_cases[name](*arguments)))
 
 
 class Medians(dict):
@@ -117,17 +116,23 @@ def rounds(usual):
     return range(_options.repeats or usual)
 
 
-def medians(function, *argument_lists, repeats=1, watch=0.0, forked=False):
-    """Runs a case once with each list of arguments in each of `repeats` rounds, and gives each list's `Medians`.
+def interleaved(run_round, sides, repeats):
+    """Gives each side's `Medians`. `run_round` takes the sides, and returns the values of one run of each.
 
-    Every other round goes backwards, so that no side always runs first. With `watch`, the values include `peak`.
+    Every other round goes backwards, so that no side always runs first.
     """
-    runs = [[] for _ in argument_lists]
-    for number in rounds(repeats):
-        for own, arguments in list(zip(runs, argument_lists, strict=True))[:: -1 if number % 2 else 1]:
-            outcome = run_forked(function, *arguments) if forked else run(function, *arguments, watch=watch)
-            own.append(outcome.values | ({"peak": outcome.peak()} if watch else {}))
-    return list(map(Medians, runs))
+    steps = (-1 if number % 2 else 1 for number in rounds(repeats))
+    return list(map(Medians, zip(*(run_round(sides[::step])[::step] for step in steps), strict=True)))
+
+
+def medians(function, *argument_lists, repeats=1, watch=0.0, forked=False):
+    """Runs a case once with each list of arguments in each round. With `watch`, the values include `peak`."""
+
+    def run_round(sides):
+        outcomes = (run(function, *arguments, watch=watch, forked=forked) for arguments in sides)
+        return [outcome.values | ({"peak": outcome.peak()} if watch else {}) for outcome in outcomes]
+
+    return interleaved(run_round, argument_lists, repeats)
 
 
 @contextlib.contextmanager
@@ -182,8 +187,7 @@ def main():
     parser.add_argument("--case", help=argparse.SUPPRESS)
     parser.parse_args(namespace=_options)
     if _options.case:
-        name, arguments, result = json.loads(_options.case)
-        _answer(_cases[name], arguments, result)
+        _answer(*json.loads(_options.case))
         return
     if unknown := set(_options.tables) - set(_tables):
         parser.error(f"there is no table {', '.join(unknown)}")

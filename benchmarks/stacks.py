@@ -4,7 +4,7 @@ import functools
 import sys
 from pathlib import Path
 
-from harness import MIB, Medians, main, rounds, table
+from harness import MIB, interleaved, main, table
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "suites" / "stacks"))
 import running
@@ -14,17 +14,13 @@ def generated():
     return set(Path(running.DATA).glob("*/done"))
 
 
-def pair(stack, *, ours_first):
-    before, step = generated(), -1 if ours_first else 1
-    results = running.run(stack, (False, True)[::step])[::step]
-    if generated() != before:  # Making the data counted towards one side's peak.
-        return pair(stack, ours_first=ours_first)
-    return results
+def pair(stack, sides):
+    before, results = generated(), running.run(stack, sides)
+    return results if generated() == before else pair(stack, sides)  # Making the data counts towards one side's peak.
 
 
 def measure(stack):
-    pairs = [pair(stack, ours_first=number % 2) for number in rounds(5)]
-    theirs, ours = both = list(map(Medians, zip(*pairs, strict=True)))
+    theirs, ours = both = interleaved(functools.partial(pair, stack), (False, True), 3)
     peak, seconds, processor = (ours.over(theirs, name) for name in ("peak", "seconds", "processor"))
     cells = [f"{one['peak'] / MIB:,.0f}; {one['workers'] / MIB:,.0f}; {one['seconds']:.1f} s" for one in both]
     same = theirs["weights"] == ours["weights"]

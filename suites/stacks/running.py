@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from flatload.memory import usage
@@ -43,6 +44,7 @@ OFFLINE = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 TURN_SECONDS, READING_SECONDS = 0.1, 0.5
+READING_SHARE = 0.5  # A reading of several GiB takes tenths of a second, so those come less often.
 
 
 def forked_from_their_parents(pids):
@@ -68,7 +70,7 @@ class Job:
             options = {"stdout": subprocess.DEVNULL, "stderr": errors, "start_new_session": True}
             self._process = subprocess.Popen(command, cwd=folder, env=os.environ | OFFLINE | places, **options)
         self._groups, self._turns = {self._process.pid}, []
-        self._peak = self._added = self._shared_alone = self._processor = 0
+        self._peak = self._peak_with_workers = self._added = self._shared_alone = self._processor = 0
 
     def is_running(self):
         before, status = sum(os.times()[2:4]), self._process.poll()
@@ -97,15 +99,14 @@ class Job:
         time.sleep(TURN_SECONDS)
         self.send(signal.SIGSTOP)
         self._turns.append((started, time.monotonic()))
-        if len(self._turns) % round(READING_SECONDS / TURN_SECONDS) == 0:
-            self.read_memory()
 
     def read_memory(self):
         now = usage.footprint(self._process.pid)
-        if workers := forked_from_their_parents(now.anonymous):
+        if not (workers := forked_from_their_parents(now.anonymous)):
+            self._shared_alone = self._shared_alone if self._added else now.shared
+        elif now.total > self._peak_with_workers:
+            self._peak_with_workers = now.total
             self._added = max(self._added, sum(map(usage.private_bytes, workers)) + now.shared - self._shared_alone)
-        elif not self._added:
-            self._shared_alone = now.shared
         others = detached(now.anonymous, self._result)
         self._peak = max(self._peak, now.total + sum(map(usage.private_bytes, others)))
         self._groups = {int(fields[2]) for fields in map(usage.stat_fields, [*now.anonymous, *others]) if fields}
@@ -118,11 +119,17 @@ class Job:
         return {"weights": result["weights"], **measured, "errors": self._errors.read_text()}
 
 
+def read_memory(jobs):
+    """Reads them all at once, and returns how long they should run until the next reading."""
+    started = time.monotonic()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(Job.read_memory, jobs))
+    return max(READING_SECONDS, (time.monotonic() - started) / READING_SHARE)
+
+
 def watch(jobs, is_done=lambda job: False):
     while jobs := [job for job in jobs if job.is_running() and not is_done(job)]:
-        for job in jobs:
-            job.read_memory()
-        time.sleep(READING_SECONDS)
+        time.sleep(read_memory(jobs))
 
 
 def run(stack, sides=(False, True)):
@@ -137,12 +144,14 @@ def run(stack, sides=(False, True)):
             jobs.append(Job(stack, Path(cleaning.enter_context(tempfile.TemporaryDirectory())), ours=ours))
             cleaning.callback(lambda job=jobs[-1]: job.send(signal.SIGKILL))
         watch(jobs, Job.is_ready)
+        until_reading = read_memory(jobs)
         for job in jobs:
-            job.read_memory()
             job.open_gate()
         while training := [job for job in jobs if job.is_running() and not job.has_trained()]:
             for job in training:
                 job.take_turn()
+            if (until_reading := until_reading - TURN_SECONDS) < TURN_SECONDS / 2:
+                until_reading = read_memory(training)
         for job in jobs:
             job.send(signal.SIGCONT)
         watch(jobs)
