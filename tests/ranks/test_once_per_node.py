@@ -117,6 +117,25 @@ def test_calls_pair_by_line_and_count_or_by_name(tmp_path):
     assert builds(tmp_path) == 5 and results(tmp_path) == [[[0, 1, 2], [["a", "A"], ["b", "B"]]]] * 2
 
 
+def test_a_call_inside_a_build_is_the_builders_own(tmp_path):
+    def rank_function(rank, folder):
+        helper = lambda build: flatload.once_per_node(build)  # noqa: E731
+        return helper(lambda: [helper(lambda: "inner"), "outer"]), helper(lambda: "next")
+
+    launch(rank_function, tmp_path, 2)
+    assert results(tmp_path) == [[["inner", "outer"], "next"]] * 2
+
+
+def test_a_builder_does_not_wait_out_its_time_for_ranks_that_have_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr(rendezvous, "_LINGER_SECONDS", 3600)
+    monkeypatch.setattr(rendezvous, "_STARTING_SECONDS", 0.1)
+    job = launch(lambda rank, folder: rank or flatload.once_per_node(list), tmp_path, 2, join=False)
+    has_ended = eventually(lambda: job.join(0), 30)
+    for process in job.processes:
+        process.kill()
+    assert has_ended
+
+
 def test_two_jobs_of_one_parent_never_meet(tmp_path, monkeypatch):
     def rank_function(rank, folder):
         result = flatload.once_per_node(counted(folder, lambda: folder.name))

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
@@ -23,6 +24,7 @@ from flatload.sharing.in_place.share import convert_in_place
 T = TypeVar("T")
 _MOST_ENTERED = 4096
 _calls: Counter[str] = Counter()
+_is_building = ContextVar("is_building", default=False)
 
 
 @public
@@ -56,6 +58,8 @@ def once_per_node(build: Callable[[], T], *, name: str | None = None) -> T:
             f"once_per_node takes a function that builds the data, and got a {type(build).__name__}. "
             f"Write once_per_node(lambda: MyDataset(...))."
         )
+    if _is_building.get():  # No other rank makes this call, so counting it would pair later ones wrongly.
+        return _shared(build)
     if name is None:
         caller = sys._getframe(1)
         name = f"{os.path.realpath(caller.f_code.co_filename)}:{caller.f_lineno}"
@@ -72,7 +76,11 @@ def once_per_node(build: Callable[[], T], *, name: str | None = None) -> T:
 
 
 def _shared(build: Callable[[], T]) -> T:
-    holder = SimpleNamespace(result=build())  # Wrapped, since the result may itself be a container to convert.
+    token = _is_building.set(True)
+    try:
+        holder = SimpleNamespace(result=build())  # Wrapped, since the result may itself be a container to convert.
+    finally:
+        _is_building.reset(token)
     convert_in_place(holder, "once_per_node", None, [])
     return cast(T, holder.result)
 

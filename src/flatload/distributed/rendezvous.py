@@ -33,6 +33,7 @@ from flatload.sharing.transfer import Parcel
 
 _BACKLOG = 1024
 _LINGER_SECONDS = 20.0
+_STARTING_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Rendezvous:
         self._answered: set[int] = set()
         self._open = False
         self._parts: list[weakref.ref[Any]] = []
-        self._deadline = 0.0
+        self._published = 0.0
 
     def join(self) -> BuildOutcome | None:
         """Another rank's outcome, or None if this rank must build, and then call `publish`."""
@@ -79,7 +80,7 @@ class Rendezvous:
             while True:
                 self._answer(building, outcome)
         if ready:
-            self._open, self._deadline = True, time.monotonic() + _LINGER_SECONDS
+            self._open, self._published = True, time.monotonic()
             threading.Thread(target=self._serve, args=(ready, outcome), name="flatload-node", daemon=True).start()
             # Unlike atexit, this also runs at the end of a child of multiprocessing.
             util.Finalize(None, self._linger, exitpriority=0)
@@ -100,7 +101,7 @@ class Rendezvous:
         self._parts = [weakref.ref(part) for part in parts]
 
     def _is_dropped(self) -> bool:
-        patient = self._job.certain and time.monotonic() < self._deadline
+        patient = self._job.certain and time.monotonic() - self._published < _LINGER_SECONDS
         return bool(self._parts) and not patient and all(part() is None for part in self._parts)
 
     def _answer(self, listener: socket.socket, outcome: BuildOutcome) -> None:
@@ -118,14 +119,12 @@ class Rendezvous:
         error = sys.exception() or getattr(sys, "last_value", None)
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             return
-        while self._open and self._expects_more() and time.monotonic() < self._deadline:
+        while self._open and (waited := time.monotonic() - self._published) < _LINGER_SECONDS:
+            # The launcher may not have started them all yet. Only the count shows that.
+            is_one_missing = len(self._answered) + 1 < (self._job.size or 0) and waited < _STARTING_SECONDS
+            if not is_one_missing and not jobs.other_ranks(self._job) - self._answered:
+                return
             time.sleep(0.05)
-
-    def _expects_more(self) -> bool:
-        """A count is trusted over a look at the launcher's children, since it may not have started them all yet."""
-        if self._job.size:
-            return len(self._answered) + 1 < self._job.size
-        return bool(jobs.other_ranks(self._job) - self._answered)
 
 
 def _socket() -> socket.socket:
