@@ -372,7 +372,7 @@ def test_a_worker_whose_batches_no_two_runs_repeat_is_recycled():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert torch.cat([batch[0] for batch in loader]).tolist() == list(range(90))
-    assert loader.stats().replacements and any("came out differently" in str(one.message) for one in caught)
+    assert loader.stats().replacements and any("unseeded RNG" in str(one.message) for one in caught)
 
 
 def test_a_stream_that_has_a_state_but_reads_a_queue_is_not_recycled():

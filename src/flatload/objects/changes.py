@@ -85,8 +85,10 @@ class ChangeTracker:
         self._read: set[Place] = set()
         """The places that reading has been seen to change."""
         self._eventful: set[Place] = set()
-        """The places that have ever been seen changed, or with an RNG."""
+        """The places that have ever been seen changed."""
         self._announced = 0
+        self.new_rngs: dict[Place, int] = {}
+        """The id of the RNG at each place that didn't have it at first, as `changed` last found them."""
         self.settings: Collection[Place] = ()
         """The places that `put` is to leave alone, because the program has set them."""
 
@@ -204,20 +206,23 @@ class ChangeTracker:
 
     def changed(self) -> dict[Place, Any]:
         """Return the fingerprint of each place that isn't as it first was. RNGs are restored by other means."""
-        changed = {}
+        changed, self.new_rngs = {}, {}
         for place, value in self._values():
-            if not rngs.is_rng(value):
-                now = fingerprint(value)
-                if place in self._first and now == self._first[place][0]:
-                    continue
+            first = self._first.get(place)
+            if rngs.is_rng(value):
+                if first is None or first.identity != id(value):
+                    self.new_rngs[place] = id(value)
+                continue
+            now = fingerprint(value)
+            if first is None or now != first.fingerprint:
                 changed[place] = now
-            self._eventful.add(place)
+        self._eventful.update(changed)
         return changed
 
     def take_news(self) -> bool:
-        """Whether, since the last call, `changed` has met a place that never before had changed or held an RNG."""
+        """Whether `changed` has met an RNG that the walk missed, or a place's first change since the last call."""
         before, self._announced = self._announced, len(self._eventful)
-        return self._announced > before
+        return self._announced > before or any(rng not in (self._nodes or ()) for rng in self.new_rngs.values())
 
     def save(self, places: Collection[Place], most_bytes: int = MOST_BYTES) -> dict[Place, Change]:
         values = {place: self.value_at(place) for place in places}
@@ -281,9 +286,9 @@ class ChangeTracker:
                 with suppress(KeyError):  # This dataset hasn't the transform that it names.
                     value, now = plain_pickle.loads(change.pickled, named), self.value_at(place)
                     if not (change.is_in_place and plain_data.overwrite(now, value)):
-                        self._assign(place, value)
+                        self.assign(place, value)
 
-    def _assign(self, place: Place, value: Any) -> None:
+    def assign(self, place: Place, value: Any) -> None:
         if place in self._variables:
             walk.assign(*self._variables[place], value)
         elif issubclass(type(holder := self._holders.get(place[0])), type):

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from flatload.objects import walk
-from flatload.objects.code import CodeFollower, is_foundation
+from flatload.objects.code import CodeFollower, is_foundation, package_of
 from flatload.objects.walk import ObjectNode
 
 try:
@@ -145,7 +145,13 @@ def _kind(value: Any) -> str | None:
     return next(base.__name__ for base in _KINDS if issubclass(kind, base))
 
 
-def _make(kind: str, state: Any) -> Any:
+def can_make(rng: Any) -> bool:
+    """`make` knows no subclasses but numpy's own."""
+    return package_of(type(rng).__module__) in ("random", "numpy", "torch")
+
+
+def make(kind: str, state: Any) -> Any:
+    """Return an RNG that can take this state."""
     if kind in ("Random", "torch"):
         return random.Random() if kind == "Random" else torch.Generator()
     bits = getattr(np.random, state["bit_generator"])()
@@ -263,21 +269,24 @@ class OwnedRngs:
             # The dataset may have put a new RNG in the same place since.
             current = _read(self._holders.get(holder), key)
             rng = current if _kind(current) else found
-            states[path] = _kind(rng), get_state(rng), holder, key
+            states[path] = _kind(rng), get_state(rng), holder, key if can_make(rng) else None
         return states
 
-    def set(self, states: Mapping[str, Any]) -> None:
-        present = self.by_path()
+    def set(self, states: Mapping[str, Any]) -> list[str]:
+        """Return the paths of those that are missing and can't be made, as when what holds one is missing too."""
+        present, lost = self.by_path(), []
         for path, (kind, state, holder, key) in states.items():
             rng = present.get(path)
             if _kind(rng) != kind:
                 # The dataset creates this RNG on first use, which hasn't happened in this process yet.
                 if holder not in self._holders or key is None:
+                    lost.append(path)
                     continue
-                rng = _make(kind, state)
+                rng = make(kind, state)
                 _write(self._holders[holder], key, rng)
                 self._places.append((path, rng, holder, key))
             set_state(rng, state)
+        return lost
 
 
 class InheritedSearch:

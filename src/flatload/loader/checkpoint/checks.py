@@ -203,9 +203,9 @@ def conclude(
     if comparison.forgets is not None and not comparison.differing:
         lasting.warn_once(
             "inexact",
-            f"{event} A batch came out differently when it was read twice, so values depend on something that can't be "
-            f"restored: {suspects(comparison.forgets)}. No sample is lost or repeated, but values may differ from an "
-            f"unbroken run's. {_SAVE_IT}, and seed its RNGs.",
+            f"{event} Values depend on something that can't be restored: {suspects(comparison.forgets)}. No sample is "
+            f"lost or repeated, but values may differ from an unbroken run's. {_SAVE_IT}. Seed its RNGs, and create "
+            f"them in __init__ or worker_init_fn.",
         )
     if not comparison.differing:
         return

@@ -1,0 +1,130 @@
+"""An RNG that a dataset creates on first use, and draws from so rarely that no check of a batch would miss it."""
+
+import itertools
+import random
+import types
+import warnings
+
+import pytest
+from support.state_machine import through_a_file
+from torch.utils import data
+
+import flatload
+from flatload import FlatloadWarning
+
+GLOBAL = None
+
+
+class Rare(data.Dataset):
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        return self.rng(index).random() if index % 50 == 9 else 0.0
+
+
+class InAGlobal(Rare):
+    def __init__(self):
+        global GLOBAL
+        GLOBAL = None
+
+    def rng(self, index):
+        global GLOBAL
+        GLOBAL = GLOBAL or random.Random(5)
+        return GLOBAL
+
+
+class InARenewedGlobal(InAGlobal):
+    def rng(self, index):
+        global GLOBAL
+        if index % 150 == 9:
+            GLOBAL = random.Random(index)
+        return GLOBAL
+
+
+class InTheClass(Rare):
+    def __init__(self):
+        InTheClass.kept = None
+
+    def rng(self, index):
+        InTheClass.kept = InTheClass.kept or random.Random(5)
+        return InTheClass.kept
+
+
+class InAClosure(Rare):
+    def __init__(self):
+        kept = None
+
+        def rng(index):
+            nonlocal kept
+            kept = kept or random.Random(5)
+            return kept
+
+        self.rng = rng
+
+
+class UnderTwoNames(Rare):
+    first = second = None
+
+    def rng(self, index):
+        if self.first is None:
+            self.first = self.second = random.Random(5)
+        return self.first if index % 100 == 9 else self.second
+
+
+class InAHelper(Rare):
+    helper = None
+
+    def rng(self, index):
+        self.helper = self.helper or types.SimpleNamespace(rng=random.Random(5))
+        return self.helper.rng
+
+
+class Shifted(random.Random):
+    def random(self):
+        return super().random() + 1
+
+
+class OfASubclass(Rare):
+    kept = None
+
+    def rng(self, index):
+        self.kept = self.kept or Shifted(5)
+        return self.kept
+
+
+def resume(kind, workers):
+    """Returns whether it was exact, and what it warned of."""
+    options = {"batch_size": None, "num_workers": workers, "multiprocessing_context": "fork" if workers else None}
+    expected, first = list(data.DataLoader(kind(), **options))[250:], flatload.DataLoader(kind(), **options)
+    for _ in itertools.islice(batches := iter(first), 250):
+        state = first.state_dict()
+    del batches
+    (second := flatload.DataLoader(kind(), **options)).load_state_dict(through_a_file(state))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FlatloadWarning)
+        return list(second) == expected, " ".join(str(one.message) for one in caught)
+
+
+@pytest.fixture(autouse=True)
+def frequent_snapshots(monkeypatch):
+    monkeypatch.setattr("flatload.loader.checkpoint.snapshots.OVERHEAD", 100)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [InAGlobal, InARenewedGlobal, InTheClass, InAClosure, UnderTwoNames])
+def test_it_is_put_back_where_it_was(kind, workers):
+    is_exact, _ = resume(kind, workers)
+    assert is_exact
+
+
+@pytest.mark.parametrize("kind", [InAHelper, OfASubclass])
+def test_a_worker_reads_again_for_one_that_only_the_dataset_can_make(kind):
+    is_exact, warned = resume(kind, 1)
+    assert is_exact and "read again" in warned
+
+
+@pytest.mark.parametrize(("kind", "name"), [(InAHelper, "dataset.helper.rng"), (OfASubclass, "dataset.kept")])
+def test_without_workers_such_a_one_is_named(kind, name):
+    _, warned = resume(kind, 0)
+    assert name in warned
