@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -117,13 +118,24 @@ def test_calls_pair_by_line_and_count_or_by_name(tmp_path):
     assert builds(tmp_path) == 5 and results(tmp_path) == [[[0, 1, 2], [["a", "A"], ["b", "B"]]]] * 2
 
 
-def test_a_call_inside_a_build_is_the_builders_own(tmp_path):
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_a_call_inside_a_build_is_the_builders_own(tmp_path, in_thread):
     def rank_function(rank, folder):
         helper = lambda build: flatload.once_per_node(build)  # noqa: E731
-        return helper(lambda: [helper(lambda: "inner"), "outer"]), helper(lambda: "next")
+        nested = (lambda build: ThreadPoolExecutor().submit(helper, build).result()) if in_thread else helper
+        return helper(lambda: [nested(lambda: "inner"), "outer"]), helper(lambda: "next")
 
     launch(rank_function, tmp_path, 2)
     assert results(tmp_path) == [[["inner", "outer"], "next"]] * 2
+
+
+def test_a_call_inside_a_build_leaves_its_name_to_later_calls(tmp_path):
+    def rank_function(rank, folder):
+        flatload.once_per_node(lambda: flatload.once_per_node(lambda: "inner", name="words"))
+        return flatload.once_per_node(lambda: "later", name="words")
+
+    launch(rank_function, tmp_path, 2)
+    assert results(tmp_path) == ["later"] * 2
 
 
 def test_a_builder_does_not_wait_out_its_time_for_ranks_that_have_gone(tmp_path, monkeypatch):

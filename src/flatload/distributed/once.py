@@ -24,6 +24,7 @@ from flatload.sharing.in_place.share import convert_in_place
 T = TypeVar("T")
 _MOST_ENTERED = 4096
 _calls: Counter[str] = Counter()
+_being_built: set[str] = set()
 _is_building = ContextVar("is_building", default=False)
 
 
@@ -58,18 +59,24 @@ def once_per_node(build: Callable[[], T], *, name: str | None = None) -> T:
             f"once_per_node takes a function that builds the data, and got a {type(build).__name__}. "
             f"Write once_per_node(lambda: MyDataset(...))."
         )
-    if _is_building.get():  # No other rank makes this call, so counting it would pair later ones wrongly.
-        return _shared(build)
     if name is None:
         caller = sys._getframe(1)
         name = f"{os.path.realpath(caller.f_code.co_filename)}:{caller.f_lineno}"
+    # No other rank makes a call from inside a build, so counting it would pair later ones wrongly. A thread that a
+    # build has started doesn't inherit its context, but gives itself away if it uses the same name.
+    if _is_building.get() or name in _being_built:
+        return _shared(build)
     _calls[name] += 1
     ranks = job.current() if segment.SUPPORTED else None
     if ranks is None:
         return _shared(build)
     rendezvous = Rendezvous(ranks, f"{name} {_calls[name]}")
     if (outcome := rendezvous.join()) is None:
-        return _build_for_all(build, rendezvous, certain=ranks.certain)
+        try:
+            _being_built.add(name)
+            return _build_for_all(build, rendezvous, certain=ranks.certain)
+        finally:
+            _being_built.discard(name)
     if outcome.parcel is None:
         raise FlatloadError(f"once_per_node has no result for {name}: the rank that was chosen {outcome.failure}")
     return cast(T, transfer.unwrap(outcome.parcel))

@@ -120,8 +120,9 @@ class Rendezvous:
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             return
         while self._open and (waited := time.monotonic() - self._published) < _LINGER_SECONDS:
-            # The launcher may not have started them all yet. Only the count shows that.
-            is_one_missing = len(self._answered) + 1 < (self._job.size or 0) and waited < _STARTING_SECONDS
+            # Only the count shows a rank that the launcher has yet to start, or any rank if there is no launcher.
+            is_hidden = waited < _STARTING_SECONDS or self._job.launcher is None
+            is_one_missing = is_hidden and len(self._answered) + 1 < (self._job.size or 0)
             if not is_one_missing and not jobs.other_ranks(self._job) - self._answered:
                 return
             time.sleep(0.05)
