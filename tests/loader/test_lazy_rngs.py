@@ -5,7 +5,9 @@ import random
 import types
 import warnings
 
+import numpy as np
 import pytest
+import torch
 from support.state_machine import through_a_file
 from torch.utils import data
 
@@ -93,6 +95,26 @@ class OfASubclass(Rare):
         return self.kept
 
 
+class GuardsAnArray(Rare):
+    kept = table = None
+
+    def rng(self, index):
+        if self.kept is None:
+            self.kept, self.table = random.Random(), np.arange(100_000)
+        self.kept.seed(int(self.table[index]))
+        return self.kept
+
+
+class InIdleClients(Rare):
+    def __init__(self):
+        self.clients = {}
+
+    def __getitem__(self, index):
+        if index // 50 not in self.clients:
+            self.clients[index // 50] = types.SimpleNamespace(jitter=random.Random(), noise=torch.Generator())
+        return index
+
+
 def resume(kind, workers):
     """Returns whether it was exact, and what it warned of."""
     options = {"batch_size": None, "num_workers": workers, "multiprocessing_context": "fork" if workers else None}
@@ -128,3 +150,14 @@ def test_a_worker_reads_again_for_one_that_only_the_dataset_can_make(kind):
 def test_without_workers_such_a_one_is_named(kind, name):
     _, warned = resume(kind, 0)
     assert name in warned
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_one_that_guards_other_setting_up_is_left_for_the_dataset_to_create(workers):
+    is_exact, _ = resume(GuardsAnArray, workers)
+    assert is_exact
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_one_that_was_never_drawn_from_is_not_missed(workers):
+    assert resume(InIdleClients, workers) == (True, "")

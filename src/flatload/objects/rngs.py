@@ -158,6 +158,15 @@ def make(kind: str, state: Any) -> Any:
     return bits if kind == "BitGenerator" else getattr(np.random, kind)(bits)
 
 
+def is_unused(kind: str, state: Any) -> bool:
+    """Whether a state is known to be as seeding left it, like that of a client's RNG for retries that never came."""
+    if kind == "torch":
+        set_state(rng := torch.Generator(), state)
+        return bool(get_state(torch.Generator().manual_seed(rng.initial_seed())) == state)
+    # Seeding gives a Mersenne Twister this first word, and the first draw replaces it.
+    return kind == "Random" and array.array("I", state[1])[0] == 1 << 31
+
+
 def _length(container: Any) -> int:
     return 0 if isinstance(container, np.ndarray) and container.dtype != object else walk.length_of(container)
 
@@ -263,6 +272,9 @@ class OwnedRngs:
     def by_path(self) -> dict[str, Any]:
         return {path: rng for path, rng, *_ in self._places}
 
+    def holder_at(self, path: str) -> Any:
+        return self._holders.get(path)
+
     def get(self) -> dict[str, Any]:
         states = {}
         for path, found, holder, key in self._places:
@@ -272,21 +284,18 @@ class OwnedRngs:
             states[path] = _kind(rng), get_state(rng), holder, key if can_make(rng) else None
         return states
 
-    def set(self, states: Mapping[str, Any]) -> list[str]:
-        """Return the paths of those that are missing and can't be made, as when what holds one is missing too."""
-        present, lost = self.by_path(), []
+    def set(self, states: Mapping[str, Any], *, create: bool = True) -> None:
+        present = self.by_path()
         for path, (kind, state, holder, key) in states.items():
             rng = present.get(path)
             if _kind(rng) != kind:
                 # The dataset creates this RNG on first use, which hasn't happened in this process yet.
-                if holder not in self._holders or key is None:
-                    lost.append(path)
+                if not create or holder not in self._holders or key is None:
                     continue
                 rng = make(kind, state)
                 _write(self._holders[holder], key, rng)
                 self._places.append((path, rng, holder, key))
             set_state(rng, state)
-        return lost
 
 
 class InheritedSearch:

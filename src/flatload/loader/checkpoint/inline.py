@@ -149,7 +149,7 @@ class InlineDataset:
         comparison = restore.replay(self, way)
         comparison.forgets = None if self._starts_clean(way) else self._forgets
         if self._spec.iterable:  # Any other dataset goes on from its latest snapshot, and not from a trial's.
-            comparison.forgets = self._snapshots.lost_rngs or comparison.forgets
+            comparison.forgets = self._snapshots.lost_rngs() or comparison.forgets
         if not way.checks:
             comparison.require_no_error(has_ended=self._fetcher.ended)
         return comparison
@@ -206,7 +206,7 @@ class InlineDataset:
             if trials and comparison.exact:
                 comparison.forgets = [name for name in snapshots.left_behind(latest) if name not in tested] or None
         self._snapshots.restore(latest, self._finding.keep)
-        comparison.forgets = self._snapshots.lost_rngs or comparison.forgets
+        comparison.forgets = self._snapshots.lost_rngs() or comparison.forgets
         return comparison
 
     def _was_changed(self, latest: dict[str, Any]) -> bool:

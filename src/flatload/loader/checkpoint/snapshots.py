@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection
 from typing import Any
 
+from flatload.loader.checkpoint import late_rngs
 from flatload.loader.fetch.fetcher import BatchFetcher
 from flatload.loader.settings import FetchSpec
 from flatload.objects import rngs
@@ -56,11 +57,10 @@ class Snapshotter:
     ) -> None:
         self.batches = 0
         """The number of batches since the last snapshot."""
-        self.lost_rngs: list[str] = []
-        """The RNGs that the latest restore couldn't put back."""
         self.changes, self.is_stream, self.is_batched = changes, spec.iterable, spec.batched
         self._spec, self._fetcher, self._tracker, self._in_worker = spec, fetcher, tracker, in_worker
         self._owned: rngs.OwnedRngs | None = None
+        self._lost: list[str] = []
         self._look_again = 0.0
         self._busy = 0.0
         self._last_cost, self._least_interval, self._interval = 0.0, 0.0, _LEAST_SECONDS
@@ -114,7 +114,7 @@ class Snapshotter:
             "changes": changes,
             "globals": rngs.get_global_states() if self._in_worker else None,
             "owned": owned.get(),
-            "new rngs": self._save_new_rngs(owned),
+            "new rngs": late_rngs.homes(self.changes, owned) if self.changes else [],
             "begun": begun,
             "ended": begun and self._fetcher.ended,
             "dataset": state_of(dataset) if with_state else None,
@@ -129,29 +129,6 @@ class Snapshotter:
         self._least_interval = usual / OVERHEAD
         self._interval = max(min(usual / _USUAL_SHARE, _MOST_SECONDS), _LEAST_SECONDS, self._least_interval)
         self._busy, self.batches = 0.0, 0
-
-    def _save_new_rngs(self, owned: rngs.OwnedRngs) -> list[tuple[str, str, str]]:
-        """Return each place where reading has put an RNG, with the path under which its state is saved."""
-        paths = {id(rng): path for path, rng in owned.by_path().items() if rngs.can_make(rng)}
-        new = self.changes.new_rngs if self.changes else {}
-        return [(*place, paths[rng]) for place, rng in new.items() if rng in paths]
-
-    def _restore_rngs(self, snapshot: dict[str, Any]) -> None:
-        owned = self.find_rngs(afresh=True)
-        if self.changes:
-            present, new = (
-                owned.by_path(),
-                {(holder, name): path for holder, name, path in snapshot.get("new rngs", ())},
-            )
-            if empty := [place for place in new if not rngs.is_rng(self.changes.value_at(place))]:
-                for place in empty:
-                    made = rngs.make(*snapshot["owned"][new[place]][:2])
-                    self.changes.assign(place, present.setdefault(new[place], made))
-                owned = self.find_rngs(afresh=True)
-        lost = owned.set(snapshot["owned"])
-        # A library's stream may create its RNGs anew in each pass, and set them from its own state.
-        is_trusted = self.is_stream and not left_behind(snapshot)
-        self.lost_rngs = [] if is_trusted else [path.removeprefix("loader.") for path in lost]
 
     def _save_changes(self, most_bytes: int, *, is_between_passes: bool) -> list[tuple[Any, ...]] | None:
         if self.changes is None:
@@ -199,7 +176,7 @@ class Snapshotter:
         Args:
             keep: The places to leave as they are, if an experiment has shown that.
         """
-        self.lost_rngs = []
+        self._lost = []
         if snapshot is None:
             self.begin_pass()
             return
@@ -227,3 +204,22 @@ class Snapshotter:
         self._look_again = 0
         if not snapshot["begun"]:
             self._fetcher.begin()
+
+    def _restore_rngs(self, snapshot: dict[str, Any]) -> None:
+        owned, states, may_create = self.find_rngs(afresh=True), snapshot["owned"], True
+        if self.changes:
+            unsaved = [place for place, change in changes_in(snapshot).items() if change.pickled is None]
+            may_create = late_rngs.may_create(self.changes, owned, states, unsaved)
+            if may_create and late_rngs.create(self.changes, owned, states, snapshot.get("new rngs", [])):
+                owned = self.find_rngs(afresh=True)
+        # A stream opens its files as a pass begins, so those are always lacking here.
+        owned.set(states, create=may_create or self.is_stream)
+        # A library's stream may create its RNGs anew in each pass, and set them from its own state.
+        if not self.is_stream or left_behind(snapshot):
+            self._lost = late_rngs.lost(owned, states)
+
+    def lost_rngs(self) -> list[str]:
+        """Name the RNGs that the latest restore couldn't put back."""
+        # All of a stream's batches are checked, so one that they have since created is right.
+        present = self.find_rngs(afresh=True).by_path() if self._lost and self.is_stream else {}
+        return [path.removeprefix("loader.") for path in self._lost if path not in present]

@@ -108,7 +108,7 @@ class WorkerRecorder:
             comparison.require_no_error(has_ended=self._has_failed or self._fetcher.ended)
         if not checks.has_batches(way.checks):
             comparison.unsaved = self._unsaved
-        comparison.forgets = self.snapshots.lost_rngs or self._forgets
+        comparison.forgets = self.snapshots.lost_rngs() or self._forgets
         return comparison
 
 
