@@ -2,10 +2,9 @@
 
 import copy
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from flatload.loader.checkpoint import late_rngs
 from flatload.loader.fetch.fetcher import BatchFetcher
 from flatload.loader.settings import FetchSpec
 from flatload.objects import rngs
@@ -22,6 +21,9 @@ OVERHEAD = 0.01
 """The largest share of the time that may go to snapshots."""
 # A list of shards fits in this. A cache or a leak doesn't, and a new worker is better off without it.
 _LARGEST_ATTRIBUTE = 1 << 20
+
+Homes = list[tuple[str, str, str]]
+"""Each place where reading has put an RNG, and then the path under which its state is saved."""
 
 
 def track(spec: FetchSpec) -> AttributeTracker:
@@ -114,7 +116,7 @@ class Snapshotter:
             "changes": changes,
             "globals": rngs.get_global_states() if self._in_worker else None,
             "owned": owned.get(),
-            "new rngs": late_rngs.homes(self.changes, owned) if self.changes else [],
+            "new rngs": _homes_of_rngs(self.changes, owned) if self.changes else [],
             "begun": begun,
             "ended": begun and self._fetcher.ended,
             "dataset": state_of(dataset) if with_state else None,
@@ -209,17 +211,47 @@ class Snapshotter:
         owned, states, may_create = self.find_rngs(afresh=True), snapshot["owned"], True
         if self.changes:
             unsaved = [place for place, change in changes_in(snapshot).items() if change.pickled is None]
-            may_create = late_rngs.may_create(self.changes, owned, states, unsaved)
-            if may_create and late_rngs.create(self.changes, owned, states, snapshot.get("new rngs", [])):
+            may_create = _may_create_rngs(self.changes, owned, states, unsaved)
+            if may_create and _create_rngs(self.changes, owned, states, snapshot.get("new rngs", [])):
                 owned = self.find_rngs(afresh=True)
         # A stream opens its files as a pass begins, so those are always lacking here.
         owned.set(states, create=may_create or self.is_stream)
         # A library's stream may create its RNGs anew in each pass, and set them from its own state.
         if not self.is_stream or left_behind(snapshot):
-            self._lost = late_rngs.lost(owned, states)
+            self._lost = _lost_rngs(owned, states)
 
     def lost_rngs(self) -> list[str]:
         """Name the RNGs that the latest restore couldn't put back."""
         # All of a stream's batches are checked, so one that they have since created is right.
         present = self.find_rngs(afresh=True).by_path() if self._lost and self.is_stream else {}
         return [path.removeprefix("loader.") for path in self._lost if path not in present]
+
+
+def _homes_of_rngs(tracker: ChangeTracker, owned: rngs.OwnedRngs) -> Homes:
+    paths = {id(rng): path for path, rng in owned.by_path().items() if rngs.can_make(rng)}
+    return [(*place, paths[rng]) for place, rng in tracker.new_rngs.items() if rng in paths]
+
+
+def _may_create_rngs(
+    tracker: ChangeTracker, owned: rngs.OwnedRngs, states: Mapping[str, Any], unsaved: Collection[Place]
+) -> bool:
+    """`if self.rng is None` may guard the opening of a file too. So none is created while such a thing is lacking."""
+    if not unsaved or not (missing := states.keys() - owned.by_path().keys()):
+        return True
+    holders, filled = {id(owned.holder_at(states[path][2])) for path in missing} - {id(None)}, tracker.changed()
+    return all(place in filled or id(tracker.value_at(place)) in holders for place in unsaved)
+
+
+def _create_rngs(tracker: ChangeTracker, owned: rngs.OwnedRngs, states: Mapping[str, Any], saved: Homes) -> bool:
+    """Put an RNG in each of these homes that has none. Return whether any had none."""
+    present = owned.by_path()
+    empty = {(holder, name): path for holder, name, path in saved if not rngs.is_rng(tracker.value_at((holder, name)))}
+    for place, path in empty.items():
+        tracker.assign(place, present.setdefault(path, rngs.make(*states[path][:2])))
+    return bool(empty)
+
+
+def _lost_rngs(owned: rngs.OwnedRngs, states: Mapping[str, Any]) -> list[str]:
+    """Return the paths of those that are missing, and had been drawn from. A new one is as good as any other."""
+    present = owned.by_path()
+    return [path for path, saved in states.items() if path not in present and not rngs.is_unused(*saved[:2])]
